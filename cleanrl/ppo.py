@@ -18,6 +18,7 @@ import shlex
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, nullcontext
 from fractions import Fraction
@@ -40,6 +41,7 @@ from jax import Array, lax
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
@@ -156,7 +158,12 @@ class Envs:
 def open_envpool(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> tuple[Any, Any, Any, Callable]:
     """EnvPool's C++ environments, their first observations, and a handle and step that run inside XLA."""
     require(env_id in envpool.list_all_envs(), f"EnvPool has no {env_id}: envpool.list_all_envs() gives its ids")
-    pool = envpool.make(env_id, "gymnasium", num_envs=len(seeds), seed=seeds, **kwargs)
+    require(sys.platform == "linux", "EnvPool's XLA interface exists on Linux alone")
+    warnings.filterwarnings("ignore", ".*precision lowered by casting")  # about the bounds of EnvPool's spaces
+    try:
+        pool = envpool.make(env_id, "gymnasium", num_envs=len(seeds), seed=seeds, **kwargs)
+    except TypeError as error:
+        raise UserError(f"EnvPool cannot make {env_id} with {kwargs}: {str(error).splitlines()[0]}") from error
     require(pool.config["max_num_players"] == 1, f"{env_id} has several players, and this script trains one")
     with jax.enable_x64(True):  # Some tasks write 64-bit numbers, which would overrun 32-bit buffers.
         handle, _, _, xla_step = pool.xla()
@@ -174,20 +181,24 @@ def open_gymnasium(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> tup
     sys.path.insert(0, "")  # for my_module:MyEnv-v0 in the current folder
     try:
         pool = gym.make_vec(env_id, len(seeds), "sync", **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
+    except (gym.error.Error, ImportError, TypeError) as error:
+        if isinstance(error, TypeError) and "argument" not in str(error):  # a fault in the environment's own code
+            raise
         raise UserError(f"Gymnasium cannot make {env_id}: {error}") from error
     obs, flags = pool.reset(seed=seeds)[0], np.zeros(len(seeds), bool)
 
+    def host_step(action: Any) -> tuple:
+        return pool.step(np.asarray(action).astype(pool.action_space.dtype))[:4]
+
     def fill(_: Any, buffers: Any, action: Any) -> None:
-        results = pool.step(np.array(action))[:4]
-        for buffer, result in zip(jax.tree.leaves(buffers), jax.tree.leaves(results), strict=True):
+        for buffer, result in zip(jax.tree.leaves(buffers), jax.tree.leaves(host_step(action)), strict=True):
             np.asarray(buffer)[:] = result
 
     def step(handle: None, action: Array) -> tuple[None, Any]:
         shapes = jax.eval_shape(lambda *results: results, obs, flags.astype(float), flags, flags)
-        if jax.default_backend() == "cpu":  # Filling XLA's buffers is twice as fast, but NumPy must be able to reach them.
+        if jax.default_backend() == "cpu":  # Where NumPy can reach XLA's buffers, filling them is twice as fast.
             return handle, (*buffer_callback(fill, shapes, has_side_effect=True)(action), {})
-        return handle, (*io_callback(lambda action: pool.step(np.array(action))[:4], shapes, action, ordered=True), {})
+        return handle, (*io_callback(host_step, shapes, action, ordered=True), {})
 
     return pool, obs, None, step
 
@@ -518,31 +529,31 @@ class Run(ExitStack):
 
     FORMAT = 1
     SOURCE = Path(__file__).read_bytes()  # read on import, in case the file is edited while it runs
-    MAY_CHANGE = re.compile("exp_name|run_dir|save_model|checkpoint_|eval_|capture_v|track|wandb_|cuda|deterministic")
+    MAY_CHANGE = re.compile(  # the flags that do not shape training
+        "exp_name|run_dir|save_model|checkpoint_interval|eval_.*|capture_video|track|wandb_.*|cuda|deterministic"
+    )
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        if not args.cuda:
-            jax.config.update("jax_platforms", "cpu")
         if args.deterministic:
             os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
+        if not args.cuda:
+            jax.config.update("jax_platforms", "cpu")
+            require(jax.default_backend() == "cpu", "--no-cuda comes too late: this process uses the GPU already")
         self.name = re.sub(r"[^\w.-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 1000}")
         self.args, self.dir = args, Path(args.run_dir or os.environ.get("CLEANRL_RUN_DIR") or f"runs/{self.name}")
         self.checkpoint = self.dir / "checkpoints/latest.msgpack"
         self.saved: dict[str, Any] = {"step": 0, "seconds": 0.0, "recent": [], "logs": {}, "id": os.urandom(8).hex()}
         if self.checkpoint.exists() or args.eval_only:
-            try:
-                self.saved = serialization.msgpack_restore(self.checkpoint.read_bytes())
-            except (OSError, ValueError) as error:
-                raise UserError(f"the checkpoint {self.checkpoint} is missing or damaged: {error}") from error
+            self.saved = read(self.checkpoint, serialization.msgpack_restore)
         self.step, self.seconds, self.recent = self.saved["step"], self.saved["seconds"], self.saved["recent"]
         self.signal = 0
 
     def saved_flags(self) -> dict[str, Any]:
         """The flags that shaped the training in this folder."""
-        config = json.loads((self.dir / "config.json").read_bytes())
+        config = read(self.dir / "config.json", json.loads)
         require(config.get("format") == self.FORMAT, f"{self.dir}/config.json is not a run of format {self.FORMAT}")
-        return {name: value for name, value in config["flags"].items() if not self.MAY_CHANGE.match(name)}
+        return {name: config["flags"][name] for name in config["training_flags"]}
 
     def start(self, state: TrainState, envs: Envs) -> TrainState:
         """Take the folder, and return its checkpoint's state if it has one, else `state`."""
@@ -559,7 +570,7 @@ class Run(ExitStack):
         return self.state
 
     def match_or_write_config(self) -> None:
-        flags, script = json.loads(json.dumps(vars(self.args), default=repr)), self.dir / "script.py"
+        flags, script = json.loads(json.dumps(vars(self.args), default=str)), self.dir / "script.py"
         if (self.dir / "config.json").exists():
             changes = [f"--{k.replace('_', '-')} {v}" for k, v in self.saved_flags().items() if flags.get(k) != v]
             require(not changes, f"{self.dir} was trained with {', '.join(changes)}: use that, or another --run-dir")
@@ -567,12 +578,13 @@ class Run(ExitStack):
             taken = script.exists() or self.checkpoint.exists() or any(self.dir.glob("events.out.tfevents.*"))
             require(not taken, f"{self.dir} holds another program's files: choose another --run-dir")
             versions = {name: version(name) for name in ("jax", "flax", "optax", "envpool", "gymnasium", "numpy")}
-            config = {"format": self.FORMAT, "flags": flags, "versions": versions, "device": jax.devices()[0].device_kind}
+            config = {"format": self.FORMAT, "device": jax.devices()[0].device_kind, "versions": versions}
+            config |= {"flags": flags, "training_flags": [k for k in flags if not self.MAY_CHANGE.fullmatch(k)]}
             write_atomically(self.dir / "config.json", json.dumps(config, indent=2).encode())
         if not script.exists():
             write_atomically(script, self.SOURCE)
         if script.read_bytes().splitlines() != self.SOURCE.splitlines():
-            require(self.args.eval_only, f"this script's text differs from {script}: run that, or use another --run-dir")
+            require(self.args.eval_only, f"this script's text differs from {script}: use that, or another --run-dir")
             print(f"warning: this script's text differs from {script}, which trained the agent")
 
     def iterations(self, batch_size: int) -> Iterator[float]:
@@ -601,14 +613,16 @@ class Run(ExitStack):
         args = self.args
         for path in self.dir.glob("events.out.tfevents.*"):  # Steps after the checkpoint are about to be logged anew.
             os.truncate(path, min(path.stat().st_size, self.saved["logs"].get(path.name, 0)))
-        self.events = self.enter_context(closing(RecordWriter(open(self.dir / f"events.out.tfevents.{time.time()}", "xb"))))
-        self.events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        self.wandb = None
+        self.events = RecordWriter(self.enter_context(open(self.dir / f"events.out.tfevents.{time.time()}", "xb")))
+        self.write(file_version="brain.Event:2")
+        if not self.step:
+            self.write(summary=text_pb("hyperparameters", "\n".join(f"    {k} = {v!r}" for k, v in vars(args).items())))
+        self.wandb: Any = None
         if args.track:
             import wandb
 
-            project = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": self.name}
-            self.wandb = self.enter_context(wandb.init(**project, config=vars(args), id=self.saved["id"], resume="allow"))
+            init = partial(wandb.init, args.wandb_entity, args.wandb_project_name, name=self.name, config=vars(args))
+            self.wandb = self.enter_context(init(id=self.saved["id"], resume="allow"))
             self.wandb.define_metric("*", step_metric="global_step")
             self.wandb.save(self.dir / "script.py", base_path=self.dir, glob=False)
         self.bar = self.enter_context(tqdm(total=total, initial=self.step, unit="step", unit_scale=True, disable=None))
@@ -616,9 +630,11 @@ class Run(ExitStack):
             self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "signal", n)))
         self.recorded_at = self.saved_at = self.shown_at = time.monotonic()
 
+    def write(self, **fields: Any) -> None:
+        self.events.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
     def log(self, step: int, scalars: dict[str, Any]) -> None:
-        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
-        self.events.write(Event(wall_time=time.time(), step=step, summary={"value": values}).SerializeToString())
+        self.write(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]})
         if self.wandb:
             self.wandb.log(scalars | {"global_step": step})
 
@@ -636,14 +652,16 @@ class Run(ExitStack):
         now = time.monotonic()
         elapsed, self.recorded_at = now - self.recorded_at, now
         self.state, self.step, self.seconds = state, self.step + over.size, self.seconds + elapsed
-        self.log(self.step, scalars | {"charts/SPS": self.step / self.seconds, "charts/SPS_update": over.size / elapsed})
+        speed = {"charts/SPS": self.step / self.seconds, "charts/SPS_update": over.size / elapsed}
+        self.log(self.step, scalars | speed)
         self.bar.update(over.size)
         if now - self.shown_at > (10 if self.bar.disable else 0.5):
             self.shown_at, note = now, f"return {self.average(20)[0]:.1f}" if self.recent else ""
             self.events.flush()
             self.bar.set_postfix_str(note)
             if self.bar.disable:
-                print(tqdm.format_meter(self.step, self.bar.total, self.seconds, 0, unit="step", postfix=note), flush=True)
+                line = tqdm.format_meter(self.step, self.bar.total, self.seconds, 0, unit="step", postfix=note)
+                print(line, flush=True)
 
     def average(self, count: int) -> list[Any]:
         """The mean return and length of the last `count` training episodes, up to 100."""
@@ -657,16 +675,19 @@ class Run(ExitStack):
             video.parent.mkdir(exist_ok=True)
         returns = evaluate(self.args, self.state, self.step, video, self.stop_if_signalled)
         require(np.isfinite(returns).all(), f"the reward is not finite in the evaluation at step {self.step}")
-        tqdm.write(f"evaluation at step {self.step}: mean return {np.mean(returns):.2f} of {returns}")
+        tqdm.write(f"evaluation at step {self.step}: mean {np.mean(returns):.2f} of {np.round(returns, 2).tolist()}")
         if not self.args.eval_only:
             self.log(self.step, {"eval/episodic_return": np.mean(returns)})
             if self.wandb and video:
-                self.wandb.log({"videos": sys.modules["wandb"].Video(str(video), format="mp4"), "global_step": self.step})
+                from wandb import Video
+
+                self.wandb.log({"videos": Video(str(video), format="mp4"), "global_step": self.step})
         return returns
 
     def save(self) -> None:
         if self.args.save_model and self.step:
-            require(all(np.isfinite(x).all() for x in jax.tree.leaves(self.state)), f"a weight is not finite at step {self.step}")
+            finite = all(np.isfinite(x).all() for x in jax.tree.leaves(self.state))
+            require(finite, f"the weights are not finite at step {self.step}")
             self.events.flush()
             self.saved["logs"] = {path.name: path.stat().st_size for path in self.dir.glob("events.out.tfevents.*")}
             self.saved |= {"step": self.step, "seconds": self.seconds, "recent": self.recent}
@@ -677,8 +698,16 @@ class Run(ExitStack):
     def stop_if_signalled(self) -> None:
         if self.signal:
             self.save()
-            tqdm.write(f"Stopped at step {self.step}. To go on, repeat the command with --run-dir {shlex.quote(str(self.dir))}")
+            advice = f" To go on, repeat the command with --run-dir {shlex.quote(str(self.dir))}"
+            tqdm.write(f"Stopped at step {self.step}.{advice if self.args.save_model else ''}")
             sys.exit(128 + self.signal)
+
+
+def read(path: Path, parse: Callable) -> dict[str, Any]:
+    try:
+        return dict(parse(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{path} is missing or damaged: {error}") from error
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -1,0 +1,1 @@
+"""Single-file reinforcement-learning scripts. Each stands alone, and none imports another."""

@@ -1,0 +1,109 @@
+"""The command line: CleanRL's names, defaults and spellings, and what a mistake gets."""
+
+import ast
+import json
+from pathlib import Path
+
+import pytest
+from scripts import QUICK, ROOT, finish, is_atari, name, quick, start
+
+from cleanrl import ppo
+from cleanrl import ppo_atari_envpool_xla_jax as atari
+
+CLEANRL = json.loads((ROOT / "tests/data/cleanrl_flags.json").read_text())
+
+
+def test_the_defaults_are_cleanrls(script):
+    expected = CLEANRL[name(script)] | {"exp_name": name(script)}
+    expected["deterministic"] = expected.pop("torch_deterministic")
+    if is_atari(script):  # CleanRL's script says True, and never reads it.
+        expected["clip_vloss"] = False
+    assert expected.items() <= vars(script.parse_args([])).items()
+
+
+def test_every_flag_is_read(script):
+    body = ast.parse(Path(script.__file__).read_text()).body
+    checks = {"Args", "check_run_args"}
+    nodes = [node for part in body if getattr(part, "name", "") not in checks for node in ast.walk(part)]
+    read = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("args")}
+    assert set(vars(script.Args())) <= read
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--env_id Acrobot-v1", {"env_id": "Acrobot-v1"}),
+        ("--cuda False", {"cuda": False}),
+        ("--cuda=false --track True", {"cuda": False, "track": True}),
+        ("--no-cuda --capture_video", {"cuda": False, "capture_video": True}),
+        ("--anneal_lr False --seed 2", {"anneal_lr": False, "seed": 2}),
+        ("--total-timesteps 1_000_000", {"total_timesteps": 10**6}),
+        ("--total-timesteps 1e6", {"total_timesteps": 10**6}),
+        ("--total_timesteps=2.5e6", {"total_timesteps": 2_500_000}),
+        ("--torch-deterministic False", {"deterministic": False}),
+        ("--no-torch-deterministic", {"deterministic": False}),
+        ("--exp-name 1e6 --wandb-entity False", {"exp_name": "1e6", "wandb_entity": "False"}),
+        ("--exp-name=a=b --target-kl 0.01", {"exp_name": "a=b", "target_kl": 0.01}),
+        ('--env-kwargs {"a":[1]}', {"env_kwargs": {"a": [1]}}),
+    ],
+)
+def test_spellings(line, expected):
+    assert ppo.parse_args(line.split()) == ppo.Args(**expected)
+
+
+@pytest.mark.parametrize("line", ["--total-timesteps 1.5e0", "--upload-model", "--env-kwargs {a:1}", "--cuda maybe"])
+def test_the_parser_refuses(line):
+    with pytest.raises(SystemExit, match="2"):
+        ppo.parse_args(line.split())
+
+
+def assert_refused(script, folder, flags, message):
+    with pytest.raises(script.UserError, match=message) as error:
+        script.train(quick(script, folder / "run", **flags))
+    assert len(str(error.value).splitlines()) <= 2
+    assert not any(folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"env_id": "Nothing-v0"}, "Nothing"),
+        ({"env_kwargs": {"colour": 1}}, "colour"),
+        ({"env_kwargs": [1]}, "--env-kwargs takes a JSON object"),
+        ({"num_minibatches": 3}, "--num-minibatches must divide the batch of 32"),
+        ({"num_minibatches": 32}, "--norm-adv needs 2 samples"),
+        ({"total_timesteps": 31}, "--total-timesteps must be at least the batch of 32"),
+        ({"num_envs": 0}, "--num-envs must be from 1"),
+        ({"gamma": 1.5}, "--gamma must be from 0 to 1, not 1.5"),
+        ({"learning_rate": float("nan")}, "--learning-rate must be"),
+        ({"seed": -1}, "--seed must be"),
+        ({"capture_video": True}, "--eval-episodes 0"),
+        ({"eval_only": True, "eval_episodes": 1}, "latest.msgpack is missing"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_folder(script, tmp_path, flags, message):
+    assert_refused(script, tmp_path, flags, message)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "message"),
+    [
+        (ppo, {"env_id": "Pendulum-v1"}, "not Discrete"),
+        (ppo, {"env_id": "Pendulum-v1", "env_backend": "gymnasium"}, "not Discrete"),
+        (ppo, {"env_id": "probes:Count-v0", "env_backend": "envpool"}, "EnvPool has no"),
+        (ppo, {"env_id": "no_such_module:Env-v0"}, "no_such_module"),
+        (ppo, {"env_id": "probes:Count-v0", "capture_video": True, "eval_episodes": 1}, "render_mode"),
+        (atari, {"env_id": "CartPole-v1"}, "read like Breakout-v5"),
+        (atari, {"env_id": "PongNoFrameskip-v4"}, "read like Breakout-v5"),
+    ],
+)
+def test_an_unsuitable_environment_is_named(script, tmp_path, flags, message):
+    assert_refused(script, tmp_path, flags, message)
+
+
+def test_a_missing_system_library_comes_with_its_cure(script, tmp_path):
+    (tmp_path / "envpool.py").write_text("raise ImportError('libEGL.so.1: cannot open shared object file')")
+    output = finish(start(script.__file__, *QUICK.split(), cwd=tmp_path, PYTHONPATH=str(tmp_path)), status=1)
+    assert "libEGL.so.1" in output
+    assert "apt-get install libegl1" in output
+    assert "Traceback" not in output

@@ -1,0 +1,153 @@
+"""What a run writes, and how it is stopped, resumed and replayed."""
+
+import dataclasses
+import json
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import filelock
+import imageio.v2 as imageio
+import jax
+import numpy as np
+import pytest
+from scripts import QUICK, checkpoint, contents, curves, finish, is_atari, quick, result, start, wait_for
+
+from cleanrl import ppo
+
+LOSSES = "loss policy_loss value_loss entropy old_approx_kl approx_kl clipfrac values explained_variance"
+TAGS = {"charts/SPS", "charts/SPS_update", "charts/learning_rate", *(f"losses/{tag}" for tag in LOSSES.split())}
+
+
+def same(a, b):
+    return jax.tree.all(jax.tree.map(np.array_equal, a, b))
+
+
+@pytest.fixture
+def finished(tmp_path):
+    args = quick(ppo, tmp_path, env_id="Acrobot-v1", eval_episodes=2, eval_max_steps=20)
+    ppo.train(args)
+    return args
+
+
+def test_a_copy_in_an_empty_folder_trains_films_and_tracks(script, tmp_path):
+    shutil.copy(script.__file__, tmp_path / "my idea.py")
+    flags = [*QUICK.split(), *"--eval-episodes 1 --eval-max-steps 30 --capture-video --track --cuda False".split()]
+    output = finish(start("my idea.py", *flags, cwd=tmp_path, DISPLAY=""))
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert output.splitlines()[0] == f"backend: envpool, device: cpu, run folder: runs/{folder.name}"
+    assert "Warning" not in output
+    assert re.fullmatch(rf"{script.Args.env_id}__my-idea__1__\d+", folder.name)
+    assert (folder / "script.py").read_bytes() == Path(script.__file__).read_bytes()
+    config = json.loads((folder / "config.json").read_text())
+    assert (config["format"], config["flags"]["num_steps"], config["versions"]["jax"]) == (1, 16, jax.__version__)
+    assert result(folder)["steps"] == checkpoint(folder)["step"] == 128
+    assert TAGS | {"hyperparameters", "eval/episodic_return"} <= set(curves(folder))
+
+    frames = imageio.mimread(folder / "videos/128.mp4")
+    assert 5 < len(frames) <= 30
+    assert not np.array_equal(frames[0], frames[-1])
+
+    (tracked,) = tmp_path.glob("wandb/offline-run-*")
+    journal = next(tracked.glob("*.wandb")).read_bytes()
+    assert all(word.encode() in journal for word in [*TAGS, "global_step", "gae_lambda", "cleanRL"])
+    assert (tracked / "files/script.py").exists()
+    assert any(tracked.glob("files/media/videos/*.mp4"))
+
+
+def test_a_script_imports_nothing_from_this_repository(script):
+    assert not re.search(r"^\s*(from|import) (cleanrl|benchmark|tools|\.)", Path(script.__file__).read_text(), re.M)
+
+
+def test_a_users_environment_is_found_in_the_current_folder(tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "probes.py", tmp_path / "mine.py")
+    flags = [*QUICK.split(), "--env-id", "mine:Count-v0", "--env-kwargs", '{"length": 7}']
+    assert finish(start(ppo.__file__, *flags, cwd=tmp_path, CLEANRL_RUN_DIR="a b")).startswith("backend: gymnasium")
+    assert result(tmp_path / "a b")["final_return"] == 7
+
+
+def test_the_seed_decides_the_result_and_evaluation_does_not(script, tmp_path):
+    first = script.train(quick(script, tmp_path / "a"))
+    assert same(
+        first, script.train(quick(script, tmp_path / "b", eval_episodes=1, eval_frequency=96, eval_max_steps=5))
+    )
+    assert not same(first.params, script.train(quick(script, tmp_path / "c", seed=2)).params)
+
+
+def test_a_run_survives_being_stopped_and_killed(script, tmp_path):
+    iterations = 60 if is_atari(script) else 3000
+    command = [script.__file__, *QUICK.split(), "--total-timesteps", 32 * iterations, "--run-dir", tmp_path]
+    for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT):
+        saved = checkpoint(tmp_path)["step"] if number != signal.SIGTERM else 0
+        process = start(*command, "--checkpoint-interval", 0.1 if number != signal.SIGINT else 0, cwd=tmp_path)
+        wait_for(lambda: any(tmp_path.glob("checkpoints/*.msgpack")) and checkpoint(tmp_path)["step"] > saved, process)  # noqa: B023
+        process.send_signal(number)
+        output = finish(process, -number if number == signal.SIGKILL else 128 + number)
+        if number != signal.SIGKILL:
+            assert f"Stopped at step {checkpoint(tmp_path)['step']}." in output
+            assert curves(tmp_path)["charts/SPS"][-1, 0] == checkpoint(tmp_path)["step"]
+    script.train(script.parse_args(list(map(str, command[1:]))))
+    assert curves(tmp_path)["charts/SPS"][:, 0].tolist() == list(range(32, 32 * iterations + 1, 32))
+    assert checkpoint(tmp_path)["state"]["opt_state"]["1"]["0"]["count"] == 2 * iterations
+
+
+def test_steps_logged_after_the_last_checkpoint_are_logged_once(tmp_path, monkeypatch):
+    args, save = quick(ppo, tmp_path, checkpoint_interval=0.0), ppo.Run.save
+    with monkeypatch.context() as patch:
+        patch.setattr(ppo.Run, "save", lambda run: save(run) if run.step <= 32 else 1 / (128 - run.step))
+        with pytest.raises(ZeroDivisionError):
+            ppo.train(args)
+    assert (checkpoint(tmp_path)["step"], len(curves(tmp_path)["charts/SPS"])) == (32, 4)
+    ppo.train(args)
+    rates = curves(tmp_path)["charts/learning_rate"]
+    np.testing.assert_allclose(rates, [[32 * (i + 1), args.learning_rate * (1 - i / 4)] for i in range(4)], rtol=1e-6)
+
+
+def test_a_finished_run_is_left_alone_and_returns_its_state(finished, tmp_path):
+    before = contents(tmp_path)
+    assert same(ppo.train(finished).params, checkpoint(tmp_path)["state"]["params"])
+    assert contents(tmp_path) == before
+
+
+def test_other_settings_are_refused_by_name(finished, tmp_path, monkeypatch):
+    before = contents(tmp_path)
+    with pytest.raises(ppo.UserError, match=r"trained with --seed 1, --gamma 0\.99"):
+        ppo.train(dataclasses.replace(finished, gamma=0.9, seed=2))
+    with filelock.FileLock(tmp_path / ".lock"), pytest.raises(ppo.UserError, match="in use by another process"):
+        ppo.train(finished)
+    monkeypatch.setattr(ppo.Run, "SOURCE", ppo.Run.SOURCE.replace(b"0.5 * mean", b"mean"))
+    with pytest.raises(ppo.UserError, match="script's text differs"):
+        ppo.train(finished)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("file", ["checkpoints/latest.msgpack", "config.json"])
+def test_a_damaged_file_is_named(finished, tmp_path, file):
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:200])
+    with pytest.raises(ppo.UserError, match=f"{file} is missing or damaged"):
+        ppo.train(finished)
+
+
+def test_another_programs_folder_is_refused(tmp_path):
+    (tmp_path / "events.out.tfevents.1.host").write_text("theirs")
+    with pytest.raises(ppo.UserError, match="another program's files"):
+        ppo.train(quick(ppo, tmp_path))
+    assert list(contents(tmp_path).values()) == [b"theirs"]
+
+
+def test_without_save_model_there_is_no_checkpoint(tmp_path):
+    ppo.train(quick(ppo, tmp_path, save_model=False, checkpoint_interval=0.0))
+    assert result(tmp_path)["steps"] == 128
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_eval_only_repeats_the_final_evaluation_and_changes_nothing(script, tmp_path, capsys):
+    script.train(quick(script, tmp_path, seed=5, eval_episodes=3, eval_max_steps=200))
+    trained, before = capsys.readouterr().out.splitlines()[-1], contents(tmp_path)
+    assert trained.startswith("evaluation at step 128")
+    script.train(
+        script.parse_args([*"--eval-only --eval-episodes 3 --eval-max-steps 200 --run-dir".split(), str(tmp_path)])
+    )
+    assert capsys.readouterr().out.splitlines()[-1] == trained
+    assert contents(tmp_path) == before

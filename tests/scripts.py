@@ -1,0 +1,80 @@
+"""The scripts under test, and ways to run them and to read what they wrote."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from flax import serialization
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+ROOT = Path(__file__).parents[1]
+PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
+SCRIPTS = [importlib.import_module(f"cleanrl.{path.stem}") for path in PATHS]
+
+# Four iterations of 32 steps.
+QUICK = "--num-envs 2 --num-steps 16 --num-minibatches 2 --update-epochs 1 --total-timesteps 128 --eval-episodes 0"
+
+
+def name(script):
+    return Path(script.__file__).stem
+
+
+def is_atari(script):
+    return "atari" in name(script)
+
+
+def quick(script, folder, **flags):
+    return script.Args(**vars(script.parse_args([*QUICK.split(), "--run-dir", str(folder)])) | flags)
+
+
+def start(*words, cwd, **variables):
+    """Python in a process of its own, which can import the probes."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), os.getenv("PYTHONPATH", "")])} | variables
+    command = [sys.executable, *map(str, words)]
+    return subprocess.Popen(command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def finish(process, status=0):
+    """The output of a process, which must exit with this status."""
+    try:
+        output = process.communicate(timeout=600)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def curves(folder):
+    """Tag -> array of (step, value) rows, as written."""
+    found = defaultdict(list)
+    for path in sorted(folder.glob("events.out.tfevents.*")):
+        for event in LegacyEventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                found[value.tag].append((event.step, value.simple_value))
+    return {tag: np.array(points) for tag, points in found.items()}
+
+
+def result(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def checkpoint(folder):
+    return serialization.msgpack_restore((folder / "checkpoints/latest.msgpack").read_bytes())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}

@@ -18,7 +18,7 @@ def iterate(remaining=1.0, **flags):
     args = ppo.Args(**{"learning_rate": 0.01, "num_steps": 16} | flags)
     envs, agent = ppo.Envs(args, [1, 2, 3, 4]), ppo.Agent(2)
     run = jax.jit(lambda: ppo.iterate(args, agent, envs, *ppo.initialise(args, agent, envs), remaining))
-    state, *_, metrics = run()
+    state, *_, metrics = jax.device_get(run())  # waits, since `envs` must outlive the compiled call
     return ravel_pytree(state.params)[0], optax.tree.get(state.opt_state, "count"), metrics
 
 

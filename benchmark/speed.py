@@ -132,8 +132,8 @@ def table(name: str, measurements: list[Measurement]) -> str:
         if best and program in task.ours:
             met = speed / best[0] >= task.ours[program][1] and megabytes < task.megabytes
             goals = f"{task.ours[program][1]}x, {task.megabytes:,} MB: {'met' if met else 'missed'}"
-        speeds = f"{speed:,.0f} ({low:,.0f} to {high:,.0f})"
-        cells = [program, python, speeds, ratio, f"{seconds:.1f} s", share, f"{megabytes:,.0f} MB", goals]
+        spread = f"{speed:,.0f} ({low:,.0f} to {high:,.0f})"
+        cells = [program, python, spread, ratio, f"{seconds:.1f} s", share, f"{megabytes:,.0f} MB", goals]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 

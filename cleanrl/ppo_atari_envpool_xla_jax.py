@@ -223,7 +223,8 @@ def convolve_gradients(stride: int, inputs: tuple[Array, Array], dy: Array) -> t
     keep = lax.optimization_barrier  # or XLA would fold the transposes back into a slow layout
     size, _, channels, features = kernel.shape
     # For the kernel, the batch takes the place of the channels.
-    dkernel = keep(convolve(*keep((x.swapaxes(0, 3), dy.transpose(1, 2, 0, 3))), 1, dilation=stride))
+    images, filters = keep((x.swapaxes(0, 3), dy.transpose(1, 2, 0, 3)))
+    dkernel = keep(convolve(images, filters, 1, dilation=stride))
     # For the input, each stride x stride block of pixels counts as one deep pixel, so no work is spent on gaps.
     taps = math.ceil(size / stride)
     blocks = jnp.pad(kernel, [(0, taps * stride - size)] * 2 + [(0, 0)] * 2).reshape(taps, stride, taps, -1, features)
@@ -406,7 +407,8 @@ def update(
         too_far = args.target_kl is not None and metrics["losses/approx_kl"][-1] > args.target_kl
         return (state, stopped | too_far), (metrics, ~stopped)
 
-    (state, _), (metrics, ran) = lax.scan(epoch, (state, jnp.array(False)), jax.random.split(key, args.update_epochs))
+    (state, _), epochs = lax.scan(epoch, (state, jnp.array(False)), jax.random.split(key, args.update_epochs))
+    metrics, ran = epochs
     means = {tag: masked_mean(per_minibatch.mean(axis=1), ran) for tag, per_minibatch in metrics.items()}
     return state, means | {"charts/learning_rate": jnp.asarray(learning_rate)}
 
@@ -442,12 +444,17 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvSta
     return TrainState(params, optimiser(args, args.learning_rate).init(params), key), env_state
 
 
+def run_once(f: Callable[[], Any]) -> Any:
+    """`f()`, compiled in one piece but without optimisation, which would take longer than it saves."""
+    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})()
+
+
 def train(args: Args) -> TrainState:
     """Train, or carry on from the checkpoint in the run folder, and return the final state."""
     with Run(args) as run:
         envs = Envs(args, env_seeds(args.seed, "train", run.step, args.num_envs))
         agent = Agent(envs.num_actions)
-        state, env_state = jax.jit(partial(initialise, args, agent, envs))()
+        state, env_state = run_once(partial(initialise, args, agent, envs))
         state = run.start(state, envs)
         compiled_iterate = jax.jit(partial(iterate, args, agent, envs))
         for remaining in run.iterations(args.batch_size):
@@ -547,6 +554,9 @@ class Run(ExitStack):
         super().__init__()
         if args.deterministic:
             os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
+        if args.capture_video:
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame looks for a display
+            warnings.filterwarnings("ignore", r"os.fork\(\) was called")  # The child at once becomes ffmpeg.
         if not args.cuda:
             jax.config.update("jax_platforms", "cpu")
             require(jax.default_backend() == "cpu", "--no-cuda comes too late: this process uses the GPU already")

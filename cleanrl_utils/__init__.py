@@ -1,0 +1,1 @@
+"""Tools that work across runs: `benchmark` launches, `plot` compares and `enjoy` replays."""

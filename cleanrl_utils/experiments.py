@@ -1,0 +1,85 @@
+"""Group runs into experiments, whose runs differ in environment and seed alone."""
+
+import dataclasses
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from cleanrl_utils.cli import UserError
+from cleanrl_utils.folders import text_hash
+from cleanrl_utils.runs import Run, reaches
+
+
+@dataclasses.dataclass
+class Experiment:
+    label: str
+    runs: dict[str, list[Run]]  # by environment, in order of seed
+
+    @property
+    def example(self) -> Run:
+        return next(iter(self.runs.values()))[0]
+
+    def scores(self, env_id: str, last: int) -> np.ndarray:
+        """Each seed's final score: the mean of its last points."""
+        return np.array([run.log.values[-last:].mean() for run in self.runs[env_id]])
+
+
+def differences(run: Run, others: list[Run]) -> list[str]:
+    """The settings of `run` that not all of `others` share."""
+    differing = {k: v for k, v in run.settings.items() if any(other.settings.get(k, ...) != v for other in others)}
+    return [f"{name}={value}" for name, value in sorted(differing.items())]
+
+
+def select(runs: list[Run], unfinished: bool, notes: list[str]) -> list[Run]:
+    """Of one experiment's runs in one environment, one for each seed. The notes name every exception."""
+    furthest = max(run.log.last_step for run in runs)
+    chosen: dict[int, Run] = {}
+    for run in sorted(runs, key=lambda run: (not run.finished, -run.log.last_step)):
+        finished = reaches(run.log.last_step, furthest) if run.finished is None else run.finished
+        if not finished and not unfinished:
+            notes.append(f"Left out {run.folder}: unfinished, at step {run.log.last_step:,}")
+        elif run.seed in chosen:  # It is no new evidence, and would narrow the interval.
+            notes.append(f"Left out {run.folder}: it repeats the seed of {chosen[run.seed].folder}")
+        else:
+            chosen[run.seed] = run
+            if not finished:
+                notes.append(f"Included {run.folder}: unfinished, at step {run.log.last_step:,}")
+            elif run.finished is None:
+                notes.append(f"Included {run.folder}: it records no settings, and is taken to have finished")
+    return [chosen[seed] for seed in sorted(chosen)]
+
+
+def group(runs: list[Run], unfinished: bool, notes: list[str]) -> list[Experiment]:
+    """Experiments, labelled by name and by whatever differs between those of one name."""
+    alike: dict[tuple[str, str], dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        alike[run.name, json.dumps(run.settings, sort_keys=True)][run.env_id].append(run)
+    experiments = []
+    for (name, _), by_env in sorted(alike.items()):
+        selected = {env_id: select(by_env[env_id], unfinished, notes) for env_id in sorted(by_env)}
+        if any(selected.values()):
+            experiments.append(Experiment(name, {env_id: runs for env_id, runs in selected.items() if runs}))
+    for experiment in experiments:
+        namesakes = [other.example for other in experiments if other.example.name == experiment.example.name]
+        details = differences(experiment.example, namesakes)
+        if len(details) > 3:  # too long for a legend, and the results list them all
+            details = [f"variant {[run.folder for run in namesakes].index(experiment.example.folder) + 1}"]
+        experiment.label += f" ({', '.join(details)})" if details else ""
+    return experiments
+
+
+def pick(experiments: list[Experiment], choice: str) -> Experiment:
+    """The experiment with this label, or that ran this script file, or whose label alone contains this."""
+    script = text_hash(Path(choice)) if os.path.isfile(choice) else None
+    for matches in (
+        [e for e in experiments if e.label == choice],
+        [e for e in experiments if script and e.example.settings.get("script") == script],
+        [e for e in experiments if choice in e.label],
+    ):
+        if len(matches) == 1:
+            return matches[0]
+    labels = "".join(f"\n  {experiment.label}" for experiment in experiments)
+    raise UserError(f"--baseline {choice} does not single out one of the experiments:{labels}")

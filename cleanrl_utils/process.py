@@ -1,0 +1,87 @@
+"""A job's command while it runs. It cannot outlive whoever started it, nor run twice at once."""
+
+import fcntl
+import math
+import os
+import shlex
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from typing import TextIO
+
+from cleanrl_utils.folders import FINISHED
+from cleanrl_utils.jobs import Job
+
+GRACE = 50  # seconds from SIGTERM to SIGKILL
+
+
+def open_log(job: Job) -> TextIO:
+    """The log, locked, or BlockingIOError. The lock lasts as long as any process has this as its output."""
+    job.folder.mkdir(parents=True, exist_ok=True)
+    log = open(job.log, "a", errors="replace")
+    try:
+        fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        log.close()
+        raise
+    return log
+
+
+def is_running(job: Job) -> bool:
+    try:
+        open_log(job).close()
+    except BlockingIOError:
+        return True
+    return False
+
+
+def shell(script: str, *arguments: str) -> list[str]:
+    """Arguments stay text. Slurm warns of its time limit with SIGUSR2, which would kill without a checkpoint."""
+    return ["sh", "-c", f"trap '' USR2; {script}", "sh", *arguments]
+
+
+class Process:
+    """Starts the job, or raises BlockingIOError if it is running elsewhere."""
+
+    def __init__(self, job: Job, variables: dict[str, str]) -> None:
+        self.job, self.stopped, self.deadline = job, False, math.inf
+        command = shell('exec "$@"', *job.words)
+        with open_log(job) as log:
+            if job.finished:  # by another launch, since this one began
+                command = ["true"]
+            elif edited := job.edited_scripts():
+                command = shell('echo "error: $1 was edited after the launch: launch again"; exit 1', str(edited[0]))
+            else:
+                print("$", shlex.join(job.words), file=log, flush=True)
+            # The guard ends its process group once our end of its pipe closes, which even our SIGKILL brings about.
+            self.guard = subprocess.Popen(shell("read _; kill -TERM 0"), stdin=subprocess.PIPE, process_group=0)
+            self.child = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | variables | {"CLEANRL_RUN_DIR": str(job.folder.absolute()), "PYTHONUNBUFFERED": "1"},
+                process_group=self.guard.pid,
+            )
+
+    def stop(self, grace: float = GRACE) -> None:
+        """Ask the command and all that it started to checkpoint and end."""
+        assert self.guard.stdin
+        self.guard.stdin.close()
+        self.stopped, self.deadline = True, min(self.deadline, time.monotonic() + grace)
+
+    def has_ended(self) -> bool:
+        """To be called until it is true."""
+        if not self.stopped and self.child.poll() is not None:
+            if self.child.returncode == 0 and not self.job.finished:
+                (self.job.folder / FINISHED).touch()
+            self.stop()  # whatever it left behind
+        # The command may be a wrapper that ends at once, while its child is still writing a checkpoint.
+        if (self.child.poll() is None or is_running(self.job)) and time.monotonic() < self.deadline:
+            return False
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.guard.pid, signal.SIGKILL)
+        self.guard.wait()
+        self.child.wait()
+        return True

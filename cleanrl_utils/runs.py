@@ -1,0 +1,129 @@
+"""Find run folders, ours and CleanRL's, and read one tag from each."""
+
+import dataclasses
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.util.tensor_util import make_ndarray
+
+from cleanrl_utils.cli import UserError
+from cleanrl_utils.folders import FINISHED, LOG, is_finished, read_config, text_hash
+
+EVENTS = "events.out.tfevents.*"
+RECORD_FRAME = 16  # the bytes of length and checksums around each event
+RUN_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\w+")
+CLEANRL_BOOKKEEPING = re.compile(  # CleanRL's flags that do not shape training
+    "track|wandb_.*|capture_video|save_model|upload_model|hf_entity|cuda|torch_deterministic"
+)
+
+
+class Log(NamedTuple):
+    """What a folder's event files hold."""
+
+    steps: np.ndarray  # of the chosen tag's points
+    seconds: np.ndarray  # of training so far, without the pauses between starts
+    values: np.ndarray
+    last_step: int  # of any tag
+    tags: set[str]
+    table: dict[str, str]  # CleanRL's flags
+
+
+@dataclasses.dataclass
+class Run:
+    folder: Path
+    env_id: str
+    name: str
+    seed: int
+    settings: dict[str, Any]  # all else that shaped the run
+    finished: bool | None  # None if the folder cannot tell
+    log: Log
+
+
+def find(roots: list[Path]) -> list[Path]:
+    """Every run folder in or under `roots`, once, even that of a launched run that wrote nothing."""
+    found: dict[Path, Path] = {}
+    for root in roots:
+        if not root.is_dir():
+            raise UserError(f"{root} is not a folder")
+        for parent, subfolders, files in os.walk(root, followlinks=True):
+            subfolders[:] = sorted(name for name in subfolders if name != "wandb")  # which holds copies
+            folder = Path(parent)
+            stillborn = LOG in files and FINISHED not in files and RUN_NAME.fullmatch(folder.name)
+            if stillborn or {"config.json", "script.py"} <= set(files) or any(folder.glob(EVENTS)):
+                found.setdefault(folder.resolve(), folder)
+    return list(found.values())
+
+
+def read_log(folder: Path, tag: str) -> Log:
+    points, tags, table, last_step, earlier = [], set(), {}, 0, 0.0
+    for path in sorted(folder.glob(EVENTS)):
+        size, start, seconds = 0, None, earlier
+        for record in RawEventFileLoader(str(path)).Load():
+            event, size = Event.FromString(record), size + len(record) + RECORD_FRAME
+            start = event.wall_time if start is None else start
+            seconds, last_step = earlier + event.wall_time - start, max(last_step, event.step)
+            for value in event.summary.value:
+                plain = value.HasField("simple_value")
+                if value.tag.startswith("hyperparameters"):
+                    text = b"".join(value.tensor.string_val).decode(errors="replace")
+                    table = dict(re.findall(r"^\|(\w+)\|(.*)\|$", text, re.MULTILINE)[1:])
+                elif plain or value.metadata.plugin_data.plugin_name == "scalars":
+                    tags.add(value.tag)
+                    if value.tag == tag:
+                        number = value.simple_value if plain else make_ndarray(value.tensor).item()
+                        points.append((event.step, seconds, number))
+        if size < path.stat().st_size:  # TensorBoard's reader stops at a bad record without a word.
+            raise UserError(f"{path.name} is half-written or damaged after byte {size}")
+        earlier = seconds
+    steps, times, values = np.reshape(points, (-1, 3)).T
+    return Log(steps, times, values, last_step, tags, table)
+
+
+def describe_ours(folder: Path, tag: str) -> tuple[dict[str, Any], bool]:
+    config = read_config(folder)
+    names = [*config["training_flags"], "exp_name"]
+    if tag.startswith("eval/"):
+        names += ["eval_episodes", "eval_frequency", "eval_max_steps"]
+    settings = {name: config["flags"].get(name) for name in names}
+    return settings | {"script": text_hash(folder / "script.py")}, is_finished(folder)
+
+
+def describe_cleanrls(folder: Path, log: Log) -> tuple[dict[str, Any], bool | None]:
+    named = RUN_NAME.fullmatch(folder.resolve().name)
+    settings = (named.groupdict() if named else {}) | log.table
+    if not {"env_id", "exp_name", "seed"} <= set(settings):
+        raise UserError("it has no config.json, and is not named ENV__EXPERIMENT__SEED__TIME")
+    settings = {name: value for name, value in settings.items() if not CLEANRL_BOOKKEEPING.fullmatch(name)}
+    if "total_timesteps" not in settings:
+        return settings, None
+    budget = float(settings["total_timesteps"])  # CleanRL rounds it down to whole batches.
+    return settings, reaches(log.last_step, budget) or budget - log.last_step < float(settings.get("batch_size", 0))
+
+
+def reaches(step: int, budget: float) -> bool:
+    """Whether a run that left no result has finished. Its last point may come an episode or a phase early."""
+    return step >= 0.98 * budget
+
+
+def read(folder: Path, tag: str) -> Run | str:
+    """The run, or why it cannot be used."""
+    try:
+        if not any(folder.glob(EVENTS)):
+            return "unfinished: it has no event file"
+        log = read_log(folder, tag)
+        is_ours = (folder / "config.json").exists() or (folder / "script.py").exists()
+        settings, finished = describe_ours(folder, tag) if is_ours else describe_cleanrls(folder, log)
+        env_id, name, seed = settings.pop("env_id"), settings.pop("exp_name"), int(settings.pop("seed"))
+    except (UserError, OSError, ValueError) as error:
+        return str(error)
+    if not len(log.values):
+        return f"it has no {tag} by step {log.last_step:,}. Its tags are: {', '.join(sorted(log.tags)) or 'none'}"
+    if not math.isfinite(log.values.sum()):
+        return f"{tag} is not finite at step {log.steps[~np.isfinite(log.values)][0]:,.0f}"
+    return Run(folder, env_id, name, seed, settings, finished, log)

@@ -1,0 +1,34 @@
+"""Put the scores of different environments on one scale."""
+
+import csv
+import re
+from pathlib import Path
+
+from cleanrl_utils.cli import UserError
+from cleanrl_utils.experiments import Experiment
+from cleanrl_utils.stats import smooth
+
+MEANINGS = {
+    "range": "0 is the lowest level of any run's curve in that environment, and 1 is the best final score there",
+    "human": "0 is random play and 1 is human play",
+    "none": "they are not normalised",
+}
+
+
+def atari_scale(env_id: str) -> tuple[float, float]:
+    game = re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id)
+    lines = Path(__file__).with_name("atari_scores.csv").read_text("utf-8").splitlines()
+    for row in csv.DictReader(line for line in lines if not line.startswith("#")):
+        if row["game"] == game:
+            return float(row["random"]), float(row["human"])
+    raise UserError(f"--normalise human knows the 57 usual Atari games, and {env_id} is none of them")
+
+
+def scale(kind: str, env_id: str, experiments: list[Experiment], last: int) -> tuple[float, float]:
+    """The scores that count as 0 and as 1."""
+    if kind != "range":
+        return atari_scale(env_id) if kind == "human" else (0.0, 1.0)
+    scores = [score for experiment in experiments for score in experiment.scores(env_id, last)]
+    dips = [smooth(run.log.steps, run.log.values)[1].min() for e in experiments for run in e.runs[env_id]]
+    low, high = min(scores + dips), max(scores)
+    return low, high if high > low + 1e-9 * abs(low) else low + 1

@@ -1,0 +1,111 @@
+"""Run jobs as a Slurm job array, through submitit."""
+
+import re
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError
+
+from cleanrl_utils.cli import UserError
+from cleanrl_utils.jobs import Job
+from cleanrl_utils.process import GRACE, Process, is_running
+from cleanrl_utils.progress import Progress
+
+MAX_TIMEOUTS = 20  # A command that cannot resume would otherwise be requeued for ever.
+SLURM_ID = "slurm_id"  # the file in a run folder that names its latest job
+
+
+class Task:
+    """What runs on the node."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.interrupted = job, False
+        self.process: Process | None = None
+
+    def __call__(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: self.interrupt())
+        while not self.process and not self.interrupted:
+            with suppress(BlockingIOError):
+                self.process = Process(self.job, {})
+            time.sleep(0.5)
+        while self.process and not self.process.has_ended():
+            time.sleep(0.5)
+        while self.interrupted and not self.job.finished:
+            signal.pause()  # Slurm will requeue or kill us. To exit now would tell it that the job is over.
+        if not self.job.finished:
+            raise UserError(f"the run failed: see {self.job.log}")
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        if self.process:
+            self.process.stop()
+
+    def checkpoint(self) -> submitit.helpers.DelayedSubmission:
+        """submitit calls this when Slurm warns of the end, and requeues what it returns."""
+        self.interrupt()
+        while self.process and is_running(self.job) and time.monotonic() < self.process.deadline:
+            time.sleep(0.1)
+        return submitit.helpers.DelayedSubmission(Task(self.job))
+
+
+def queue_states() -> dict[str, str]:
+    """The user's pending and running jobs, by id."""
+    squeue = subprocess.run(["squeue", "--me", "--array", "--noheader", "--format=%i %T"], capture_output=True, text=True)
+    if squeue.returncode:
+        raise UserError(f"squeue failed: {squeue.stderr.strip()}")
+    return dict(line.split() for line in squeue.stdout.splitlines())
+
+
+def submit(jobs: list[Job], folder: Path, workers: int, options: dict[str, Any]) -> list[str]:
+    if re.search(r"[%\\\n]", str(folder.absolute())):
+        raise UserError(f"Slurm reads % and \\ in {folder.absolute()} as a pattern: choose another --runs-dir")
+    executor = submitit.SlurmExecutor(folder, max_num_timeout=MAX_TIMEOUTS)
+    executor.update_parameters(
+        job_name="cleanrl",
+        array_parallelism=workers,
+        ntasks_per_node=1,
+        signal_delay_s=GRACE + 10,
+        stderr_to_stdout=True,
+        additional_parameters={"requeue": True, "ntasks": 1},
+        **{"time": 60, "cpus_per_task": 1} | options,
+    )
+    # From Slurm 22.05, srun does not inherit this from sbatch.
+    executor.update_parameters(srun_args=[f"--cpus-per-task={executor.parameters['cpus_per_task']}"])
+    try:
+        ids = [submitted.job_id for submitted in executor.submit_array([Task(job) for job in jobs])]
+    except FailedJobError as error:
+        raise UserError(f"Slurm refused the jobs: {error}") from error
+    for job, slurm_id in zip(jobs, ids, strict=True):
+        job.folder.mkdir(parents=True, exist_ok=True)
+        (job.folder / SLURM_ID).write_text(slurm_id)
+    return ids
+
+
+def run(progress: Progress, workers: int, folder: Path, options: dict[str, Any]) -> None:
+    states = queue_states()
+    known = {(job.folder / SLURM_ID).read_text(): job for job in progress.todo if (job.folder / SLURM_ID).exists()}
+    watched = {slurm_id: job for slurm_id, job in known.items() if slurm_id in states}
+    new = [job for job in progress.todo if job not in watched.values()]
+    if new:
+        watched |= zip(submit(new, folder, workers, options), new, strict=True)
+    progress.say(f"Slurm has {len(watched)} jobs, {len(new)} of them new. Ctrl-C cancels them. Its logs are in {folder}")
+    cancelled = False
+    while watched and len(progress.signals) < 2:
+        time.sleep(5)
+        if progress.signals and not cancelled:
+            cancelled = subprocess.run(["scancel", *watched]).returncode == 0
+        try:
+            states = queue_states()
+        except UserError as error:  # A busy controller is no reason to give up on jobs that run for days.
+            progress.say(f"warning: {error}")
+            continue
+        for slurm_id in [slurm_id for slurm_id in watched if slurm_id not in states]:
+            progress.ended(watched.pop(slurm_id), f"Slurm job {slurm_id}")
+        progress.show(sum(states[slurm_id] == "RUNNING" for slurm_id in watched))
+    if watched and not cancelled:
+        subprocess.run(["scancel", *watched])

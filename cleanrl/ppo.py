@@ -685,6 +685,8 @@ class Run(ExitStack):
         returns = evaluate(self.args, self.state, self.step, video, self.stop_if_signalled)
         require(np.isfinite(returns).all(), f"the reward is not finite in the evaluation at step {self.step}")
         tqdm.write(f"evaluation at step {self.step}: mean {np.mean(returns):.2f} of {np.round(returns, 2).tolist()}")
+        if video:
+            tqdm.write(f"video: {video}")
         if not self.args.eval_only:
             self.log(self.step, {"eval/episodic_return": np.mean(returns)})
             if self.wandb and video:

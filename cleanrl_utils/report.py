@@ -1,5 +1,6 @@
 """Compare experiments, within each environment and across them, and put the result in tables."""
 
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,7 +87,9 @@ class Report:
 
     def summary(self) -> list[str]:
         """The main findings, as plain lines."""
-        return [f"{row.environment}, {row.experiment}: {show(row.score)}" for row in self.within] + self.verdicts()
+        scores = [f"{row.environment}, {row.experiment}: {show(row.score)}" for row in self.within]
+        best = [f"Highest in {run.environment}: {shlex.quote(run.folder)}" for run in self.best_runs()]
+        return scores + best + self.verdicts()
 
     def scored_runs(self) -> list[Scored]:
         return [
@@ -95,6 +98,9 @@ class Report:
             for env_id, runs in experiment.runs.items()
             for run, score in zip(runs, experiment.scores(env_id, self.last), strict=True)
         ]
+
+    def best_runs(self) -> list[Scored]:
+        return sorted({run.environment: run for run in sorted(self.scored_runs(), key=lambda run: run.score)}.values())
 
     def markdown(self, notes: list[str]) -> str:
         versus = ["Difference", "Chance of improvement"] if len(self.experiments) > 1 else []
@@ -122,8 +128,7 @@ class Report:
             examples = [experiment.example for experiment in self.experiments]
             rows = [[e.label, ", ".join(differences(e.example, examples)), e.example.folder] for e in self.experiments]
             parts += ["## What differs", markdown_table(["Experiment", "Settings", "One of its runs"], rows)]
-        best = {run.environment: run for run in sorted(self.scored_runs(), key=lambda run: run.score)}
-        rows = [[env_id, run.experiment, f"{run.score:.5g}", run.folder] for env_id, run in sorted(best.items())]
+        rows = [[run.environment, run.experiment, f"{run.score:.5g}", Path(run.folder)] for run in self.best_runs()]
         parts += ["## Highest scores", markdown_table(["Environment", "Experiment", "Score", "Run"], rows)]
         if notes:
             parts += ["## Notes", "\n".join(f"- {escape(note)}" for note in notes)]

@@ -13,8 +13,13 @@ def escape(text: str) -> str:
     return re.sub(r"[&<>$~]", lambda match: f"&#{ord(match[0])};", text)
 
 
+def cell_text(cell: Any) -> str:
+    """A plain path goes in a code span, from which it can be copied without escapes."""
+    return f"`{cell}`" if isinstance(cell, Path) and re.fullmatch(r"[\w./-]+", str(cell)) else escape(str(cell))
+
+
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *([escape(str(cell)) for cell in row] for row in rows)]
+    lines = [header, ["---"] * len(header), *([cell_text(cell) for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 

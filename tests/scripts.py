@@ -33,11 +33,11 @@ def quick(script, folder, **flags):
     return script.Args(**vars(script.parse_args([*QUICK.split(), "--run-dir", str(folder)])) | flags)
 
 
-def start(*words, cwd, **variables):
-    """Python in a process of its own, which can import the probes."""
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), os.getenv("PYTHONPATH", "")])} | variables
-    command = [sys.executable, *map(str, words)]
-    return subprocess.Popen(command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def start(*words, cwd, prefix=(), **variables):
+    """Python in a process of its own, which can import the probes and the tools."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.getenv("PYTHONPATH", "")])}
+    command, output = [*prefix, sys.executable, *map(str, words)], subprocess.PIPE
+    return subprocess.Popen(command, cwd=cwd, env=env | variables, stdout=output, stderr=subprocess.STDOUT, text=True)
 
 
 def finish(process, status=0):
@@ -50,10 +50,10 @@ def finish(process, status=0):
     return output
 
 
-def wait_for(condition, process):
-    deadline = time.monotonic() + 600
+def wait_for(condition, process=None):
+    deadline = time.monotonic() + (600 if process else 30)
     while not condition():
-        assert process.poll() is None, process.stdout.read()
+        assert not process or process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.02)
 

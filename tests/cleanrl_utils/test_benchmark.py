@@ -1,0 +1,189 @@
+"""The launcher on one machine, with real processes."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from launches import STAND_IN, launch, starts, survivors
+from scripts import ROOT, finish, wait_for
+
+from cleanrl_utils import benchmark, jobs
+from cleanrl_utils.cli import UserError
+from cleanrl_utils.local import share
+
+GATED = f"{STAND_IN} --gate open"
+
+
+@pytest.fixture(autouse=True)
+def let_stragglers_go(tmp_path):
+    yield
+    (tmp_path / "open").touch()
+
+
+@pytest.fixture
+def copy(tmp_path):
+    shutil.copy(ROOT / "tests/stand_in.py", tmp_path / "idea.py")
+    return tmp_path / "idea.py"
+
+
+def edit(script):
+    script.write_text(script.read_text() + "# edited\n")
+
+
+def test_no_workers_prints_the_commands_with_seeds_outermost(tmp_path):
+    flags = ["--command", "other -x", "--num_seeds=2", "--start-seed", 7]
+    output = finish(launch(tmp_path, *flags, command="train", env_ids=["A", "B"], workers=0))
+    expected = [f"{c} --env-id {e} --seed {s}" for s in (7, 8) for e in "AB" for c in ("train", "other -x")]
+    assert [line.split(" ", 1)[1] for line in output.splitlines()] == expected
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_new_seeds_commands_and_texts_are_run(tmp_path, copy):
+    def total(*flags, extra=""):
+        finish(launch(tmp_path, *flags, command=f"{shlex.quote(sys.executable)} idea.py {extra}"))
+        return len(starts(tmp_path))
+
+    assert [total(), total(), total("--num-seeds", 4), total(extra="--fail-seed 9")] == [3, 3, 4, 7]
+    copy.write_bytes(copy.read_bytes().replace(b"\n", b"\r\n"))
+    assert total() == 7
+    edit(copy)
+    assert total() == 10
+
+
+@pytest.mark.parametrize("command", ["python idea.py", "python -m idea", "./idea"])
+def test_a_scripts_text_is_found_however_it_is_started(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    folders = set()
+    for text in ("#!/bin/sh\n# one", "#!/bin/sh\n# two"):
+        Path("idea.py").write_text(text), Path("idea").write_text(text)
+        folders.add(jobs.plan([command.split()], ["A"], range(1), Path("runs"))[0].folder)
+    assert len(folders) == 2
+
+
+def test_folder_names_stay_as_released():
+    (job,) = jobs.plan([["train", "--fast"]], ["ALE/Pong-v5"], range(3, 4), Path("runs"))
+    assert str(job.folder) == "runs/ALE_Pong-v5__train__3__e734418263"
+
+
+def test_a_script_edited_while_runs_are_queued_is_not_run_under_the_old_name(tmp_path, copy):
+    launcher = launch(tmp_path, command=f"{shlex.quote(sys.executable)} idea.py --gate open", workers=1)
+    wait_for(lambda: starts(tmp_path), launcher)
+    edit(copy)
+    (tmp_path / "open").touch()
+    assert finish(launcher, 1).count("idea.py was edited after the launch") == 2
+    assert len(starts(tmp_path)) == 1
+
+
+def test_a_failure_is_shown_spares_the_others_and_is_tried_again(tmp_path):
+    for total in (3, 4):
+        output = finish(launch(tmp_path, command=f"{STAND_IN} --fail-seed 1"), 1)
+        assert all(text in output for text in ["exit status 1", "line 99\n    the last words", "2 of 3 runs"])
+        assert "line 50" not in output
+        assert len(starts(tmp_path)) == total
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("command", [f"{GATED} --stop-status 0", f"sh -c {shlex.quote(GATED + ' $@; true')} sh"])
+def test_children_checkpoint_and_end_with_the_launcher(tmp_path, number, command):
+    launcher = launch(tmp_path, command=command)
+    wait_for(lambda: len(starts(tmp_path)) == 2, launcher)
+    launcher.send_signal(number)
+    finish(launcher, -number if number == signal.SIGKILL else 128 + number)
+    if number == signal.SIGKILL:
+        wait_for(lambda: not survivors(tmp_path))
+    assert len(list(tmp_path.glob("runs/*/checkpoint"))) == 2
+    assert not survivors(tmp_path)
+    (tmp_path / "open").touch()
+    finish(launch(tmp_path, command=command))
+    assert Counter(record["resumed"] for record in starts(tmp_path)) == {False: 3, True: 2}
+
+
+def test_a_second_signal_kills_what_ignores_the_first(tmp_path):
+    launcher = launch(tmp_path, command=f"{GATED} --stubborn")
+    wait_for(lambda: len(starts(tmp_path)) == 2, launcher)
+    launcher.send_signal(signal.SIGINT)
+    launcher.send_signal(signal.SIGTERM)
+    assert launcher.wait(30) == 128 + signal.SIGINT
+    assert not survivors(tmp_path)
+
+
+def test_two_launches_at_once_do_each_run_once(tmp_path):
+    first = launch(tmp_path, command=GATED)
+    wait_for(lambda: len(starts(tmp_path)) == 2, first)
+    second = launch(tmp_path, command=GATED)
+    wait_for(lambda: len(starts(tmp_path)) == 3, second)
+    (tmp_path / "open").touch()
+    finish(first)
+    assert "which another launch is running" in finish(second)
+    assert [record["seed"] for record in starts(tmp_path)] == [1, 2, 3]
+
+
+def test_odd_names_stay_text(tmp_path):
+    env_ids = ["a b", "a/b", "../..", "$(touch x)", "it's \"so\"", "é" * 300]
+    finish(launch(tmp_path, "--runs-dir", "my $HOME's runs", "--num-seeds", 1, env_ids=env_ids))
+    assert sorted(record["env_id"] for record in starts(tmp_path)) == sorted(env_ids)
+    assert [path.name for path in tmp_path.iterdir()] == ["my $HOME's runs"]
+    assert len(list(tmp_path.glob("*/*/log.txt"))) == len(env_ids)
+
+
+@pytest.mark.parametrize(("workers", "gpus", "preallocate"), [(2, ["4,5", "6,7"], ""), (5, list("45674"), "false")])
+def test_workers_divide_the_machine(tmp_path, workers, gpus, preallocate):
+    variables = {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "XLA_PYTHON_CLIENT_PREALLOCATE": ""}
+    finish(launch(tmp_path, "--num-seeds", workers, workers=workers, **variables))
+    records, cores = starts(tmp_path), sorted(os.sched_getaffinity(0))
+    assert [record["variables"]["CUDA_VISIBLE_DEVICES"] for record in records] == gpus
+    assert {record["variables"]["XLA_PYTHON_CLIENT_PREALLOCATE"] for record in records} == {preallocate}
+    assert [record["cores"] for record in records] == [share(cores, workers, i) for i in range(workers)]
+
+
+@given(st.integers(1, 40), st.integers(1, 40))
+def test_shares_are_fair_and_leave_nothing_idle(count, workers):
+    shares = [share(list(range(count)), workers, worker) for worker in range(workers)]
+    load = Counter(item for own in shares for item in own)
+    assert (len(load), load.total()) == (count, max(count, workers))
+    assert max(load.values()) - min(load.values()) <= 1
+    assert 1 <= min(map(len, shares)) >= max(map(len, shares)) - 1
+
+
+def test_auto_tag_names_the_commit_if_there_is_one(tmp_path):
+    def tags(name, *flags):
+        finish(launch(tmp_path, "--num-seeds", 1, "--runs-dir", name, *flags, WANDB_TAGS="mine"))
+        return starts(tmp_path / name)[0]["variables"]["WANDB_TAGS"]
+
+    def git(words):
+        command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", *words.split()]
+        return subprocess.check_output(command, cwd=tmp_path, text=True).strip()
+
+    assert tags("outside") == "mine"
+    git("init -q"), git("commit --allow-empty -m first")
+    assert tags("untagged") == f"mine,no-tag-1-g{git('rev-parse --short HEAD')}"
+    git("tag v1")
+    assert tags("tagged") == "mine,v1"
+    assert tags("off", "--auto-tag", "False") == tags("off too", "--auto_tag=false") == "mine"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--command true --slurm-template-path x", "Use --slurm-partition, --slurm-time"),
+        ("--command 'true --seed=3'", "leave --seed out"),
+        ("--command 'true > log'", "not run by a shell"),
+        ('--command "true \'"', "No closing quotation"),
+        ("--command ''", "is empty"),
+        ("--command true cleanrl/ppo.py", "in quotes"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=message):
+        benchmark.main(shlex.split(f"--env-ids A --workers 1 {flags}"))
+    assert not list(tmp_path.iterdir())

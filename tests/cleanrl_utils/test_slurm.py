@@ -1,0 +1,90 @@
+"""The launcher against a real Slurm."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+from launches import STAND_IN, launch, starts, survivors
+from scripts import QUICK, ROOT, curves, finish, result, wait_for
+
+pytestmark = pytest.mark.skipif(
+    not os.getenv("REQUIRE_SLURM") and not (shutil.which("slurmctld") and shutil.which("ip") and os.geteuid() == 0),
+    reason="needs root, and: apt-get install slurm-wlm iproute2",
+)
+GATED = f"{STAND_IN} --gate open"
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with tempfile.TemporaryDirectory() as state, subprocess.Popen([ROOT / ".ci/slurm", state], **pipes) as cluster:
+        assert cluster.stdout.readline() == "ready\n"
+        prefix = ["nsenter", f"--target={cluster.pid}", "--net", "env", f"SLURM_CONF={state}/slurm.conf"]
+        yield SimpleNamespace(
+            launch=partial(launch, tmp_path, "--slurm-partition", "main", prefix=prefix),
+            call=lambda words: subprocess.check_output([*prefix, *shlex.split(words)], cwd=tmp_path, text=True),
+        )
+
+
+def test_an_array_obeys_its_flags_reports_failures_and_is_found_again(slurm, tmp_path):
+    flags = ["--slurm-time", 17, "--slurm-cpus-per-task", 2, "--runs-dir", "my $HOME's runs"]
+    again = partial(slurm.launch, *flags, command=f"{GATED} --fail-seed 2", env_ids=["a/b $(c)"], workers=1)
+    first = again()
+    wait_for(lambda: starts(tmp_path), first)
+    queue = slurm.call("squeue --array --noheader --sort=i '--format=%K %P %l %c %r'").splitlines()
+    assert queue == ["0 main 17:00 2 None", *(f"{i} main 17:00 2 JobArrayTaskLimit" for i in (1, 2))]
+    first.kill()
+    second = again()
+    assert any("Slurm has 3 jobs, 0 of them new" in line for line in second.stdout)
+    (tmp_path / "open").touch()
+    output = finish(second, 1)
+    assert "the last words" in output
+    assert "2 of 3 runs have finished" in output
+    assert [(record["env_id"], record["seed"]) for record in starts(tmp_path)] == [("a/b $(c)", s) for s in (1, 2, 3)]
+
+
+def test_a_job_that_times_out_checkpoints_and_is_requeued(slurm, tmp_path):
+    launcher = slurm.launch("--slurm-time", 2, "--num-seeds", 1, command=GATED)
+    wait_for(lambda: len(starts(tmp_path)) == 2, launcher)
+    (tmp_path / "open").touch()
+    finish(launcher)
+    assert [record["resumed"] for record in starts(tmp_path)] == [False, True]
+
+
+def test_a_preempted_script_resumes(slurm, tmp_path):
+    command = f"{shlex.join([sys.executable, str(ROOT / 'cleanrl/ppo.py')])} {QUICK} --total-timesteps 160000"
+    launcher = slurm.launch("--num-seeds", 1, command=f"{command} --checkpoint-interval 0.2", env_ids=["CartPole-v1"])
+    wait_for(lambda: any(tmp_path.glob("runs/*/checkpoints/*.msgpack")), launcher)
+    slurm.call("srun --partition urgent --cpus-per-task 4 true")
+    finish(launcher)
+    (folder,) = tmp_path.glob("runs/CartPole*")
+    assert "Stopped at step" in (folder / "log.txt").read_text()
+    assert result(folder)["steps"] == 160_000
+    assert curves(folder)["charts/SPS"][:, 0].tolist() == list(range(32, 160_001, 32))
+
+
+def test_ctrl_c_cancels_the_array(slurm, tmp_path):
+    launcher = slurm.launch(command=GATED)
+    wait_for(lambda: len(starts(tmp_path)) == 2, launcher)
+    launcher.send_signal(signal.SIGINT)
+    finish(launcher, 128 + signal.SIGINT)
+    assert len(list(tmp_path.glob("runs/*/checkpoint"))) == 2
+    assert not survivors(tmp_path)
+    assert not slurm.call("squeue --noheader")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--slurm-partition", "nowhere"], "invalid partition"), (["--slurm-gpus-per-task", 1], "Slurm refused")],
+)
+def test_slurms_refusal_is_passed_on(slurm, flags, message):
+    output = finish(slurm.launch(*flags), 1)
+    assert message in output
+    assert "Traceback" not in output

@@ -1,0 +1,36 @@
+"""Ways to run the tools as a user does, and to see what the stand-in command recorded."""
+
+import json
+import shlex
+import sys
+
+import psutil
+from scripts import ROOT, start
+
+STAND_IN = shlex.join([sys.executable, str(ROOT / "tests/stand_in.py")])
+
+
+def tool(name, *words, cwd, **options):
+    return start("-m", f"cleanrl_utils.{name}", *words, cwd=cwd, **options)
+
+
+def launch(cwd, *flags, command=STAND_IN, env_ids=("A",), workers=2, **options):
+    words = ["--env-ids", *env_ids, "--command", command, "--workers", workers, *flags]
+    return tool("benchmark", *words, cwd=cwd, **options)
+
+
+def starts(cwd):
+    lines = [line for path in sorted(cwd.rglob("starts")) for line in path.read_text().splitlines(keepends=True)]
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def survivors(cwd):
+    """The stand-ins that are still running."""
+
+    def alive(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [record["pid"] for record in starts(cwd) if alive(record["pid"])]

@@ -5,6 +5,7 @@ theme:
   font: false
   features: [content.code.copy]
 markdown_extensions:
+  - admonition
   - pymdownx.highlight
   - pymdownx.snippets: { check_paths: true }
   - pymdownx.superfences
@@ -16,5 +17,8 @@ nav:
   - Get started: index.md
   - PPO: ppo.md
   - Runs and flags: runs.md
+  - Launch many runs: launch.md
+  - Compare runs: compare.md
+  - Replay an agent: replay.md
   - Speed: speed.md
   - Contributing: contributing.md

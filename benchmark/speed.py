@@ -1,22 +1,22 @@
 """Time our scripts beside their peers, in turn and several times. Run nothing else meanwhile.
 
-python benchmark/speed.py                     # every task, about half an hour on 2 cores
-python benchmark/speed.py --tasks cartpole
+python -m benchmark.speed                     # every task, about half an hour on 2 cores
+python -m benchmark.speed --tasks cartpole
 """
 
 import csv
 import dataclasses
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from benchmark.timing import timed
 
 HERE = Path(__file__).resolve().parent
 ATARI = ["ale-py", "opencv-python-headless"]
@@ -102,19 +102,14 @@ def read_clock(folder: Path, output: str) -> list[tuple[int, float]]:
 
 def measure(name: str, program: str, python: str, script: Path, flags: list[str], steps: int) -> Measurement:
     command = [python, str(script), *flags, "--total-timesteps", str(steps)]
-    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
-        start = time.monotonic()
-        child = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"CLEANRL_RUN_DIR": folder})
-        _, child.returncode, usage = os.wait4(child.pid, 0)
-        seconds, output = time.monotonic() - start, Path(log.name).read_text()
-        if child.returncode:
-            sys.exit(f"{' '.join(command)} failed:\n{output}")
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, megabytes, output = timed(command, CLEANRL_RUN_DIR=folder)
         clock = [(step, at) for step, at in read_clock(Path(folder), output) if step >= TASKS[name].warm_up]
     if len(clock) < 2:
         sys.exit(f"{steps} steps leave nothing to time after the warm-up: raise --scale")
     speed = (clock[-1][0] - clock[0][0]) / (clock[-1][1] - clock[0][1])
     version = subprocess.check_output([python, "--version"], text=True).split()[1]
-    return Measurement(name, program, version, steps, round(speed, 1), round(seconds, 1), usage.ru_maxrss * 1024 // 1e6)
+    return Measurement(name, program, version, steps, round(speed, 1), round(seconds, 1), megabytes)
 
 
 def table(name: str, measurements: list[Measurement]) -> str:

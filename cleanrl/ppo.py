@@ -220,16 +220,37 @@ def flatten(space: gym.Space, obs: Any) -> Array:
 # ---- Networks ----
 
 
+class Policy(NamedTuple):
+    """A categorical distribution over the actions, for each of a batch of observations."""
+
+    logits: Array  # [batch, actions]
+
+    def log_prob(self, action: Array) -> Array:
+        chosen = nn.one_hot(action, self.logits.shape[-1], dtype=bool)
+        return jnp.sum(nn.log_softmax(self.logits), axis=-1, where=chosen)
+
+    def entropy(self) -> Array:
+        return -jnp.sum(nn.softmax(self.logits) * nn.log_softmax(self.logits), axis=-1)
+
+    def sample(self, noise: Array) -> Array:
+        return jnp.argmax(self.logits + noise, axis=-1)
+
+    @staticmethod
+    def noise(key: Array, shape: tuple[int, ...]) -> Array:
+        """The largest of the logits plus Gumbel noise is a draw from the distribution."""
+        return jax.random.gumbel(key, shape)
+
+
 class Agent(nn.Module):
-    """Observations [batch, features] -> the policy's logits [batch, actions] and the critic's values [batch]."""
+    """Observations [batch, features] -> the policy and the critic's values [batch]."""
 
     num_actions: int
 
     @nn.compact
-    def __call__(self, obs: Array) -> tuple[Array, Array]:
+    def __call__(self, obs: Array) -> tuple[Policy, Array]:
         actor = nn.Sequential([dense(64), nn.tanh, dense(64), nn.tanh, dense(self.num_actions, gain=0.01)])
         critic = nn.Sequential([dense(64), nn.tanh, dense(64), nn.tanh, dense(1, gain=1.0)])
-        return actor(obs), critic(obs)[:, 0]
+        return Policy(actor(obs)), critic(obs)[:, 0]
 
 
 def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
@@ -299,15 +320,15 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, logits: Array, value: Array, old: Transition, advantage: Array, clip_coef: Array | float
+    args: Args, policy: Policy, value: Array, old: Transition, advantage: Array, clip_coef: Array | float
 ) -> tuple[Array, Metrics]:
-    """The loss of the current `logits` [samples, actions] and `value` [samples] on a minibatch, and what to log."""
+    """The loss of the current `policy` and `value` [samples] on a minibatch, and what to log."""
     mean = partial(masked_mean, mask=old.valid)
     target = old.value + advantage
     if args.norm_adv:
         advantage = standardise(advantage, old.valid)
 
-    log_ratio = log_prob(logits, old.action) - old.log_prob
+    log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
     policy_loss = -mean(jnp.minimum(advantage * ratio, advantage * jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)))
 
@@ -317,7 +338,7 @@ def ppo_loss(
         squared_error = jnp.maximum(squared_error, (clipped_value - target) ** 2)
     value_loss = 0.5 * mean(squared_error)
 
-    entropy = mean(-jnp.sum(nn.softmax(logits) * nn.log_softmax(logits), axis=-1))
+    entropy = mean(policy.entropy())
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
     return loss, {
         "losses/loss": loss,
@@ -328,10 +349,6 @@ def ppo_loss(
         "losses/approx_kl": mean(ratio - 1 - log_ratio),
         "losses/clipfrac": mean(jnp.abs(ratio - 1) > clip_coef),
     }
-
-
-def log_prob(logits: Array, action: Array) -> Array:
-    return jnp.sum(nn.log_softmax(logits), axis=-1, where=nn.one_hot(action, logits.shape[-1], dtype=bool))
 
 
 def masked_mean(x: Array, mask: Array) -> Array:
@@ -360,17 +377,17 @@ def collect(
     """Play `num_steps` steps in every environment."""
 
     def play(now: EnvState, noise: Array) -> tuple[EnvState, tuple[Transition, Episodes]]:
-        logits, value = agent.apply(params, now.obs)
-        action = jnp.argmax(logits + noise, axis=-1)
+        policy, value = agent.apply(params, now.obs)
+        action = policy.sample(noise)
         handle, (obs, reward, terminated, truncated, raw_reward, over) = envs.step(now.handle, action)
         valid = ~now.resetting
-        step = Transition(now.obs, action, log_prob(logits, action), value, reward, terminated, truncated, valid)
+        step = Transition(now.obs, action, policy.log_prob(action), value, reward, terminated, truncated, valid)
         totals = Episodes(over, now.episode_return + raw_reward, now.episode_length + valid)
         after = EnvState(handle, obs, terminated | truncated, totals.returns * ~over, totals.lengths * ~over)
         return after, (step, totals)
 
-    # The argmax of logits plus Gumbel noise is a sample from the policy. One draw is far cheaper than one a step.
-    return lax.scan(play, start, jax.random.gumbel(key, (args.num_steps, args.num_envs, envs.num_actions)))
+    # One draw of random numbers for the whole rollout is far cheaper than one a step.
+    return lax.scan(play, start, Policy.noise(key, (args.num_steps, args.num_envs, envs.num_actions)))
 
 
 def update(
@@ -382,8 +399,8 @@ def update(
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
 
     def loss(params: Any, old: Transition, advantage: Array) -> tuple[Array, Metrics]:
-        logits, value = agent.apply(params, old.obs)
-        return ppo_loss(args, logits, value, old, advantage, clip_coef)
+        policy, value = agent.apply(params, old.obs)
+        return ppo_loss(args, policy, value, old, advantage, clip_coef)
 
     @jax.jit
     def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
@@ -455,6 +472,12 @@ def train(args: Args) -> TrainState:
     return state
 
 
+def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
+    """The agent's actions in an evaluation, which are sampled as in training."""
+    policy, _ = Agent(envs.num_actions).apply(state.params, obs)
+    return policy.sample(Policy.noise(key, (len(obs), envs.num_actions)))
+
+
 def evaluate(
     args: Args, state: TrainState, step: int = 0, video: Path | None = None, each_step: Callable = lambda: None
 ) -> list[float]:
@@ -464,9 +487,8 @@ def evaluate(
     envs = Envs(args, seeds)
 
     @jax.jit
-    def play(params: Any, handle: Any, obs: Array, t: int) -> tuple[Any, Timestep]:
-        logits, _ = Agent(envs.num_actions).apply(params, obs)
-        return envs.step(handle, jax.random.categorical(jax.random.fold_in(jax.random.key(seeds[0]), t), logits))
+    def play(state: TrainState, handle: Any, obs: Array, t: int) -> tuple[Any, Timestep]:
+        return envs.step(handle, act(args, envs, state, obs, jax.random.fold_in(jax.random.key(seeds[0]), t)))
 
     handle, obs, returns, playing = envs.handle, envs.first_obs, np.zeros(len(seeds)), np.ones(len(seeds), bool)
     with closing(envs.pool), imageio.get_writer(video, fps=30, macro_block_size=2) if video else nullcontext() as film:
@@ -474,7 +496,7 @@ def evaluate(
             each_step()
             if film is not None and playing[0]:
                 film.append_data(envs.render())
-            handle, (obs, *_, raw_reward, over) = play(state.params, handle, obs, t)
+            handle, (obs, *_, raw_reward, over) = play(state, handle, obs, t)
             returns += np.where(playing, raw_reward, 0.0)
             playing &= ~np.asarray(over)
             if not playing.any():

@@ -66,7 +66,7 @@ def test_the_loss_equals_a_loop_over_the_valid_samples(rng, norm_adv, clip_vloss
         }
         rows.append(row | {"loss": row["policy_loss"] + 0.3 * row["value_loss"] - 0.07 * row["entropy"]})
     args = ppo.Args(norm_adv=norm_adv, clip_vloss=clip_vloss, vf_coef=0.3, ent_coef=0.07)
-    loss, metrics = ppo.ppo_loss(args, logits, value, old, advantage, 0.2)
+    loss, metrics = ppo.ppo_loss(args, ppo.Policy(logits), value, old, advantage, 0.2)
     expected = {f"losses/{tag}": np.mean([row[tag] for row in rows]) for tag in rows[0]}
     assert {tag: float(x) for tag, x in metrics.items()} == pytest.approx(expected, abs=1e-4)
     assert loss == metrics["losses/loss"]
@@ -77,12 +77,18 @@ def test_reset_steps_get_no_gradient_and_few_valid_samples_no_nan(valid):
     logits, value, old, advantage = minibatch(np.random.default_rng(0))
     old = old._replace(valid=np.arange(12) < valid)
     grads = jax.grad(lambda out: ppo.ppo_loss(ppo.Args(clip_vloss=False), *out, old, advantage, 0.2)[0])(
-        (logits, value)
+        (ppo.Policy(logits), value)
     )
-    for grad in grads:
+    for grad in jax.tree.leaves(grads):
         assert np.isfinite(grad).all()
         assert grad[:valid].all()
         assert not grad[valid:].any()
+
+
+def test_samples_follow_the_policy():
+    policy = ppo.Policy(np.log([[0.1, 0.2, 0.7]]))
+    actions = policy.sample(policy.noise(jax.random.key(0), (20_000, 3)))
+    assert np.bincount(actions) / 20_000 == pytest.approx([0.1, 0.2, 0.7], abs=0.01)
 
 
 def test_explained_variance():

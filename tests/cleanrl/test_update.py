@@ -49,6 +49,7 @@ def test_the_learning_rate_falls_linearly_over_a_run(tmp_path):
 def test_the_flattened_optimiser_equals_the_plain_one():
     rng = np.random.default_rng(0)
     grads = [{"a": rng.normal(size=3), "b": rng.normal(size=(2, 2)) * scale} for scale in (1e-4, 1, 9)]
+    grads = jax.tree.map(np.float32, grads)
 
     def changes(optimiser):
         state = optimiser.init(grads[0])

@@ -209,6 +209,13 @@ class Agent(nn.Module):
         return Policy(dense(self.num_actions, gain=0.01)(hidden)), dense(1, gain=1.0)(hidden)[:, 0]
 
 
+def jit_convolutions(f: Callable) -> Callable:
+    """`jax.jit`, leaving a CPU's convolutions to Eigen. XLA's other library, YNNPACK, is slower at these sizes."""
+    uses = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    options = {"xla_cpu_experimental_ynn_fusion_type": uses} if jax.default_backend() == "cpu" else {}
+    return jax.jit(f, compiler_options=options)
+
+
 def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
     return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
 
@@ -473,7 +480,7 @@ def train(args: Args) -> TrainState:
         agent = Agent(envs.num_actions)
         state, env_state = run_once(partial(initialise, args, agent, envs))
         state = run.start(state, envs)
-        compiled_iterate = jax.jit(partial(iterate, args, agent, envs))
+        compiled_iterate = jit_convolutions(partial(iterate, args, agent, envs))
         for remaining in run.iterations(args.batch_size):
             state, env_state, episodes, metrics = compiled_iterate(state, env_state, remaining)
             run.record(state, episodes, metrics)

@@ -55,7 +55,9 @@ class Task:
 
 def queue_states() -> dict[str, str]:
     """The user's pending and running jobs, by id."""
-    squeue = subprocess.run(["squeue", "--me", "--array", "--noheader", "--format=%i %T"], capture_output=True, text=True)
+    squeue = subprocess.run(
+        ["squeue", "--me", "--array", "--noheader", "--format=%i %T"], capture_output=True, text=True
+    )
     if squeue.returncode:
         raise UserError(f"squeue failed: {squeue.stderr.strip()}")
     return dict(line.split() for line in squeue.stdout.splitlines())
@@ -93,7 +95,9 @@ def run(progress: Progress, workers: int, folder: Path, options: dict[str, Any])
     new = [job for job in progress.todo if job not in watched.values()]
     if new:
         watched |= zip(submit(new, folder, workers, options), new, strict=True)
-    progress.say(f"Slurm has {len(watched)} jobs, {len(new)} of them new. Ctrl-C cancels them. Its logs are in {folder}")
+    progress.say(
+        f"Slurm has {len(watched)} jobs, {len(new)} of them new. Ctrl-C cancels them. Its logs are in {folder}"
+    )
     cancelled = False
     while watched and len(progress.signals) < 2:
         time.sleep(5)

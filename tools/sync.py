@@ -8,7 +8,15 @@ import argparse
 import ast
 from pathlib import Path
 
-OWN_NAMES = {"Args", "Envs", "Policy", "Agent", "TrainState", "act", "train"}  # each script has its own version of these
+OWN_NAMES = {
+    "Args",
+    "Envs",
+    "Policy",
+    "Agent",
+    "TrainState",
+    "act",
+    "train",
+}  # each script has its own version of these
 
 
 def definitions(source: str) -> dict[str, slice]:

@@ -63,5 +63,6 @@ def test_the_atari_agent_equals_a_plain_nature_cnn_with_its_gradients(batch):
         outputs, backward = jax.vjp(lambda params: network(params, obs), params)
         return jax.tree.leaves((outputs, backward(outputs)))
 
-    for ours, theirs in zip(*(jax.jit(with_gradients, static_argnums=0)(f) for f in (agent.apply, plain)), strict=True):
+    fast = atari.jit_convolutions(lambda: with_gradients(agent.apply))()
+    for ours, theirs in zip(fast, jax.jit(lambda: with_gradients(plain))(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())

@@ -128,7 +128,7 @@ def test_two_launches_at_once_do_each_run_once(tmp_path):
 
 
 def test_odd_names_stay_text(tmp_path):
-    env_ids = ["a b", "a/b", "../..", "$(touch x)", "it's \"so\"", "é" * 300]
+    env_ids = ["a b", "a/b", "../..", "$(touch x)", 'it\'s "so"', "é" * 300]
     finish(launch(tmp_path, "--runs-dir", "my $HOME's runs", "--num-seeds", 1, env_ids=env_ids))
     assert sorted(record["env_id"] for record in starts(tmp_path)) == sorted(env_ids)
     assert [path.name for path in tmp_path.iterdir()] == ["my $HOME's runs"]

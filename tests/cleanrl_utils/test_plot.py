@@ -59,7 +59,9 @@ def compare(tmp_path):
         plot.main([str(tmp_path / "runs"), *map(str, flags), "--out", str(tmp_path / "out")])
         with open(tmp_path / "out/results.csv", newline="", encoding="utf-8") as file:
             rows = {(row["environment"], row["experiment"]): row for row in csv.DictReader(file)}
-        blocks = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse((tmp_path / "out/results.md").read_text())
+        blocks = (
+            MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse((tmp_path / "out/results.md").read_text())
+        )
         tokens = [token for block in blocks for token in block.children or []]
         assert {token.type for token in tokens} <= {"text", "code_inline"}
         return rows, "\n".join(token.content for token in tokens)
@@ -144,7 +146,9 @@ def test_every_run_that_is_left_out_is_named(add, compare, tmp_path, capsys):
 def test_cleanrls_folders(compare, tmp_path):
     for seed, rate, steps in [(1, 0.1, 120), (2, 0.1, 119), (3, 0.1, 60), (1, 0.2, 120)]:
         table = {"exp_name": "ppo", "seed": seed, "env_id": "ALE/Pong-v5", "total_timesteps": 120, "track": seed == 1}
-        write_events(tmp_path / f"runs/ALE/Pong-v5__ppo__{seed}__{rate * 10:.0f}", [seed] * steps, table=table | {"lr": rate})
+        write_events(
+            tmp_path / f"runs/ALE/Pong-v5__ppo__{seed}__{rate * 10:.0f}", [seed] * steps, table=table | {"lr": rate}
+        )
     for seed, steps in [(1, 120), (2, 50)]:
         write_events(tmp_path / f"runs/B__dqn__{seed}__1700000000", [7] * steps)
     rows, text = compare()

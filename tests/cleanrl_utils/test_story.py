@@ -19,7 +19,9 @@ def test_edit_launch_kill_resume_compare_and_replay(tmp_path):
     text = (ROOT / "cleanrl/ppo.py").read_text()
     (tmp_path / "ppo.py").write_text(text.replace("loss = policy_loss +", "loss = -policy_loss +"))
     flags = "--total-timesteps 30000 --eval-episodes 0"
-    commands = [f"{shlex.join([sys.executable, script])} {flags}" for script in (str(ROOT / "cleanrl/ppo.py"), "ppo.py")]
+    commands = [
+        f"{shlex.join([sys.executable, script])} {flags}" for script in (str(ROOT / "cleanrl/ppo.py"), "ppo.py")
+    ]
     words = ["--env-ids", "CartPole-v1", "Acrobot-v1", "--num-seeds", 2, "--workers", 2, "--command", *commands]
 
     launcher = tool("benchmark", *words, cwd=tmp_path)

@@ -45,8 +45,10 @@ class Process:
     """Starts the job, or raises BlockingIOError if it is running elsewhere."""
 
     def __init__(self, job: Job, variables: dict[str, str]) -> None:
-        self.job, self.stopped, self.deadline = job, False, math.inf
-        command = shell('exec "$@"', *job.words)
+        self.job, self.deadline = job, math.inf
+        # This shell holds the lock until it has left its mark. SIGTERM ends it, so a stopped run gets none.
+        mark = f'cd "$CLEANRL_RUN_DIR"; [ -e result.json ] || : > {FINISHED}'
+        command = shell(f'"$@" || exit; {mark}', *job.words)
         with open_log(job) as log:
             if job.finished:  # by another launch, since this one began
                 command = ["true"]
@@ -69,15 +71,12 @@ class Process:
         """Ask the command and all that it started to checkpoint and end."""
         assert self.guard.stdin
         self.guard.stdin.close()
-        self.stopped, self.deadline = True, min(self.deadline, time.monotonic() + grace)
+        self.deadline = min(self.deadline, time.monotonic() + grace)
 
     def has_ended(self) -> bool:
         """To be called until it is true."""
-        if not self.stopped and self.child.poll() is not None:
-            if self.child.returncode == 0 and not self.job.finished:
-                (self.job.folder / FINISHED).touch()
-            self.stop()  # whatever it left behind
-        # The command may be a wrapper that ends at once, while its child is still writing a checkpoint.
+        if self.child.poll() is not None:
+            self.stop()  # whatever it left behind, which may be writing a checkpoint
         if (self.child.poll() is None or is_running(self.job)) and time.monotonic() < self.deadline:
             return False
         with suppress(ProcessLookupError, PermissionError):

@@ -19,6 +19,7 @@ import signal
 import sys
 import time
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, nullcontext
 from fractions import Fraction
@@ -577,6 +578,7 @@ class Run(ExitStack):
         self.saved: dict[str, Any] = {"step": 0, "seconds": 0.0, "recent": [], "logs": {}, "id": os.urandom(8).hex()}
         if self.checkpoint.exists() or args.eval_only:
             self.saved = read(self.checkpoint, serialization.msgpack_restore)
+            require(self.saved.get("crc") == checksums(self.saved.get("state")), f"{self.checkpoint} is damaged")
         self.step, self.seconds, self.recent = self.saved["step"], self.saved["seconds"], self.saved["recent"]
         self.signal = 0
 
@@ -725,6 +727,7 @@ class Run(ExitStack):
             self.saved["logs"] = {path.name: path.stat().st_size for path in self.dir.glob("events.out.tfevents.*")}
             self.saved |= {"step": self.step, "seconds": self.seconds, "recent": self.recent}
             state = serialization.to_state_dict(self.state)
+            self.saved["crc"] = checksums(state)
             write_atomically(self.checkpoint, serialization.msgpack_serialize(self.saved | {"state": state}))
         self.saved_at = time.monotonic()
 
@@ -741,6 +744,10 @@ def read(path: Path, parse: Callable) -> dict[str, Any]:
         return dict(parse(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"{path} is missing or damaged: {error}") from error
+
+
+def checksums(state: Any) -> list[int]:
+    return [zlib.crc32(np.ascontiguousarray(x)) for x in jax.tree.leaves(state)]
 
 
 def write_atomically(path: Path, data: bytes) -> None:

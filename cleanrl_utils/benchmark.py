@@ -6,6 +6,7 @@ python -m cleanrl_utils.benchmark --env-ids CartPole-v1 Acrobot-v1 --num-seeds 1
 
 import argparse
 import os
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -69,6 +70,9 @@ def main(argv: list[str]) -> int:
     for program, *_ in [] if options else commands:
         if not shutil.which(program):
             raise UserError(f"cannot run {program}. Put each command in quotes, and write variables as: env NAME=1 ...")
+    for words in commands:
+        if not jobs.named_scripts(words):
+            print(f"warning: found no script in `{shlex.join(words)}`, so an edit will not start new runs")
     if args.auto_tag and (tag := git_tag()):
         os.environ["WANDB_TAGS"] = ",".join(filter(None, [os.getenv("WANDB_TAGS"), tag]))
 

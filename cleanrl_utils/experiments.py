@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -21,6 +22,9 @@ class Experiment:
     @property
     def example(self) -> Run:
         return next(iter(self.runs.values()))[0]
+
+    def size(self) -> int:
+        return sum(map(len, self.runs.values()))
 
     def scores(self, env_id: str, last: int) -> np.ndarray:
         """Each seed's final score: the mean of its last points."""
@@ -72,12 +76,12 @@ def group(runs: list[Run], unfinished: bool, notes: list[str]) -> list[Experimen
 
 
 def pick(experiments: list[Experiment], choice: str) -> Experiment:
-    """The experiment with this label, or that ran this script file, or whose label alone contains this."""
+    """The experiment with this label, or that ran this script file, or whose label alone has this as a part."""
     script = text_hash(Path(choice)) if os.path.isfile(choice) else None
     for matches in (
         [e for e in experiments if e.label == choice],
         [e for e in experiments if script and e.example.settings.get("script") == script],
-        [e for e in experiments if choice in e.label],
+        [e for e in experiments if re.search(rf"(?<![\w.-]){re.escape(choice)}(?![\w.-])", e.label)],
     ):
         if len(matches) == 1:
             return matches[0]

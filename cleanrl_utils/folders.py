@@ -10,7 +10,7 @@ from cleanrl_utils.cli import UserError
 
 FORMAT = 1
 LOG = "log.txt"  # the launcher's record of what the command printed
-FINISHED = "finished"  # the launcher's mark for a command that succeeded, but writes no result.json
+FINISHED = "finished"  # the launcher's mark for a command that succeeded, and is none of our scripts
 
 
 def is_finished(folder: Path) -> bool:

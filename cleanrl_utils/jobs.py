@@ -4,13 +4,18 @@ import dataclasses
 import hashlib
 import importlib.util
 import os
+import re
 import shlex
+import shutil
 from collections import deque
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
 from cleanrl_utils.cli import UserError
 from cleanrl_utils.folders import LOG, file_name, is_finished, text_hash
+
+PYTHON = re.compile(r"(.*/)?python[\d.]*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,20 +60,36 @@ def split_command(command: str) -> list[str]:
     return [os.path.expanduser(word) for word in words]
 
 
+def has_shebang(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(2) == b"#!"
+
+
+def module_file(module: str, words: list[str]) -> str:
+    """What `python -m module` runs, found without importing it."""
+    roots = [root for word in words if word.startswith("PYTHONPATH=") for root in word.split("=", 1)[1].split(":")]
+    with suppress(ImportError, ValueError):  # It may be another interpreter's.
+        spec = importlib.util.find_spec(module.split(".")[0])
+        places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+        roots = [".", *roots, *map(os.path.dirname, places)]
+    paths = (os.path.join(root, *module.split(".")) + end for root in roots for end in ("/__main__.py", ".py"))
+    return next(filter(os.path.isfile, paths), "")
+
+
 def named_scripts(words: list[str]) -> list[Path]:
     """The files whose text decides what a command does: `idea.py`, `./train` and the module of `-m package.idea`."""
-    paths = [Path(word) for word in words if word.endswith((".py", ".sh"))]
-    if os.path.isfile(words[0]):
-        with open(words[0], "rb") as program:
-            paths += [Path(words[0])] * (program.read(2) == b"#!")
-    for flag, module in pairwise(words):
-        if flag == "-m":
-            try:
-                spec = importlib.util.find_spec(module)
-            except ImportError:
-                continue  # It may be another interpreter's.
-            paths += [Path(spec.origin)] if spec and spec.origin else []
-    return [path for path in paths if os.path.isfile(path)]
+    found, on_path = [], []
+    for before, word in pairwise(["", *words]):
+        if before == "-m":
+            found.append(module_file(word, words))
+        elif PYTHON.fullmatch(word):
+            continue
+        elif os.path.isfile(word) and (word.endswith((".py", ".sh")) or PYTHON.fullmatch(before) or has_shebang(word)):
+            found.append(word)
+        elif (program := shutil.which(word)) and has_shebang(program):
+            on_path.append(program)
+    # Beside a script, a program on the PATH is a wrapper, whose upgrade should not void finished runs.
+    return [Path(path) for path in list(filter(None, found)) or on_path[:1]]
 
 
 def plan(commands: list[list[str]], env_ids: list[str], seeds: range, runs_dir: Path) -> list[Job]:
@@ -81,7 +102,8 @@ def plan(commands: list[list[str]], env_ids: list[str], seeds: range, runs_dir: 
                 # Changing this recipe would make later launches repeat every finished run.
                 identity = "\0".join([*words, env_id, *(text for _, text in texts)])
                 digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:10]
-                name = texts[0][0].stem if texts else Path(words[0]).name
+                script = texts[0][0] if texts else Path(words[0])
+                name = script.parent.name if script.stem == "__main__" else script.stem
                 folder = runs_dir / f"{file_name(env_id)}__{file_name(name)}__{seed}__{digest}"
                 jobs.append(Job((*words, "--env-id", env_id, "--seed", str(seed)), folder, texts))
     return list(dict.fromkeys(jobs))

@@ -14,7 +14,7 @@ import numpy as np
 
 from cleanrl_utils import cli, runs
 from cleanrl_utils.cli import UserError
-from cleanrl_utils.experiments import group, pick
+from cleanrl_utils.experiments import Experiment, group, pick
 from cleanrl_utils.figures import Line, draw
 from cleanrl_utils.folders import file_name
 from cleanrl_utils.report import Report
@@ -29,7 +29,9 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
     add("--out", type=Path, required=True, metavar="DIR", help="where the figures and tables go")
     add("--tag", default="charts/episodic_return", help="the curve to compare (charts/episodic_return)")
     add("--last", type=cli.at_least(1), metavar="N", help="points in a score (100 of training episodes, else 1)")
-    add("--baseline", metavar="NAME", help="an experiment's label, a part of it, or its script file (the first)")
+    add(
+        "--baseline", metavar="NAME", help="an experiment's label, a part of it, or its script (the one with most runs)"
+    )
     add("--normalise", "--normalize", choices=MEANINGS, default="range", help="how to pool environments (range)")
     add("--unfinished", action="store_true", help="include unfinished runs, as far as they have come")
     return parser.parse_args(cli.respell(argv))
@@ -64,7 +66,7 @@ def draw_curves(report: Report, out: Path) -> None:
 
 
 def draw_profiles(report: Report, out: Path) -> None:
-    strata = [report.normalised(experiment) for experiment in report.experiments]
+    strata = [report.normalised(experiment, report.common) for experiment in report.experiments]
     scores = np.concatenate([np.concatenate(own) for own in strata])
     margin = 0.05 * (np.ptp(scores) or 1)
     x = np.linspace(scores.min() - margin, scores.max() + margin, 200)
@@ -84,9 +86,13 @@ def main(argv: list[str]) -> int:
         if len(run.log.values) < last:
             notes.append(f"Included {run.folder}: its score spans all its training, just {len(run.log.values)} values")
 
-    baseline = pick(experiments, args.baseline) if args.baseline else experiments[0]
+    baseline = pick(experiments, args.baseline) if args.baseline else max(experiments, key=Experiment.size)
     report = Report(experiments, baseline, args.tag, last, args.normalise)
+    if report.common != report.env_ids:
+        notes.append(f"The profiles pool only where every experiment has runs: {', '.join(report.common) or 'nowhere'}")
     args.out.mkdir(parents=True, exist_ok=True)
+    for stale in ("profiles.png", "profiles.pdf"):
+        (args.out / stale).unlink(missing_ok=True)
     report.write(args.out, notes)
     draw_curves(report, args.out)
     if report.common:

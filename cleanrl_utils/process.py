@@ -47,7 +47,8 @@ class Process:
     def __init__(self, job: Job, variables: dict[str, str]) -> None:
         self.job, self.deadline = job, math.inf
         # This shell holds the lock until it has left its mark. SIGTERM ends it, so a stopped run gets none.
-        mark = f'cd "$CLEANRL_RUN_DIR"; [ -e result.json ] || : > {FINISHED}'
+        # Our scripts need none: they write result.json, whatever status a wrapper around them returns.
+        mark = f'cd "$CLEANRL_RUN_DIR"; [ -e script.py ] || : > {FINISHED}'
         command = shell(f'"$@" || exit; {mark}', *job.words)
         with open_log(job) as log:
             if job.finished:  # by another launch, since this one began

@@ -46,7 +46,7 @@ def show(estimate: Estimate) -> str:
 
 def verdict(row: Row, baseline: str) -> str:
     if row.difference.low is None:
-        return f"With one seed there is no interval, so {row.experiment} and {baseline} cannot be told apart."
+        return f"with one seed there is no interval, so {row.experiment} and {baseline} cannot be told apart."
     side = "higher than" if row.difference.low > 0 else "lower than" if row.difference.high < 0 else None
     claim = f"scores {side}" if side else "does not clearly differ from"
     return f"{row.experiment} {claim} {baseline}: the difference is {show(row.difference)}."
@@ -57,12 +57,17 @@ class Report:
         self.experiments, self.baseline, self.tag, self.last, self.scale = experiments, baseline, tag, last, scale
         self.env_ids = sorted({env_id for experiment in experiments for env_id in experiment.runs})
         self.common = [env_id for env_id in self.env_ids if all(env_id in e.runs for e in experiments)]
-        self.ends = {env_id: scales.scale(scale, env_id, experiments, last) for env_id in self.common}
+        self.ends = {env_id: scales.scale(scale, env_id, experiments, last) for env_id in baseline.runs}
         self.within = [self.row_within(env_id, e) for env_id in self.env_ids for e in experiments if env_id in e.runs]
-        self.across = [self.row_across(experiment) for experiment in experiments if self.common]
+        self.across = [self.row_across(experiment) for experiment in experiments if self.shared(experiment)]
 
-    def normalised(self, experiment: Experiment) -> list[np.ndarray]:
-        return [(experiment.scores(env, self.last) - zero) / (one - zero) for env, (zero, one) in self.ends.items()]
+    def shared(self, experiment: Experiment) -> list[str]:
+        """Where it meets the baseline. Pooling just these keeps a stray third experiment out of the verdict."""
+        return [env_id for env_id in experiment.runs if env_id in self.baseline.runs]
+
+    def normalised(self, experiment: Experiment, env_ids: list[str]) -> list[np.ndarray]:
+        ends = [(env_id, *self.ends[env_id]) for env_id in env_ids]
+        return [(experiment.scores(env_id, self.last) - zero) / (one - zero) for env_id, zero, one in ends]
 
     def row_within(self, env_id: str, experiment: Experiment) -> Row:
         ours, versus = experiment.scores(env_id, self.last), (Estimate(None), Estimate(None))
@@ -73,14 +78,23 @@ class Report:
         return Row(env_id, experiment.label, "mean", len(ours), stats.estimate(stats.mean, [ours]), std, *versus)
 
     def row_across(self, experiment: Experiment) -> Row:
-        ours, theirs, versus = self.normalised(experiment), self.normalised(self.baseline), (Estimate(None),) * 2
+        ours, theirs = (self.normalised(e, self.shared(experiment)) for e in (experiment, self.baseline))
+        versus = Estimate(None), Estimate(None)
         if experiment is not self.baseline:
             versus = stats.difference(stats.iqm, ours, theirs), stats.improvement(ours, theirs)
-        score = stats.estimate(stats.iqm, ours)
-        return Row("all", experiment.label, "interquartile mean", min(map(len, ours)), score, None, *versus)
+        score, pooled = stats.estimate(stats.iqm, ours), ", ".join(self.shared(experiment))
+        return Row(
+            "all", experiment.label, f"interquartile mean of {pooled}", min(map(len, ours)), score, None, *versus
+        )
 
     def verdicts(self) -> list[str]:
-        found = [verdict(row, self.baseline.label) for row in self.across if row.difference.value is not None]
+        found, rows = [], {row.experiment: row for row in self.across}
+        for experiment in self.experiments:
+            if not (shared := self.shared(experiment)):
+                found.append(f"{experiment.label} has no environment in common with {self.baseline.label}.")
+            elif experiment is not self.baseline:
+                where = ", ".join(shared) if len(shared) <= 3 else f"{len(shared)} environments"
+                found.append(f"On {where}: {verdict(rows[experiment.label], self.baseline.label)}")
         if any(1 < row.seeds < 10 for row in self.within):
             found.append("With fewer than 10 seeds, bootstrap intervals are too narrow: take a close call as open.")
         return found
@@ -117,12 +131,9 @@ class Report:
         ]
         parts += [markdown_table(["Environment", "Experiment", "Seeds", "Mean", "Std. dev.", *versus], rows)]
         parts += ["## Across environments"]
-        if self.common:
-            parts += [escape(f"These pool the scores in {', '.join(self.common)}: {scales.MEANINGS[self.scale]}.")]
-            rows = [[row.experiment, show(row.score), *compared(row)] for row in self.across]
-            parts += [markdown_table(["Experiment", "Interquartile mean", *versus], rows)]
-        if missing := [env_id for env_id in self.env_ids if env_id not in self.common]:
-            parts += [escape(f"Not pooled, because some experiment has no run there: {', '.join(missing)}.")]
+        parts += [escape(f"Scores are pooled where the baseline has runs too: {scales.MEANINGS[self.scale]}.")]
+        rows = [[row.experiment, row.statistic, show(row.score), *compared(row)] for row in self.across]
+        parts += [markdown_table(["Experiment", "Statistic", "Score", *versus], rows)]
         parts += map(escape, self.verdicts())
         if versus:
             examples = [experiment.example for experiment in self.experiments]

@@ -13,7 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.util.tensor_util import make_ndarray
 
 from cleanrl_utils.cli import UserError
-from cleanrl_utils.folders import FINISHED, LOG, is_finished, read_config, text_hash
+from cleanrl_utils.folders import LOG, read_config, text_hash
 
 EVENTS = "events.out.tfevents.*"
 RECORD_FRAME = 16  # the bytes of length and checksums around each event
@@ -54,7 +54,7 @@ def find(roots: list[Path]) -> list[Path]:
         for parent, subfolders, files in os.walk(root, followlinks=True):
             subfolders[:] = sorted(name for name in subfolders if name != "wandb")  # which holds copies
             folder = Path(parent)
-            stillborn = LOG in files and FINISHED not in files and RUN_NAME.fullmatch(folder.name)
+            stillborn = LOG in files and RUN_NAME.fullmatch(folder.name)
             if stillborn or {"config.json", "script.py"} <= set(files) or any(folder.glob(EVENTS)):
                 found.setdefault(folder.resolve(), folder)
     return list(found.values())
@@ -91,7 +91,7 @@ def describe_ours(folder: Path, tag: str) -> tuple[dict[str, Any], bool]:
     if tag.startswith("eval/"):
         names += ["eval_episodes", "eval_frequency", "eval_max_steps"]
     settings = {name: config["flags"].get(name) for name in names}
-    return settings | {"script": text_hash(folder / "script.py")}, is_finished(folder)
+    return settings | {"script": text_hash(folder / "script.py")}, (folder / "result.json").exists()
 
 
 def describe_cleanrls(folder: Path, log: Log) -> tuple[dict[str, Any], bool | None]:
@@ -115,7 +115,7 @@ def read(folder: Path, tag: str) -> Run | str:
     """The run, or why it cannot be used."""
     try:
         if not any(folder.glob(EVENTS)):
-            return "unfinished: it has no event file"
+            return "it has no event file"
         log = read_log(folder, tag)
         is_ours = (folder / "config.json").exists() or (folder / "script.py").exists()
         settings, finished = describe_ours(folder, tag) if is_ours else describe_cleanrls(folder, log)

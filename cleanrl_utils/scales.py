@@ -28,6 +28,7 @@ def scale(kind: str, env_id: str, experiments: list[Experiment], last: int) -> t
     """The scores that count as 0 and as 1."""
     if kind != "range":
         return atari_scale(env_id) if kind == "human" else (0.0, 1.0)
+    experiments = [experiment for experiment in experiments if env_id in experiment.runs]
     scores = [score for experiment in experiments for score in experiment.scores(env_id, last)]
     dips = [smooth(run.log.steps, run.log.values)[1].min() for e in experiments for run in e.runs[env_id]]
     low, high = min(scores + dips), max(scores)

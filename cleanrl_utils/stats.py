@@ -48,7 +48,11 @@ def iqm(strata: Strata) -> Any:
 
 
 def difference(statistic: Callable[[Strata], Any], ours: Strata, theirs: Strata) -> Estimate:
-    return estimate(lambda both: statistic(both[: len(ours)]) - statistic(both[len(ours) :]), [*ours, *theirs])
+    def gap(both: Strata) -> Any:
+        a, b = statistic(both[: len(ours)]), statistic(both[len(ours) :])
+        return np.where(np.isclose(a, b, rtol=1e-12, atol=0), 0, a - b)[()]  # Rounding must not decide a tie.
+
+    return estimate(gap, [*ours, *theirs])
 
 
 def improvement(ours: Strata, theirs: Strata) -> Estimate:

@@ -129,6 +129,14 @@ def test_a_damaged_file_is_named(finished, tmp_path, file):
         ppo.train(finished)
 
 
+def test_one_wrong_bit_in_the_weights_is_noticed(finished, tmp_path):
+    data = bytearray((tmp_path / "checkpoints/latest.msgpack").read_bytes())
+    data[data.index(checkpoint(tmp_path)["state"]["params"]["params"]["Dense_1"]["kernel"].tobytes())] ^= 1
+    (tmp_path / "checkpoints/latest.msgpack").write_bytes(data)
+    with pytest.raises(ppo.UserError, match=r"latest\.msgpack is damaged"):
+        ppo.train(finished)
+
+
 def test_another_programs_folder_is_refused(tmp_path):
     (tmp_path / "events.out.tfevents.1.host").write_text("theirs")
     with pytest.raises(ppo.UserError, match="another program's files"):

@@ -58,15 +58,35 @@ def test_only_new_seeds_commands_and_texts_are_run(tmp_path, copy):
     assert total() == 10
 
 
-@pytest.mark.parametrize("command", ["python idea.py", "python -m idea", "./idea"])
-def test_a_scripts_text_is_found_however_it_is_started(tmp_path, monkeypatch, command):
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [
+        ("python idea.py", "idea.py"),
+        ("python3 idea", "idea"),
+        ("python -m idea", "idea.py"),
+        ("python -m idea", "idea/__main__.py"),
+        ("env PYTHONPATH=src python -m mine.idea", "src/mine/idea.py"),
+        ("env A=1 ./idea", "idea"),
+        ("idea --fast", "bin/idea"),
+    ],
+)
+def test_a_scripts_text_is_found_however_it_is_started(tmp_path, monkeypatch, command, file):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    folders = set()
-    for text in ("#!/bin/sh\n# one", "#!/bin/sh\n# two"):
-        Path("idea.py").write_text(text), Path("idea").write_text(text)
-        folders.add(jobs.plan([command.split()], ["A"], range(1), Path("runs"))[0].folder)
-    assert len(folders) == 2
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    Path(file).touch(0o755)
+    names = []
+    for text in ("# one", "# two"):
+        Path(file).write_text(text if "python" in command else f"#!/bin/sh\n{text}")
+        names.append(jobs.plan([command.split()], ["A"], range(1), Path("runs"))[0].folder.name)
+    assert names[0] != names[1]
+    assert names[0].startswith("A__idea__0__")
+
+
+def test_a_wrapper_cannot_hide_that_one_of_our_scripts_did_not_finish(tmp_path):
+    output = finish(launch(tmp_path, command="""sh -c 'touch "$CLEANRL_RUN_DIR/script.py"'"""), 1)
+    assert "0 of 3 runs have finished" in output
+    assert "warning: found no script" in output
 
 
 def test_folder_names_stay_as_released():

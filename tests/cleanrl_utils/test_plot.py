@@ -99,11 +99,26 @@ def test_noise_is_not_called_a_difference(add, compare):
     assert "does not clearly differ" in compare()[1]
 
 
+def test_a_stray_experiment_leaves_the_verdict_alone(add, compare):
+    for seed in range(2):
+        for env_id, score in [("A", 12), ("B", 1), ("C", 1)]:
+            add(10, seed, env_id), add(score, seed, env_id, "my_ppo")
+    add(5, name="a stray"), add(5, env_id="D", name="another")
+    assert "On A, B, C: my_ppo scores lower than ppo" in compare("--baseline", "ppo")[1]
+    assert "The baseline is my_ppo" in compare()[1]
+
+
+def test_the_baseline_is_not_taken_from_a_longer_name(add, compare):
+    add(1, finished=False), add(1, name="my_ppo")
+    with pytest.raises(UserError, match="does not single out"):
+        compare("--baseline", "ppo")
+
+
 def test_one_seed_says_that_there_is_no_interval(add, compare):
     add(1), add(2, name="idea")
     rows, text = compare()
     assert {row["low"] + row["std"] + row["difference_low"] for row in rows.values()} == {""}
-    assert "With one seed there is no interval" in text
+    assert "with one seed there is no interval" in text
 
 
 def test_other_settings_or_another_text_make_another_experiment(add, compare, tmp_path):
@@ -127,7 +142,7 @@ def test_every_run_that_is_left_out_is_named(add, compare, tmp_path, capsys):
         add(9, 4, tag="other"): f"it has no {TAG} by step 120. Its tags are: other",
         add(np.nan, 5): f"{TAG} is not finite at step 21",
         (damaged := add(9, 6)): f"{damaged}/config.json is missing or damaged",
-        (stillborn := tmp_path / "runs/A__ppo__7__abc"): "unfinished: it has no event file",
+        (stillborn := tmp_path / "runs/A__ppo__7__abc"): "it has no event file",
     }
     (events,) = cut.glob("events*")
     events.write_bytes(events.read_bytes()[:-5])
@@ -155,7 +170,8 @@ def test_cleanrls_folders(compare, tmp_path):
     expected = {("ALE/Pong-v5", "ppo (lr=0.1)"): "1.5", ("ALE/Pong-v5", "ppo (lr=0.2)"): "1.0", ("B", "dqn"): "7.0"}
     assert {key: row["score"] for key, row in rows.items()} == expected
     assert text.count("unfinished") == 2
-    assert "Not pooled" in text
+    assert "dqn has no environment in common with ppo (lr=0.1)" in text
+    assert not (tmp_path / "out/profiles.png").exists()
 
 
 def test_human_normalised_scores(add, compare):

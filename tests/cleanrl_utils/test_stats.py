@@ -41,6 +41,11 @@ def test_improvement_is_the_mean_mann_whitney_statistic(pairs):
     assert stats.improvement(*zip(*pairs, strict=True)).value == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("seeds", [3, 5, 7])
+def test_equal_scores_do_not_differ_by_rounding(seeds):
+    assert stats.difference(stats.iqm, [np.full(seeds, 500.0)], [np.full(10, 500.0)]) == (0, 0, 0)
+
+
 def test_a_profile_is_the_share_of_runs_above():
     found = stats.profile([np.array([0.0, 1]), np.array([1.0, 1, 1, 3])], np.array([-1, 0, 1, 3]))
     assert found.value.tolist() == [1, 0.75, 0.125, 0]

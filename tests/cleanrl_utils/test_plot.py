@@ -168,6 +168,7 @@ def test_cleanrls_folders(compare, tmp_path):
         write_events(tmp_path / f"runs/B__dqn__{seed}__1700000000", [7] * steps)
     rows, text = compare()
     expected = {("ALE/Pong-v5", "ppo (lr=0.1)"): "1.5", ("ALE/Pong-v5", "ppo (lr=0.2)"): "1.0", ("B", "dqn"): "7.0"}
+    expected |= {("all", "ppo (lr=0.1)"): "0.5", ("all", "ppo (lr=0.2)"): "0.0"}
     assert {key: row["score"] for key, row in rows.items()} == expected
     assert text.count("unfinished") == 2
     assert "dqn has no environment in common with ppo (lr=0.1)" in text

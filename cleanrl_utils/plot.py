@@ -60,7 +60,8 @@ def draw_curves(report: Report, out: Path) -> None:
             if logs := [run.log for run in experiment.runs.get(env_id, [])]:
                 label = f"{experiment.label}, " + (f"{len(logs)} seeds" if len(logs) > 1 else "1 seed: no interval")
                 by_steps.append(Line(number, label, *curve([(log.steps, log.values) for log in logs])))
-                by_time.append(Line(number, label, *curve([(log.seconds / length, log.values) for log in logs], max)))
+                timed = [(log.seconds / length, log.values) for log in logs]
+                by_time.append(Line(number, label, *curve(timed, hold=True)))
         draw(by_steps, env_id, "steps", y_label, out / f"{name}-steps")
         draw(by_time, env_id, unit, y_label, out / f"{name}-time")
 

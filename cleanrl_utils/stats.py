@@ -78,9 +78,9 @@ def smooth(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.bincount(bins, x)[counts > 0] / counts[counts > 0], np.bincount(bins, y)[counts > 0] / counts[counts > 0]
 
 
-def curve(runs: list[tuple[np.ndarray, np.ndarray]], until: Callable = min) -> tuple[np.ndarray, Estimate]:
-    """The mean of several runs' (x, y) points. With `until=max`, a run that has ended keeps its last level."""
+def curve(runs: list[tuple[np.ndarray, np.ndarray]], hold: bool = False) -> tuple[np.ndarray, Estimate]:
+    """The mean of several runs' (x, y) points, where all have some. With `hold`, each run's end levels extend."""
     smoothed = [smooth(x, y) for x, y in runs]
-    start = max(x[0] for x, _ in smoothed)
-    grid = np.linspace(start, max(start, until(x[-1] for x, _ in smoothed)), 100)
+    starts, ends = [x[0] for x, _ in smoothed], [x[-1] for x, _ in smoothed]
+    grid = np.linspace(min(starts), max(ends), 100) if hold else np.linspace(max(starts), max(*starts, min(ends)), 100)
     return grid, estimate(mean, [np.stack([np.interp(grid, x, y) for x, y in smoothed], axis=-1)], resamples=2000)

@@ -60,5 +60,6 @@ def test_a_curves_interval_is_over_seeds_and_not_over_points():
 
 def test_a_curve_spans_what_all_runs_span_unless_told_to_hold():
     runs = [(np.array([1.0, 10]), np.array([0.0, 9])), (np.array([2.0, 20]), np.array([1.0, 19]))]
-    (x, y), (held_x, held_y) = stats.curve(runs), stats.curve(runs, max)
-    assert (x[0], x[-1], y.value[-1], held_x[-1], held_y.value[-1]) == (2, 10, 9, 20, 14)
+    (x, y), (held_x, held_y) = stats.curve(runs), stats.curve(runs, hold=True)
+    assert (x[0], x[-1], y.value[-1]) == (2, 10, 9)
+    assert (held_x[0], held_y.value[0], held_x[-1], held_y.value[-1]) == (1, 0.5, 20, 14)

@@ -747,7 +747,7 @@ def read(path: Path, parse: Callable) -> dict[str, Any]:
 
 
 def checksums(state: Any) -> list[int]:
-    return [zlib.crc32(np.ascontiguousarray(x)) for x in jax.tree.leaves(state)]
+    return [zlib.crc32(np.ascontiguousarray(x).data) for x in jax.tree.leaves(state)]
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -7,13 +7,18 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
 from tensorboard.util.tensor_util import make_ndarray
 
 from cleanrl_utils.cli import UserError
 from cleanrl_utils.folders import LOG, read_config, text_hash
+
+# TensorBoard's reader would spend half its time computing this checksum in Python.
+pywrap_tensorflow.crc32c = google_crc32c.value
 
 EVENTS = "events.out.tfevents.*"
 RECORD_FRAME = 16  # the bytes of length and checksums around each event

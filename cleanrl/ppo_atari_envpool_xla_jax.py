@@ -4,6 +4,8 @@ Play a batch of steps, and estimate by how much each action beat the critic's ex
 advantageous actions likelier, over a few epochs of minibatches. The loss stops rewarding a change once an action's
 probability has moved by `clip_coef`, which keeps the policy near the one that gathered the data.
 
+To read the algorithm, start at `iterate`, which calls `collect`, `gae` and `update`. The loss is `ppo_loss`.
+
 Paper: Schulman et al. 2017, https://arxiv.org/abs/1707.06347
 
     python cleanrl/ppo_atari_envpool_xla_jax.py --env-id Pong-v5

@@ -19,10 +19,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from benchmark.timing import timed
 
 HERE = Path(__file__).resolve().parent
-ATARI = ["ale-py", "opencv-python-headless"]
+SIMULATORS = ["ale-py", "opencv-python-headless", "gymnasium[mujoco]"]
 PEER_PACKAGES = {
-    "sb3": ["stable-baselines3==2.9.*", "torch==2.13.0", *ATARI],
-    "sbx": ["sbx-rl==0.28.*", "torch==2.13.0", *ATARI],
+    "sb3": ["stable-baselines3==2.9.*", "torch==2.13.0", *SIMULATORS],
+    "sbx": ["sbx-rl==0.28.*", "torch==2.13.0", *SIMULATORS],
     "rejax": ["rejax==0.1.3", "gymnax<1"],
 }
 

@@ -173,7 +173,7 @@ def open_envpool(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> tuple
 
     def step(handle: Array, action: Array) -> tuple[Array, Any]:
         with jax.enable_x64(True):
-            result = xla_step(handle, action)
+            result = xla_step(handle, action.astype(pool.spec.action_array_spec["action"].dtype))
             return jax.tree.map(lambda x: x.astype(x.dtype.name.replace("64", "32")), result)
 
     return pool, pool.reset()[0], handle, step

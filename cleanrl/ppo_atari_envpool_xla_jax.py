@@ -169,7 +169,7 @@ def open_envpool(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> tuple
 
     def step(handle: Array, action: Array) -> tuple[Array, Any]:
         with jax.enable_x64(True):
-            result = xla_step(handle, action)
+            result = xla_step(handle, action.astype(pool.spec.action_array_spec["action"].dtype))
             return jax.tree.map(lambda x: x.astype(x.dtype.name.replace("64", "32")), result)
 
     return pool, pool.reset()[0], handle, step
@@ -212,11 +212,11 @@ class Agent(nn.Module):
         return Policy(dense(self.num_actions, gain=0.01)(hidden)), dense(1, gain=1.0)(hidden)[:, 0]
 
 
-def jit_convolutions(f: Callable) -> Callable:
+def jit_convolutions(f: Callable, **kwargs: Any) -> Callable:
     """`jax.jit`, leaving a CPU's convolutions to Eigen. XLA's other library, YNNPACK, is slower at these sizes."""
     uses = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
     options = {"xla_cpu_experimental_ynn_fusion_type": uses} if jax.default_backend() == "cpu" else {}
-    return jax.jit(f, compiler_options=options)
+    return jax.jit(f, compiler_options=options, **kwargs)
 
 
 def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:

@@ -4,7 +4,7 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import pytest
-from scripts import SCRIPTS, is_atari, name, quick
+from scripts import SCRIPTS, is_atari, is_continuous, name, quick
 
 from cleanrl import ppo
 
@@ -28,7 +28,8 @@ def as_game(env_id, seeds, kwargs):
     pool, obs, handle, probe_step = ppo.open_gymnasium(kwargs["probe"], seeds, kwargs["kwargs"])
 
     def frames(obs):
-        return jnp.broadcast_to(255 * jnp.tile(obs, 2)[:, :, None, None], (len(obs), 4, 36, 36)).astype(jnp.uint8)
+        """Four copies of a picture whose left and right halves show the two features."""
+        return jnp.broadcast_to(255 * obs.repeat(18, axis=1)[:, None, None], (len(obs), 4, 36, 36)).astype(jnp.uint8)
 
     def step(handle, action):
         handle, (obs, reward, terminated, truncated, _) = probe_step(handle, action)
@@ -42,10 +43,10 @@ def probe(script, tmp_path, monkeypatch):
     """Makes the `Args` of a quick run of `script` on a probe, in `tmp_path`."""
 
     def make(name, kwargs=None, **flags):
-        env_id, kwargs = f"probes:{name}-v0", kwargs or {}
+        env_id, kwargs = f"probes:{'Continuous' * is_continuous(script)}{name}-v0", kwargs or {}
         if is_atari(script):
             monkeypatch.setattr(script, "open_envpool", as_game)
-            return quick(script, tmp_path, env_kwargs={"probe": env_id, "kwargs": kwargs}, **flags)
+            return quick(script, tmp_path, env_id="Pong-v5", env_kwargs={"probe": env_id, "kwargs": kwargs}, **flags)
         return quick(script, tmp_path, env_id=env_id, env_kwargs=kwargs, **flags)
 
     return make

@@ -98,5 +98,26 @@ class Nested(Count):
         return {"cell": 5 + self.t % 3, "pair": (np.arange(4.0).reshape(2, 2), np.array([1, 2]), np.int8([0, 1]))}
 
 
-for probe in (AB, Count, Lottery, Offset, Cue, Poison, Broken, Nested):
+class Skew(Probe):
+    """One step in a box that is neither symmetric nor alike in its dimensions."""
+
+    action_space = spaces.Box(np.array([2, -100]), np.array([4.1, 100]), dtype=np.float64)
+
+    def act(self, action):
+        return -float((((action - [3.5, -50]) / [1, 100]) ** 2).sum()), True, False
+
+
+class Unbounded(Count):
+    action_space = spaces.Box(0, np.inf, (1,))
+
+
+def continuous(probe):
+    """The probe with one real action, whose sign chooses between its two."""
+    return lambda **kwargs: gym.wrappers.TransformAction(
+        probe(**kwargs), lambda a: int(a[0] > 0), spaces.Box(-1, 1, (1,))
+    )
+
+
+for probe in (AB, Count, Lottery, Offset, Cue, Poison, Broken, Nested, Skew, Unbounded):
     gym.register(f"{probe.__name__}-v0", probe, disable_env_checker=True)
+    gym.register(f"Continuous{probe.__name__}-v0", continuous(probe), disable_env_checker=True)

@@ -9,16 +9,15 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import jax
 import numpy as np
+import pytest
 from flax import serialization
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 ROOT = Path(__file__).parents[1]
 PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
 SCRIPTS = [importlib.import_module(f"cleanrl.{path.stem}") for path in PATHS]
-
-# Four iterations of 32 steps.
-QUICK = "--num-envs 2 --num-steps 16 --num-minibatches 2 --update-epochs 1 --total-timesteps 128 --eval-episodes 0"
 
 
 def name(script):
@@ -29,8 +28,44 @@ def is_atari(script):
     return "atari" in name(script)
 
 
+def is_continuous(script):
+    return "continuous" in name(script)
+
+
+def has_replay(script):
+    return hasattr(script.Args, "buffer_size")
+
+
+def each(scripts):
+    """Runs a test that takes `script` on these scripts alone."""
+    return pytest.mark.parametrize("script", list(scripts), ids=name)
+
+
+each_ppo, each_replay = each(s for s in SCRIPTS if not has_replay(s)), each(filter(has_replay, SCRIPTS))
+
+
+def quick_flags(script):
+    """For four iterations of 32 steps, each of which learns."""
+    replay, ppo = "--learning-starts 15 --batch-size 8 --buffer-size 5000", "--num-minibatches 2 --update-epochs 1"
+    own = replay if has_replay(script) else ppo
+    return f"--num-envs 2 --num-steps 16 --total-timesteps 128 --eval-episodes 0 {own}".split()
+
+
 def quick(script, folder, **flags):
-    return script.Args(**vars(script.parse_args([*QUICK.split(), "--run-dir", str(folder)])) | flags)
+    return script.Args(**vars(script.parse_args([*quick_flags(script), "--run-dir", str(folder)])) | flags)
+
+
+def network(script, args, envs):
+    """The network that the `train` of a script with a replay buffer builds."""
+    if is_continuous(script):
+        return (script.GaussianActor if "sac" in name(script) else script.Actor)(script.Bounds(envs.low, envs.high))
+    if name(script) == "c51":
+        return script.CategoricalQNetwork(envs.num_actions, script.make_atoms(args))
+    return (script.NatureQNetwork if is_atari(script) else script.QNetwork)(envs.num_actions)
+
+
+def same(a, b):
+    return jax.tree.all(jax.tree.map(np.array_equal, a, b))
 
 
 def start(*words, cwd, prefix=(), **variables):

@@ -8,15 +8,8 @@ import argparse
 import ast
 from pathlib import Path
 
-OWN_NAMES = {
-    "Args",
-    "Envs",
-    "Policy",
-    "Agent",
-    "TrainState",
-    "act",
-    "train",
-}  # each script has its own version of these
+# Each script has its own version of these.
+OWN_NAMES = {"Args", "Envs", "Policy", "Agent", "TrainState", "learn", "explore", "act", "train"}
 
 
 def definitions(source: str) -> dict[str, slice]:

@@ -5,10 +5,12 @@ import json
 from pathlib import Path
 
 import pytest
-from scripts import QUICK, ROOT, finish, is_atari, name, quick, start
+from scripts import ROOT, each_ppo, each_replay, finish, name, quick, quick_flags, start
 
-from cleanrl import ppo
+from cleanrl import c51, dqn, dqn_atari, ppo
 from cleanrl import ppo_atari_envpool_xla_jax as atari
+from cleanrl import ppo_continuous_action as continuous
+from cleanrl import sac_continuous_action as sac
 
 CLEANRL = json.loads((ROOT / "tests/data/cleanrl_flags.json").read_text())
 
@@ -16,14 +18,16 @@ CLEANRL = json.loads((ROOT / "tests/data/cleanrl_flags.json").read_text())
 def test_the_defaults_are_cleanrls(script):
     expected = CLEANRL[name(script)] | {"exp_name": name(script)}
     expected["deterministic"] = expected.pop("torch_deterministic")
-    if is_atari(script):  # CleanRL's script says True, and never reads it.
+    for flag in ("save_model", "upload_model", "hf_entity"):  # on by default, and not offered
+        expected.pop(flag, None)
+    if script is atari:  # CleanRL's script says True, and never reads it.
         expected["clip_vloss"] = False
     assert expected.items() <= vars(script.parse_args([])).items()
 
 
 def test_every_flag_is_read(script):
     body = ast.parse(Path(script.__file__).read_text()).body
-    checks = {"Args", "check_run_args"}
+    checks = {"Args", "check_run_args", "check_replay_args"}
     nodes = [node for part in body if getattr(part, "name", "") not in checks for node in ast.walk(part)]
     read = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("args")}
     assert set(vars(script.Args())) <= read
@@ -70,18 +74,38 @@ def assert_refused(script, folder, flags, message):
         ({"env_id": "Nothing-v0"}, "Nothing"),
         ({"env_kwargs": {"colour": 1}}, "colour"),
         ({"env_kwargs": [1]}, "--env-kwargs takes a JSON object"),
-        ({"num_minibatches": 3}, "--num-minibatches must divide the batch of 32"),
-        ({"num_minibatches": 32}, "--norm-adv needs 2 samples"),
-        ({"total_timesteps": 31}, "--total-timesteps must be at least the batch of 32"),
+        ({"total_timesteps": 31}, "--total-timesteps must be at least (the batch of )?32"),
         ({"num_envs": 0}, "--num-envs must be from 1"),
         ({"gamma": 1.5}, "--gamma must be from 0 to 1, not 1.5"),
-        ({"learning_rate": float("nan")}, "--learning-rate must be"),
         ({"seed": -1}, "--seed must be"),
         ({"capture_video": True}, "--eval-episodes 0"),
         ({"eval_only": True, "eval_episodes": 1}, "latest.msgpack is missing"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_no_folder(script, tmp_path, flags, message):
+    assert_refused(script, tmp_path, flags, message)
+
+
+def test_a_learning_rate_must_be_a_number(script, tmp_path):
+    assert_refused(script, tmp_path, {"q_lr" if script is sac else "learning_rate": float("nan")}, "must be from 0")
+
+
+@each_ppo
+@pytest.mark.parametrize(("count", "message"), [(3, "must divide the batch of 32"), (32, "--norm-adv needs 2 samples")])
+def test_minibatches_must_fit(script, tmp_path, count, message):
+    assert_refused(script, tmp_path, {"num_minibatches": count}, message)
+
+
+@each_replay
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"learning_starts": 127}, "must be at least 160, since the first update .* is at step (128|130)"),
+        ({"buffer_size": 1}, "--buffer-size must be from"),
+        ({"buffer_size": 10**12}, r"the replay buffer takes [\d,.]+ GB .*: lower --buffer-size"),
+    ],
+)
+def test_the_replay_buffer_must_fit_and_be_used(script, tmp_path, flags, message):
     assert_refused(script, tmp_path, flags, message)
 
 
@@ -93,17 +117,26 @@ def test_a_mistake_is_named_and_leaves_no_folder(script, tmp_path, flags, messag
         (ppo, {"env_id": "probes:Count-v0", "env_backend": "envpool"}, "EnvPool has no"),
         (ppo, {"env_id": "no_such_module:Env-v0"}, "no_such_module"),
         (ppo, {"env_id": "probes:Count-v0", "capture_video": True, "eval_episodes": 1}, "render_mode"),
+        (continuous, {"env_id": "CartPole-v1"}, "not a Box"),
+        (continuous, {"env_id": "Hopper-v2"}, "use Hopper-v4 or Hopper-v5"),
+        (continuous, {"env_id": "dm_control/cheetah-run-v0", "env_backend": "gymnasium"}, "EnvPool alone"),
+        (sac, {"env_id": "probes:Unbounded-v0"}, "needs finite bounds"),
+        (sac, {"alpha": 0.1}, "--no-autotune"),
+        (dqn, {"train_frequency": 200}, "must be at least 224, .* at step 200"),
+        (dqn, {"env_id": "Pendulum-v1"}, "not Discrete"),
+        (c51, {"v_min": 100.0}, "--v-min must be below --v-max"),
+        (dqn_atari, {"env_kwargs": {"gray_scale": False}}, "4 grey frames"),
         (atari, {"env_id": "CartPole-v1"}, "read like Breakout-v5"),
         (atari, {"env_id": "PongNoFrameskip-v4"}, "read like Breakout-v5"),
     ],
 )
-def test_an_unsuitable_environment_is_named(script, tmp_path, flags, message):
+def test_an_unsuitable_environment_or_setting_is_named(script, tmp_path, flags, message):
     assert_refused(script, tmp_path, flags, message)
 
 
 def test_a_missing_system_library_comes_with_its_cure(script, tmp_path):
     (tmp_path / "envpool.py").write_text("raise ImportError('libEGL.so.1: cannot open shared object file')")
-    output = finish(start(script.__file__, *QUICK.split(), cwd=tmp_path, PYTHONPATH=str(tmp_path)), status=1)
+    output = finish(start(script.__file__, *quick_flags(script), cwd=tmp_path, PYTHONPATH=str(tmp_path)), status=1)
     assert "libEGL.so.1" in output
     assert "apt-get install libegl1" in output
     assert "Traceback" not in output

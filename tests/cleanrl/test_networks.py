@@ -4,9 +4,11 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from scripts import each_ppo, each_replay, is_continuous, network
 
-from cleanrl import ppo
+from cleanrl import dqn_atari
 from cleanrl import ppo_atari_envpool_xla_jax as atari
+from cleanrl import ppo_continuous_action as continuous
 
 
 def first_weights(script):
@@ -21,15 +23,32 @@ def test_the_breakout_network_has_its_published_size_and_takes_bytes():
     assert (envs.first_obs.shape, envs.first_obs.dtype) == ((8, 4, 84, 84), np.uint8)
 
 
-@pytest.mark.parametrize(("script", "hidden_layers"), [(ppo, 4), (atari, 4)], ids=["ppo", "atari"])
-def test_weights_start_orthogonal_with_the_published_gains(script, hidden_layers):
-    gains = []
-    for layer in first_weights(script)[1]["params"].values():
+@each_ppo
+def test_weights_start_orthogonal_with_the_published_gains(script):
+    gains, layers = [], first_weights(script)[1]["params"]
+    if script is continuous:
+        assert layers.pop("log_std").tolist() == [0] * 6
+    for layer in layers.values():
         singular_values = np.linalg.svd(layer["kernel"].reshape(-1, len(layer["bias"])), compute_uv=False)
         np.testing.assert_allclose(singular_values, singular_values[0], rtol=1e-3)
         assert not layer["bias"].any()
         gains.append(singular_values[0])
-    assert sorted(gains) == pytest.approx([0.01, 1] + [2**0.5] * hidden_layers, rel=1e-3)
+    assert sorted(gains) == pytest.approx([0.01, 1] + [2**0.5] * 4, rel=1e-3)
+
+
+@each_replay
+def test_weights_and_biases_start_uniform_as_in_pytorch(script):
+    args = script.Args(buffer_size=2)
+    envs = script.Envs(args, [0])
+    state, _ = script.run_once(lambda: script.begin(args, network(script, args, envs), envs))
+    networks = [state.actor.params, *state.critics.params] if is_continuous(script) else [state.q.params]
+    layers = [layer for params in jax.device_get(networks) for layer in params["params"].values()]
+    for part in ("kernel", "bias"):
+        scaled = np.hstack([layer[part].ravel() * np.sqrt(layer["kernel"][..., 0].size) for layer in layers])
+        assert (np.abs(scaled).max(), scaled.std()) == pytest.approx((1, 3**-0.5), rel=0.07)
+    assert len({layer["kernel"].tobytes() for layer in layers}) == len(layers)  # twin critics differ
+    if script is dqn_atari:
+        assert sum(x.size for x in jax.tree.leaves(layers)) == 1_686_180
 
 
 @pytest.mark.parametrize(

@@ -11,17 +11,41 @@ import filelock
 import imageio.v2 as imageio
 import jax
 import numpy as np
+import optax
 import pytest
-from scripts import QUICK, checkpoint, contents, curves, finish, is_atari, quick, result, start, wait_for
+from scripts import (
+    checkpoint,
+    contents,
+    curves,
+    finish,
+    has_replay,
+    is_atari,
+    is_continuous,
+    name,
+    quick,
+    quick_flags,
+    result,
+    same,
+    start,
+    wait_for,
+)
 
 from cleanrl import ppo
 
-LOSSES = "loss policy_loss value_loss entropy old_approx_kl approx_kl clipfrac values explained_variance"
-TAGS = {"charts/SPS", "charts/SPS_update", "charts/learning_rate", *(f"losses/{tag}" for tag in LOSSES.split())}
+DDPG, TD3 = "qf1_values qf1_loss qf_loss actor_loss", "qf1_values qf1_loss qf2_values qf2_loss qf_loss actor_loss"
+LOSSES = {
+    "ppo": "loss policy_loss value_loss entropy old_approx_kl approx_kl clipfrac values explained_variance",
+    "ddpg": DDPG,
+    "td3": TD3,
+    "sac": f"{TD3} alpha alpha_loss",
+    "dqn": "td_loss q_values",
+    "c51": "loss q_values",
+}
 
 
-def same(a, b):
-    return jax.tree.all(jax.tree.map(np.array_equal, a, b))
+def tags(script):
+    losses = {f"losses/{tag}" for tag in LOSSES[name(script).split("_")[0]].split()}
+    return losses | {"charts/SPS", "charts/SPS_update"} | (set() if has_replay(script) else {"charts/learning_rate"})
 
 
 @pytest.fixture
@@ -33,8 +57,8 @@ def finished(tmp_path):
 
 def test_a_copy_in_an_empty_folder_trains_films_and_tracks(script, tmp_path):
     shutil.copy(script.__file__, tmp_path / "my idea.py")
-    flags = [*QUICK.split(), *"--eval-episodes 1 --eval-max-steps 30 --capture-video --track --cuda False".split()]
-    output = finish(start("my idea.py", *flags, cwd=tmp_path, DISPLAY=""))
+    flags = "--eval-episodes 1 --eval-max-steps 8 --capture-video --track --cuda False".split()
+    output = finish(start("my idea.py", *quick_flags(script), *flags, cwd=tmp_path, DISPLAY=""))
     (folder,) = (tmp_path / "runs").iterdir()
     assert output.splitlines()[0] == f"backend: envpool, device: cpu, run folder: runs/{folder.name}"
     assert "Warning" not in output
@@ -43,15 +67,15 @@ def test_a_copy_in_an_empty_folder_trains_films_and_tracks(script, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     assert (config["format"], config["flags"]["num_steps"], config["versions"]["jax"]) == (1, 16, jax.__version__)
     assert result(folder)["steps"] == checkpoint(folder)["step"] == 128
-    assert TAGS | {"hyperparameters", "eval/episodic_return"} <= set(curves(folder))
+    assert tags(script) | {"hyperparameters", "eval/episodic_return"} <= set(curves(folder))
 
     frames = imageio.mimread(folder / "videos/128.mp4")
-    assert 5 < len(frames) <= 30
+    assert 5 < len(frames) <= 8
     assert not np.array_equal(frames[0], frames[-1])
 
     (tracked,) = tmp_path.glob("wandb/offline-run-*")
     journal = next(tracked.glob("*.wandb")).read_bytes()
-    assert all(word.encode() in journal for word in [*TAGS, "global_step", "gae_lambda", "cleanRL"])
+    assert all(word.encode() in journal for word in [*tags(script), "global_step", "num_steps", "cleanRL"])
     assert (tracked / "files/script.py").exists()
     assert any(tracked.glob("files/media/videos/*.mp4"))
 
@@ -62,34 +86,50 @@ def test_a_script_imports_nothing_from_this_repository(script):
 
 def test_a_users_environment_is_found_in_the_current_folder(tmp_path):
     shutil.copy(Path(__file__).parents[1] / "probes.py", tmp_path / "mine.py")
-    flags = [*QUICK.split(), "--env-id", "mine:Count-v0", "--env-kwargs", '{"length": 7}']
+    flags = [*quick_flags(ppo), "--env-id", "mine:Count-v0", "--env-kwargs", '{"length": 7}']
     assert finish(start(ppo.__file__, *flags, cwd=tmp_path, CLEANRL_RUN_DIR="a b")).startswith("backend: gymnasium")
     assert result(tmp_path / "a b")["final_return"] == 7
 
 
-def test_the_seed_decides_the_result_and_evaluation_does_not(script, tmp_path):
-    first = script.train(quick(script, tmp_path / "a"))
-    assert same(
-        first, script.train(quick(script, tmp_path / "b", eval_episodes=1, eval_frequency=96, eval_max_steps=5))
-    )
-    assert not same(first.params, script.train(quick(script, tmp_path / "c", seed=2)).params)
+def test_the_seed_decides_the_result_and_eval_only_repeats_it(script, tmp_path, capsys):
+    evaluation = {"eval_episodes": 3, "eval_max_steps": 200}
+    first = script.train(quick(script, tmp_path / "a", seed=5))
+    assert not same(first[0], script.train(quick(script, tmp_path / "b"))[0])
+    assert same(first, script.train(quick(script, tmp_path / "c", seed=5, eval_frequency=96, **evaluation)))
+
+    trained, before = capsys.readouterr().out.splitlines()[-1], contents(tmp_path)
+    assert trained.startswith("evaluation at step 128")
+    words = "--eval-only --eval-episodes 3 --eval-max-steps 200 --run-dir".split()
+    script.train(script.parse_args([*words, str(tmp_path / "c")]))
+    assert capsys.readouterr().out.splitlines()[-1] == trained
+    assert contents(tmp_path) == before
 
 
 def test_a_run_survives_being_stopped_and_killed(script, tmp_path):
-    iterations = 60 if is_atari(script) else 3000
-    command = [script.__file__, *QUICK.split(), "--total-timesteps", 32 * iterations, "--run-dir", tmp_path]
-    for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT):
-        saved = checkpoint(tmp_path)["step"] if number != signal.SIGTERM else 0
+    iterations = 30 if is_atari(script) else 80 if has_replay(script) and is_continuous(script) else 2000
+    command = [script.__file__, *quick_flags(script), "--total-timesteps", 32 * iterations, "--run-dir", tmp_path]
+    # What handles the other signals is the same in every script.
+    signals = [signal.SIGTERM, signal.SIGKILL, signal.SIGINT] if name(script) in ("ppo", "dqn") else [signal.SIGKILL]
+    saved = 0
+    for number in signals:
         process = start(*command, "--checkpoint-interval", 0.1 if number != signal.SIGINT else 0, cwd=tmp_path)
         wait_for(lambda: any(tmp_path.glob("checkpoints/*.msgpack")) and checkpoint(tmp_path)["step"] > saved, process)  # noqa: B023
         process.send_signal(number)
         output = finish(process, -number if number == signal.SIGKILL else 128 + number)
+        saved = checkpoint(tmp_path)["step"]
         if number != signal.SIGKILL:
-            assert f"Stopped at step {checkpoint(tmp_path)['step']}." in output
-            assert curves(tmp_path)["charts/SPS"][-1, 0] == checkpoint(tmp_path)["step"]
-    script.train(script.parse_args(list(map(str, command[1:]))))
+            assert f"Stopped at step {saved}." in output
+            assert curves(tmp_path)["charts/SPS"][-1, 0] == saved
+    state = script.train(script.parse_args(list(map(str, command[1:]))))
     assert curves(tmp_path)["charts/SPS"][:, 0].tolist() == list(range(32, 32 * iterations + 1, 32))
-    assert checkpoint(tmp_path)["state"]["opt_state"]["1"]["0"]["count"] == 2 * iterations
+    if not has_replay(script):
+        assert optax.tree.get(state.opt_state, "count") == 2 * iterations
+    elif is_atari(script):  # It refills its buffer, and so skips the updates of 14 steps.
+        due = [t for t in range(16, 32 * iterations, 4) if not saved <= t < saved + 14]
+        assert state.q.opt_state.count == len(due)
+    else:  # All steps but resets are there, from before the kill too.
+        resets = len(curves(tmp_path).get("charts/episodic_return", []))
+        assert 0 <= state.buffer.added - (32 * iterations - resets) <= 2 * (len(signals) + 1)
 
 
 def test_steps_logged_after_the_last_checkpoint_are_logged_once(tmp_path, monkeypatch):
@@ -148,14 +188,3 @@ def test_without_save_model_there_is_no_checkpoint(tmp_path):
     ppo.train(quick(ppo, tmp_path, save_model=False, checkpoint_interval=0.0))
     assert result(tmp_path)["steps"] == 128
     assert not (tmp_path / "checkpoints").exists()
-
-
-def test_eval_only_repeats_the_final_evaluation_and_changes_nothing(script, tmp_path, capsys):
-    script.train(quick(script, tmp_path, seed=5, eval_episodes=3, eval_max_steps=200))
-    trained, before = capsys.readouterr().out.splitlines()[-1], contents(tmp_path)
-    assert trained.startswith("evaluation at step 128")
-    script.train(
-        script.parse_args([*"--eval-only --eval-episodes 3 --eval-max-steps 200 --run-dir".split(), str(tmp_path)])
-    )
-    assert capsys.readouterr().out.splitlines()[-1] == trained
-    assert contents(tmp_path) == before

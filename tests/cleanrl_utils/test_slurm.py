@@ -12,7 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 from launches import STAND_IN, launch, starts, survivors
-from scripts import QUICK, ROOT, curves, finish, result, wait_for
+from scripts import ROOT, curves, finish, quick_flags, result, wait_for
+
+from cleanrl import ppo
 
 pytestmark = pytest.mark.skipif(
     not os.getenv("REQUIRE_SLURM") and not (shutil.which("slurmctld") and shutil.which("ip") and os.geteuid() == 0),
@@ -59,7 +61,7 @@ def test_a_job_that_times_out_checkpoints_and_is_requeued(slurm, tmp_path):
 
 
 def test_a_preempted_script_resumes(slurm, tmp_path):
-    command = f"{shlex.join([sys.executable, str(ROOT / 'cleanrl/ppo.py')])} {QUICK} --total-timesteps 160000"
+    command = shlex.join([sys.executable, ppo.__file__, *quick_flags(ppo), "--total-timesteps", "160000"])
     launcher = slurm.launch("--num-seeds", 1, command=f"{command} --checkpoint-interval 0.2", env_ids=["CartPole-v1"])
     wait_for(lambda: any(tmp_path.glob("runs/*/checkpoints/*.msgpack")), launcher)
     slurm.call("srun --partition urgent --cpus-per-task 4 true")

@@ -11,7 +11,7 @@ TARGET = "def f():\n    # a comment\n    return 'old'\n\n\ndef train():\n    ret
 def test_the_same_name_has_the_same_source_in_every_script():
     drift = {(a.name, b.name): names for a, b in combinations(PATHS, 2) if (names := sync.differences(a, b))}
     assert not drift, "run tools/sync.py on the script that is right, or rename the variant"
-    assert {"gae", "Run", "__main__"} <= set(sync.texts(PATHS[0]))
+    assert {"gae", "Run", "__main__"} <= set(sync.texts(ROOT / "cleanrl/ppo.py"))
 
 
 def test_the_command_copies_shared_definitions_and_no_others(tmp_path):

@@ -1,0 +1,117 @@
+"""The mathematics of DDPG, TD3 and SAC, in a box that is neither symmetric nor alike in its dimensions."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+import pytest
+from scipy.stats import norm
+from scripts import same
+
+from cleanrl import ddpg_continuous_action as ddpg
+from cleanrl import sac_continuous_action as sac
+from cleanrl import td3_continuous_action as td3
+
+LOW, HIGH = np.float32([2, -10]), np.float32([4, 30])
+BOUNDS, KEY = sac.Bounds(LOW, HIGH), jax.random.PRNGKey(3)
+
+
+def prepare(script, **flags):
+    """A state whose target networks differ from its networks, and a batch."""
+    args, rng = script.Args(buffer_size=1, gamma=0.9, **flags), np.random.default_rng(0)
+    (obs, next_obs), action = rng.normal(size=(2, 16, 3)), rng.uniform(LOW, HIGH, (16, 2))
+    actor = (sac.GaussianActor if script is sac else script.Actor)(BOUNDS)
+    state = jax.device_get(script.run_once(lambda: script.TrainState.initial(args, actor, np.float32(obs))))
+    actor_weights, critics = (w._replace(target=jax.tree.map(lambda x: -2 * x, w.target)) for w in state[:2])
+    batch = script.Experience(obs, action, rng.normal(size=16), next_obs, np.arange(16) < 4)
+    return args, actor, batch, state._replace(actor=actor_weights, critics=critics)
+
+
+def mlp(params, *inputs):
+    x = np.hstack(inputs)
+    for i, layer in enumerate(params["params"].values()):
+        x = (np.maximum(x, 0) if i else x) @ layer["kernel"] + layer["bias"]
+    return x.squeeze()
+
+
+def assert_critics_aim_at(next_value, batch, state, metrics):
+    target = batch.reward + 0.9 * ~batch.terminated * next_value
+    errors = [np.mean((mlp(params, batch.obs, batch.action) - target) ** 2) for params in state.critics.params]
+    assert [metrics[f"losses/qf{i + 1}_loss"] for i in range(len(errors))] == pytest.approx(errors, rel=1e-4)
+    assert metrics["losses/qf_loss"] == pytest.approx(np.mean(errors), rel=1e-4)
+
+
+def test_ddpg_aims_at_the_target_critics_value_of_the_target_actors_action():
+    args, actor, batch, state = prepare(ddpg)
+    action = [3, 10] + [1, 20] * np.tanh(mlp(state.actor.target, batch.next_obs))
+    _, metrics = jax.jit(partial(ddpg.update_ddpg_critic, args, actor))(batch, state)
+    assert_critics_aim_at(mlp(state.critics.target[0], batch.next_obs, action), batch, state, metrics)
+
+
+def test_td3_aims_at_the_lower_value_of_an_action_blurred_within_each_dimensions_bounds():
+    args, actor, batch, state = prepare(td3, policy_noise=1.0, noise_clip=0.9)
+    noise = np.clip(np.array(jax.random.normal(KEY, (16, 2))), -0.9, 0.9)
+    unit = np.tanh(mlp(state.actor.target, batch.next_obs)) + noise
+    assert (np.abs(unit) > 1).any(axis=0).all()
+    action = [3, 10] + [1, 20] * np.clip(unit, -1, 1)
+    _, metrics = jax.jit(partial(td3.update_td3_critics, args, actor))(batch, state, KEY)
+    lower = np.min([mlp(params, batch.next_obs, action) for params in state.critics.target], axis=0)
+    assert_critics_aim_at(lower, batch, state, metrics)
+
+
+def test_the_actor_climbs_the_first_critic_and_then_the_targets_follow():
+    args, actor, batch, state = prepare(td3, tau=0.25)
+    after, metrics = jax.device_get(jax.jit(partial(td3.update_actor, args, actor))(batch, state))
+    before_value, after_value = (
+        mlp(state.critics.params[0], batch.obs, [3, 10] + [1, 20] * np.tanh(mlp(s.actor.params, batch.obs))).mean()
+        for s in (state, after)
+    )
+    assert metrics["losses/actor_loss"] == pytest.approx(-before_value, rel=1e-4)
+    assert after_value > before_value
+    assert same(after.critics.params, state.critics.params)
+    for old, new in zip(state[:2], after[:2], strict=True):
+        expected = jax.tree.map(lambda target, params: 0.75 * target + 0.25 * params, old.target, new.params)
+        jax.tree.map(partial(np.testing.assert_allclose, atol=1e-6), new.target, expected)
+
+
+def test_the_squashed_density_is_the_slope_of_the_distribution_function():
+    mean, std, noise = np.array([0.3, -0.5]), np.array([0.5, 1.0]), np.random.default_rng(0).uniform(-2, 2, (9, 2))
+    action, log_prob = map(np.float64, sac.squashed_gaussian(BOUNDS, mean, np.log(std), noise))
+    below, above = (norm(mean, std).cdf(np.arctanh((action + h - [3, 10]) / [1, 20])) for h in (-1e-4, 1e-4))
+    np.testing.assert_allclose(log_prob, np.log((above - below) / 2e-4).sum(axis=1), atol=1e-3)
+
+
+def test_sac_adds_the_entropy_bonus_to_both_losses():
+    args, actor, batch, state = prepare(sac, autotune=False, alpha=0.3)
+
+    def soft_value(critics, obs, key):
+        mean, spread = np.split(mlp(state.actor.params, obs), 2, axis=1)
+        log_std = np.interp(np.tanh(spread), [-1, 1], [-5, 2])
+        action, log_prob = sac.squashed_gaussian(BOUNDS, mean, log_std, jax.random.normal(key, (16, 2)))
+        return np.min([mlp(params, obs, action) for params in critics], axis=0) - 0.3 * np.array(log_prob)
+
+    _, metrics = jax.jit(partial(sac.update_sac_critics, args, actor))(batch, state, KEY)
+    assert_critics_aim_at(soft_value(state.critics.target, batch.next_obs, KEY), batch, state, metrics)
+    _, metrics = jax.jit(partial(sac.update_sac_actor, args, actor))(batch, state, KEY)
+    expected = -soft_value(state.critics.params, batch.obs, jax.random.split(KEY)[0]).mean()
+    assert metrics == {"losses/actor_loss": pytest.approx(expected, rel=1e-4)}
+
+
+@pytest.mark.parametrize(("spread", "direction"), [(-9, 1), (0, -1)])
+def test_alpha_starts_at_1_and_moves_against_the_entropy(spread, direction):
+    args, actor, batch, state = prepare(sac)
+    state.actor.params["params"]["Dense_2"]["bias"] = np.float32([0, 0, spread, spread])
+    after, _ = jax.jit(partial(sac.update_alpha, args, actor))(batch, state, KEY)
+    assert state.alpha(args) == 1
+    assert after.log_alpha.params == pytest.approx(direction * args.q_lr, rel=1e-3)
+
+
+def test_descend_is_adam():
+    params, grads = np.float32([1, 2]), np.float32([[0.5, -1e-3], [0.1, 4]])
+    weights, adam = sac.Weights.initial(params), optax.adam(0.1, eps=1e-3)
+    opt_state = adam.init(params)
+    for grad in grads:
+        change, opt_state = adam.update(grad, opt_state)
+        weights, params = weights.descend(grad, 0.1, eps=1e-3), params + change
+    np.testing.assert_allclose(weights.params, params, rtol=1e-6)

@@ -1,0 +1,110 @@
+"""What continuous actions add: the Gaussian, the bounds, the normalisers and the MuJoCo backends."""
+
+import inspect
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+from scipy.stats import norm
+from scripts import SCRIPTS, checkpoint, is_continuous, quick, result
+
+from cleanrl import ppo_continuous_action as ppo
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo writes its warnings to a file in the current folder.
+
+
+def play(envs, handle, actions):
+    return jax.device_get(jax.jit(partial(lax.scan, envs.step))(handle, actions))
+
+
+def test_the_scripts_open_their_environments_alike():
+    assert len({inspect.getsource(script.Envs) for script in SCRIPTS if is_continuous(script)}) == 1
+
+
+def test_the_gaussian_equals_scipys():
+    mean, action = np.random.default_rng(0).normal(size=(2, 4, 3))
+    policy, plain = ppo.Policy(mean, np.log([0.1, 1, 3])), norm(mean, [0.1, 1, 3])
+    np.testing.assert_allclose(policy.log_prob(action), plain.logpdf(action).sum(-1), rtol=1e-5)
+    np.testing.assert_allclose(policy.entropy(), plain.entropy().sum(-1), rtol=1e-5)
+    draws = policy.sample(policy.noise(jax.random.key(0), (20_000, 4, 3)))
+    np.testing.assert_allclose([draws.mean(0), draws.std(0)], [plain.mean(), plain.std()], atol=0.08)
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 2), (5_000_000, 1)])
+def test_running_moments_equal_numpys_and_do_not_drift(shape):
+    rng = np.random.default_rng(0)
+    data = (10 + rng.normal(size=shape) + np.linspace(0, 1, shape[0]).reshape(-1, *[1] * len(shape[1:]))).astype("f")
+    mask = rng.random(shape[:2]) < 0.9
+    moments = lax.scan(lambda m, x: (m.merge(*x), None), ppo.Moments.initial(shape[2:]), (data, mask))[0]
+    kept = data[mask].astype(float)
+    mean = kept.sum(0) / (len(kept) + 1e-4)
+    var = (((kept - mean) ** 2).sum(0) + 1e-4 * (1 + mean**2)) / (len(kept) + 1e-4)
+    assert moments.seen == len(kept)
+    np.testing.assert_allclose([moments.mean[0], moments.var[0]], [mean, var], rtol=2e-5)
+
+
+def test_normalisation_equals_a_loop_that_skips_reset_steps():
+    args = ppo.Args(env_id="Pendulum-v1", env_kwargs={"max_episode_steps": 5}, gamma=0.9)
+    raw_envs, envs, actions = ppo.Envs(args, [1, 2]), ppo.NormalisedEnvs(args, [1, 2]), np.zeros((20, 2, 1))
+    raw = play(raw_envs, None, actions)[1]
+    seen = play(envs, envs.begin(ppo.Normaliser.initial(3))[0], actions)[1]
+    observations, returns, discounted = [*raw_envs.first_obs], [], 0
+    for t in range(20):
+        observations += [*raw.obs[t]]
+        discounted = 0 if t % 6 == 5 else 0.9 * discounted + raw.reward[t]
+        returns += [] if t % 6 == 5 else [*discounted]
+        expected = (raw.obs[t] - np.mean(observations, 0)) / np.std(observations, 0)
+        np.testing.assert_allclose(seen.obs[t], expected, atol=0.02)
+        np.testing.assert_allclose(seen.reward[t], raw.reward[t] / np.std(returns), rtol=0.01)
+    np.testing.assert_array_equal(seen.raw_reward, raw.reward)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "flags", "backend", "features", "limit"),
+    [
+        ("HalfCheetah-v4", {}, "envpool", 17, 1000),
+        ("HalfCheetah-v5", {"env_kwargs": {"ctrl_cost_weight": 0.2}}, "gymnasium", 17, 1000),
+        ("dm_control/cheetah-run-v0", {}, "envpool", 17, 1000),
+        ("BallInCupCatch-v1", {}, "envpool", 8, 1000),
+        ("Pendulum-v1", {}, "envpool", 3, 200),
+    ],
+)
+def test_real_tasks_end_by_their_time_limit_and_reset_on_the_next_step(env_id, flags, backend, features, limit):
+    envs = ppo.Envs(ppo.Args(env_id=env_id, **flags), [1, 2])
+    steps = play(envs, envs.handle, np.random.default_rng(0).normal(size=(limit + 2, 2, envs.num_actions)))[1]
+    assert (envs.backend, steps.obs.shape[-1], steps.obs.dtype) == (backend, features, np.float32)
+    assert np.nonzero(steps.truncated)[0].tolist() == [limit - 1] * 2
+    assert not steps.terminated.any()
+    assert not steps.reward[limit].any()
+    assert steps.obs.std(axis=0).all()
+
+
+def test_both_backends_pay_alike_for_the_same_actions():
+    costs = []
+    for backend in ("envpool", "gymnasium"):
+        envs = ppo.Envs(ppo.Args(env_backend=backend, env_kwargs={"forward_reward_weight": 0.0}), [1])
+        costs.append(play(envs, envs.handle, np.float32([[[0.5] * 6], [[7.0] * 6]]))[1].reward.ravel())
+    np.testing.assert_allclose(costs, [[-0.15, -0.6]] * 2, rtol=1e-6)
+
+
+def test_a_skewed_box_is_never_left_and_gets_a_warning(tmp_path, capsys):
+    ppo.train(quick(ppo, tmp_path, env_id="probes:Skew-v0"))
+    assert "RescaleAction" in capsys.readouterr().out
+    envs = ppo.Envs(ppo.Args(env_id="probes:Skew-v0"), [1, 2])
+    rewards = play(envs, None, np.float32([[[-999, 999], [999, -999]]]))[1].reward
+    np.testing.assert_allclose(rewards, [[-(1.5**2) - 1.5**2, -(0.6**2) - 0.5**2]], rtol=1e-5)
+
+
+def test_the_normaliser_is_saved_and_used(tmp_path, capsys):
+    args = quick(ppo, tmp_path, eval_episodes=2, eval_max_steps=30)
+    state = ppo.train(args)
+    assert "RescaleAction" not in capsys.readouterr().out
+    assert checkpoint(tmp_path)["state"]["normaliser"]["obs"]["seen"] == 128 + 2
+    assert ppo.evaluate(args, ppo.train(args), 128) == result(tmp_path)["eval_returns"]
+    fresh = state._replace(normaliser=state.normaliser._replace(obs=ppo.Moments.initial((17,))))
+    assert ppo.evaluate(args, fresh, 128) != result(tmp_path)["eval_returns"]

@@ -1,0 +1,74 @@
+"""The mathematics of DQN and C51, against plain loops."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cleanrl import c51, dqn
+
+generators = st.integers(0, 2**32).map(np.random.default_rng)
+ATOMS = np.linspace(-3, 4, 11, dtype=np.float32)
+
+
+def batch_and_weights(network):
+    rng = np.random.default_rng(0)
+    (obs, next_obs), reward = 5 * rng.normal(size=(2, 8, 3)), rng.normal(size=8)
+    batch = dqn.Experience(obs, rng.integers(3, size=8), reward, next_obs, np.arange(8) < 3)
+    return batch, *(jax.jit(network.init)(jax.random.key(seed), obs) for seed in (0, 1))
+
+
+def plain_projection(values, chances):
+    shares = np.zeros(len(ATOMS))
+    for value, chance in zip(values, chances, strict=True):
+        for i, atom in enumerate(ATOMS):
+            shares[i] += chance * max(0, 1 - abs(np.clip(value, -3, 4) - atom) / 0.7)
+    return shares
+
+
+def test_td_target_on_worked_numbers():
+    assert dqn.td_target(np.ones(2), np.array([False, True]), np.full(2, 4.0), 0.5).tolist() == [3, 1]
+
+
+def test_the_dqn_loss_equals_a_loop():
+    network = dqn.QNetwork(3)
+    batch, params, target = batch_and_weights(network)
+    q, next_q = np.array(network.apply(params, batch.obs)), np.array(network.apply(target, batch.next_obs))
+    errors = [q[i, a] - r - (0 if end else 0.9 * max(next_q[i])) for i, (_, a, r, _, end) in enumerate(zip(*batch))]  # noqa: B905
+    loss, metrics = dqn.dqn_loss(params, target, dqn.Args(gamma=0.9), network, batch)
+    assert loss == pytest.approx(np.mean(np.square(errors)), rel=1e-5)
+    assert metrics["losses/q_values"] == pytest.approx(q[range(8), batch.action].mean(), rel=1e-5)
+
+
+@given(generators)
+def test_the_projection_equals_a_loop_and_keeps_all_mass(rng):
+    values = np.array([rng.uniform(-3, 4, 11), rng.choice(ATOMS, 11), rng.normal(0, 9, 11), np.full(11, 1e30)])
+    chances = rng.dirichlet(np.ones(11), 4)
+    projected = jax.jit(lambda *both: c51.project(*both, ATOMS))(values, chances)
+    np.testing.assert_allclose(projected, list(map(plain_projection, values, chances)), atol=1e-5)
+    np.testing.assert_allclose(projected.sum(axis=1), 1, atol=1e-6)
+
+
+def test_the_c51_loss_equals_a_loop():
+    network = c51.CategoricalQNetwork(3, ATOMS)
+    batch, params, target = batch_and_weights(network)
+    now = np.array(network.apply(params, batch.obs, method="distributions"))
+    following, losses = np.array(network.apply(target, batch.next_obs, method="distributions")), []
+    for i, (_, action, reward, _, terminated) in enumerate(zip(*batch, strict=True)):
+        best = max(following[i], key=lambda chances: chances @ ATOMS)
+        losses.append(-plain_projection(reward + (not terminated) * 0.9 * ATOMS, best) @ np.log(now[i, action]))
+    assert c51.c51_loss(params, target, c51.Args(gamma=0.9), network, batch)[0] == pytest.approx(np.mean(losses), 1e-5)
+    np.testing.assert_allclose(network.apply(params, batch.obs), now @ ATOMS, atol=1e-5)
+
+
+@pytest.mark.parametrize(("fraction", "expected"), [(0.5, [0.525, 0.05, 0.05]), (0, [0.05] * 3)])
+def test_epsilon_falls_in_a_line(fraction, expected):
+    epsilon = dqn.epsilon_at(dqn.Args(exploration_fraction=fraction), np.array([0, 125_000, 250_000, 400_000]))
+    assert epsilon.tolist() == pytest.approx([1, *expected], abs=1e-6)
+
+
+def test_fresh_keys_are_fair_dice():
+    keys = jax.random.split(jax.random.PRNGKey(0), 100_000)
+    actions = dqn.epsilon_greedy(np.tile([0.0, 1.0, 0.5], (len(keys), 1)), 0.3, keys)
+    np.testing.assert_allclose(np.bincount(actions) / len(keys), [0.1, 0.8, 0.1], atol=0.005)

@@ -1,0 +1,142 @@
+"""The replay buffers, and the loop that fills them and learns from them."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax import lax
+from scripts import each, each_replay, is_atari, is_continuous, name, network, quick
+
+from cleanrl import dqn, dqn_atari
+from cleanrl import td3_continuous_action as td3
+
+generators = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+@jax.jit
+def fill_and_sample(buffer, steps, valid, count):
+    """Many draws after the first `count` steps."""
+    buffer = lax.fori_loop(0, count, lambda t, b: b.add(*jax.tree.map(lambda x: x[t], (steps, valid))), buffer)
+    return buffer.sample(jax.random.key(0), 4000)
+
+
+def assert_uniform_over(kept, batch, steps):
+    """Each step's reward is its number."""
+    batch = jax.device_get(batch)
+    drawn = batch.reward.astype(int)
+    numbers, counts = np.unique(drawn, return_counts=True)
+    assert numbers.tolist() == kept.tolist()
+    assert np.abs(counts - counts.mean()).max() < 5 * np.sqrt(counts.mean())
+    for sampled, played in zip(batch, steps, strict=True):
+        np.testing.assert_array_equal(sampled, played.reshape(-1, *played.shape[2:])[drawn])
+
+
+def numbered(rng, obs):
+    shape = (len(obs) - 1, obs.shape[1])
+    number = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    return dqn.Experience(obs[:-1], rng.integers(4, size=shape), number, obs[1:], rng.random(shape) < 0.5)
+
+
+@given(generators, st.integers(1, 20))
+def test_the_buffer_holds_the_latest_valid_transitions(rng, count):
+    steps, valid = numbered(rng, rng.random((21, 3, 2), np.float32)), rng.random((20, 3)) < 0.7
+    valid[0] = True
+    buffer = dqn.ReplayBuffer.empty(dqn.Args(buffer_size=10), steps.obs[0, 0], jnp.int32(0))
+    assert_uniform_over(np.flatnonzero(valid[:count])[-10:], fill_and_sample(buffer, steps, valid, count), steps)
+
+
+@given(generators, st.integers(1, 40), st.sampled_from([2, 256]))
+def test_rebuilt_stacks_are_what_the_agent_saw(rng, count, shades):
+    # With 2 shades, frames often repeat by chance.
+    frames, ended = rng.integers(shades, size=(41, 2, 1, 1, 1), dtype=np.uint8), rng.random((40, 2)) < 0.3
+    obs, valid = [frames[0].repeat(4, axis=1)], [np.ones(2, bool)]
+    for t in range(40):
+        new_game = ~valid[t] & (rng.random(2) < 0.5)  # or else a lost life
+        pushed = np.concatenate([obs[t][:, 1:], frames[t + 1]], axis=1)
+        obs.append(np.where(new_game[:, None, None, None], frames[t + 1], pushed))
+        valid.append(~(ended[t] & valid[t]))
+    steps, valid = numbered(rng, np.array(obs)), np.array(valid[:-1])
+    buffer = dqn_atari.FrameBuffer.empty(dqn_atari.Args(buffer_size=14), obs[0])
+    kept = np.flatnonzero(valid[:count])
+    assert_uniform_over(kept[kept >= 2 * count - 14], fill_and_sample(buffer, steps, valid, count), steps)
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"max_episode_steps": 40}], ids=["lives and game ends", "time limits"])
+def test_rebuilt_stacks_are_what_the_emulator_showed(kwargs):
+    args, rng = dqn_atari.Args(env_kwargs=kwargs, buffer_size=500), np.random.default_rng(0)
+    envs, actions = dqn_atari.Envs(args, [1, 2]), rng.integers(4, size=(400, 2))
+    seen = jax.device_get(jax.jit(partial(lax.scan, envs.step))(envs.handle, actions)[1])
+    valid = np.vstack([[True, True], ~(seen.terminated | seen.truncated)[:-1]])
+    assert (seen.truncated if kwargs else seen.episode_over & seen.terminated)[150:].any()
+    assert (seen.terminated & ~seen.episode_over)[150:].any()
+    steps = numbered(rng, np.concatenate([envs.first_obs[None], seen.obs]))
+    batch = fill_and_sample(dqn_atari.FrameBuffer.empty(args, envs.first_obs), steps, valid, 400)
+    drawn = np.array(batch.reward, int)
+    assert valid.ravel()[drawn].all()
+    assert drawn.min() == 300
+    assert np.array_equal(batch.obs, steps.obs[drawn // 2, drawn % 2])
+    assert np.array_equal(batch.next_obs, steps.next_obs[drawn // 2, drawn % 2])
+
+
+@pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
+@each([dqn, td3])
+def test_a_time_limit_stores_the_true_final_observation(script, tmp_path, backend):
+    flags = {"env_id": "Pendulum-v1" if script is td3 else "CartPole-v1", "env_kwargs": {"max_episode_steps": 3}}
+    buffer = jax.device_get(script.train(quick(script, tmp_path, env_backend=backend, **flags)).buffer)
+    assert buffer.added == 96  # One step in four only resets.
+    obs, _, reward, next_obs, terminated = (field[:96] for field in buffer.rows)
+    assert reward.all()
+    assert not terminated.any()
+    # Every next observation is one more tick of the same motion.
+    if script is dqn:
+        np.testing.assert_allclose(next_obs[:, 2], obs[:, 2] + 0.02 * obs[:, 3], atol=1e-5)
+    else:
+        turn = np.angle((next_obs[:, 0] + 1j * next_obs[:, 1]) / (obs[:, 0] + 1j * obs[:, 1]))
+        np.testing.assert_allclose(turn, 0.05 * next_obs[:, 2], atol=1e-4)
+
+
+@each_replay
+def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, tmp_path):
+    flags = {"policy_frequency": 3} if is_continuous(script) else {"train_frequency": 3}
+    args = quick(script, tmp_path, num_envs=4, learning_starts=21, buffer_size=10**4 if is_atari(script) else 10**6)
+    args = script.Args(**vars(args) | flags)
+    envs = script.Envs(args, [7] * 4)
+    module = network(script, args, envs)
+    state, env_state = script.run_once(partial(script.begin, args, module, envs))
+    if is_atari(script):
+        state = state._replace(buffer=script.FrameBuffer.empty(args, envs.first_obs))
+    compiled = jax.jit(partial(script.play_and_learn, args, module, envs), donate_argnums=0)
+    compiled = compiled.lower(state, env_state, 0).compile()
+    largest, memory = max(x.nbytes for x in jax.tree.leaves(state.buffer)), compiled.memory_analysis()
+    assert memory.temp_size_in_bytes < largest / 2
+    assert memory.alias_size_in_bytes > largest
+    state = jax.device_get(compiled(state, env_state, 0)[0])
+
+    every, thirds = len(range(22, 64)), len(range(24, 64, 3))
+    if is_continuous(script):
+        assert state.critics.opt_state.count == every
+        assert state.actor.opt_state.count == (3 * thirds if "sac" in name(script) else thirds)
+        keys, steps = jax.random.split(state.key, 4), np.array([20, 20, 21, 21])  # two random, and two by the actor
+        actions = jax.jit(partial(script.explore, args, module))(state, envs.first_obs, steps, keys)
+        assert len(np.unique(actions, axis=0)) == 4
+    else:
+        assert state.q.opt_state.count == thirds
+        actions = state.buffer.action[:5] if is_atari(script) else state.buffer.rows.action[:20].reshape(5, 4)
+        assert len(np.unique(actions, axis=1).T) > 2
+
+
+def test_the_target_is_copied_on_its_own_schedule():
+    args = dqn.Args(target_network_frequency=501, train_frequency=10, batch_size=2)
+    module, obs = dqn.QNetwork(2), jnp.ones((1, 4))
+
+    def one(state, step):
+        after, _ = dqn.learn(args, module, state, step, state.key)
+        first = [jax.tree.leaves(params)[0] for params in (state.q.target, after.q.target, after.q.params)]
+        return after, jnp.any(first[0] != first[1]) & jnp.all(first[1] == first[2])
+
+    copied = jax.jit(lambda: lax.scan(one, dqn.TrainState.initial(args, module, obs), jnp.arange(1, 2100))[1])()
+    assert (np.flatnonzero(copied) + 1).tolist() == [501, 1002, 1503, 2004]

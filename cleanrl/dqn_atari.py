@@ -646,6 +646,7 @@ class Run(ExitStack):
             require(self.saved.get("crc") == checksums(self.saved.get("state")), f"{self.checkpoint} is damaged")
         self.step, self.seconds, self.recent = self.saved["step"], self.saved["seconds"], self.saved["recent"]
         self.signal = 0
+        self.result: dict[str, Any] = {}
 
     def saved_flags(self) -> dict[str, Any]:
         """The flags that shaped the training in this folder."""
@@ -702,10 +703,10 @@ class Run(ExitStack):
                     self.evaluate(f"{self.step}.mp4")
                 yield 1 - self.step / total
             self.save()
-            result = {"steps": self.step, "seconds": self.seconds, "final_return": self.average(100)[0]}
-            result["eval_returns"] = self.evaluate(f"{self.step}.mp4")
+            self.result = {"steps": self.step, "seconds": self.seconds, "final_return": self.average(100)[0]}
+            self.result["eval_returns"] = self.evaluate(f"{self.step}.mp4")
             self.events.flush()
-            write_atomically(self.dir / "result.json", json.dumps(result, indent=2).encode())
+            write_atomically(self.dir / "result.json", json.dumps(self.result, indent=2).encode())
 
     def open_logs(self, total: int) -> None:
         args = self.args

@@ -153,6 +153,18 @@ class Envs:
         return self.pool.render([0])[0] if self.backend == "envpool" else self.pool.envs[0].render()
 
 
+class UnitEnvs(Envs):
+    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would drown the others."""
+
+    def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
+        return super().step(handle, stretch(self, action))
+
+
+def stretch(envs: Envs, action: Array) -> Array:
+    """From [-1, 1] to each dimension's bounds."""
+    return envs.low * ((1 - action) / 2) + envs.high * ((1 + action) / 2)
+
+
 def locate(args: Args) -> tuple[str, str]:
     """The id to open, and the backend to open it with."""
     env_id, stem = args.env_id, args.env_id.rpartition("-v")[0]
@@ -250,36 +262,17 @@ def flatten(space: gym.Space, obs: Any) -> Array:
 # ---- Networks ----
 
 
-class Bounds(NamedTuple):
-    """The least and the greatest action, each [actions]."""
-
-    low: np.ndarray
-    high: np.ndarray
-
-    @property
-    def half_width(self) -> np.ndarray:
-        return self.high / 2 - self.low / 2
-
-    def stretch(self, unit: Array) -> Array:
-        """From [-1, 1] to the bounds."""
-        return self.low / 2 + self.high / 2 + self.half_width * unit
-
-    def perturb(self, action: Array, noise: Array) -> Array:
-        """`action` moved by `noise` half-widths, as far as the bounds allow."""
-        return jnp.clip(action + self.half_width * noise, self.low, self.high)
-
-
 class GaussianActor(nn.Module):
     """Observations [batch, features] and a key -> sampled actions [batch, actions] and their log-densities [batch]."""
 
-    bounds: Bounds
+    half_width: np.ndarray  # of each dimension's bounds, since the density is in the task's units
 
     @nn.compact
     def __call__(self, obs: Array, key: Array) -> tuple[Array, Array]:
         hidden = nn.relu(linear(256, nn.relu(linear(256, obs))))
-        mean, spread = jnp.split(linear(2 * len(self.bounds.low), hidden), 2, axis=-1)
+        mean, spread = jnp.split(linear(2 * len(self.half_width), hidden), 2, axis=-1)
         log_std = -5 + 3.5 * (nn.tanh(spread) + 1)  # from -5 to 2
-        return squashed_gaussian(self.bounds, mean, log_std, jax.random.normal(key, mean.shape))
+        return squashed_gaussian(self.half_width, mean, log_std, jax.random.normal(key, mean.shape))
 
 
 class Critic(nn.Module):
@@ -422,12 +415,12 @@ def critic_loss(critics: list[Any], batch: Experience, target: Array) -> tuple[A
     return errors.sum(), metrics
 
 
-def squashed_gaussian(bounds: Bounds, mean: Array, log_std: Array, noise: Array) -> tuple[Array, Array]:
-    """A Gaussian draw, pressed into the bounds by tanh, and its log-density. `noise` is standard normal."""
-    unit = jnp.tanh(mean + jnp.exp(log_std) * noise)
+def squashed_gaussian(half_width: np.ndarray, mean: Array, log_std: Array, noise: Array) -> tuple[Array, Array]:
+    """A Gaussian draw, pressed into [-1, 1], and its log-density once stretched. `noise` is standard normal."""
+    action = jnp.tanh(mean + jnp.exp(log_std) * noise)
     gaussian = -0.5 * noise**2 - log_std - 0.5 * math.log(2 * math.pi)
-    slope = bounds.half_width * (1 - unit**2)  # Where the action moves less than the draw, it is denser.
-    return bounds.stretch(unit), jnp.sum(gaussian - jnp.log(slope + 1e-6), axis=-1)
+    slope = half_width * (1 - action**2)  # Where the action moves less than the draw, it is denser.
+    return action, jnp.sum(gaussian - jnp.log(slope + 1e-6), axis=-1)
 
 
 # ---- Learning ----
@@ -503,7 +496,7 @@ def explore(args: Args, actor: GaussianActor, state: TrainState, obs: Array, ste
     """The actions for training: random at first, then the actor's. One key serves all the copies."""
     noise_key, random_key = jax.random.split(keys[0])
     action, _ = actor.apply(state.actor.params, obs, noise_key)
-    random_action = actor.bounds.stretch(jax.random.uniform(random_key, action.shape, minval=-1))
+    random_action = jax.random.uniform(random_key, action.shape, minval=-1)
     return jnp.where(steps[:, None] < args.learning_starts, random_action, action)
 
 
@@ -557,10 +550,10 @@ def run_once(f: Callable[[], Any]) -> Any:
 def train(args: Args) -> TrainState:
     """Train, or carry on from the checkpoint in the run folder, and return the final state."""
     with Run(args) as run:
-        envs = Envs(args, env_seeds(args.seed, "train", run.step, args.num_envs))
+        envs = UnitEnvs(args, env_seeds(args.seed, "train", run.step, args.num_envs))
         finite = np.isfinite([envs.low, envs.high]).all()
         require(finite, f"{args.env_id} has actions from {envs.low} to {envs.high}: this algorithm needs finite bounds")
-        actor = GaussianActor(Bounds(envs.low, envs.high))
+        actor = GaussianActor(envs.high / 2 - envs.low / 2)
         state, env_state = run_once(partial(begin, args, actor, envs))
         state = run.start(state, envs)
         # The state is donated, so that the buffer is changed in place and not copied.
@@ -573,7 +566,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
-    return GaussianActor(Bounds(envs.low, envs.high)).apply(state.actor.params, obs, key)[0]
+    return stretch(envs, GaussianActor(envs.high / 2 - envs.low / 2).apply(state.actor.params, obs, key)[0])
 
 
 def evaluate(
@@ -701,6 +694,7 @@ class Run(ExitStack):
             require(self.saved.get("crc") == checksums(self.saved.get("state")), f"{self.checkpoint} is damaged")
         self.step, self.seconds, self.recent = self.saved["step"], self.saved["seconds"], self.saved["recent"]
         self.signal = 0
+        self.result: dict[str, Any] = {}
 
     def saved_flags(self) -> dict[str, Any]:
         """The flags that shaped the training in this folder."""
@@ -757,10 +751,10 @@ class Run(ExitStack):
                     self.evaluate(f"{self.step}.mp4")
                 yield 1 - self.step / total
             self.save()
-            result = {"steps": self.step, "seconds": self.seconds, "final_return": self.average(100)[0]}
-            result["eval_returns"] = self.evaluate(f"{self.step}.mp4")
+            self.result = {"steps": self.step, "seconds": self.seconds, "final_return": self.average(100)[0]}
+            self.result["eval_returns"] = self.evaluate(f"{self.step}.mp4")
             self.events.flush()
-            write_atomically(self.dir / "result.json", json.dumps(result, indent=2).encode())
+            write_atomically(self.dir / "result.json", json.dumps(self.result, indent=2).encode())
 
     def open_logs(self, total: int) -> None:
         args = self.args

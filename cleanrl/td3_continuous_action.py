@@ -152,6 +152,18 @@ class Envs:
         return self.pool.render([0])[0] if self.backend == "envpool" else self.pool.envs[0].render()
 
 
+class UnitEnvs(Envs):
+    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would drown the others."""
+
+    def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
+        return super().step(handle, stretch(self, action))
+
+
+def stretch(envs: Envs, action: Array) -> Array:
+    """From [-1, 1] to each dimension's bounds."""
+    return envs.low * ((1 - action) / 2) + envs.high * ((1 + action) / 2)
+
+
 def locate(args: Args) -> tuple[str, str]:
     """The id to open, and the backend to open it with."""
     env_id, stem = args.env_id, args.env_id.rpartition("-v")[0]
@@ -249,34 +261,15 @@ def flatten(space: gym.Space, obs: Any) -> Array:
 # ---- Networks ----
 
 
-class Bounds(NamedTuple):
-    """The least and the greatest action, each [actions]."""
-
-    low: np.ndarray
-    high: np.ndarray
-
-    @property
-    def half_width(self) -> np.ndarray:
-        return self.high / 2 - self.low / 2
-
-    def stretch(self, unit: Array) -> Array:
-        """From [-1, 1] to the bounds."""
-        return self.low / 2 + self.high / 2 + self.half_width * unit
-
-    def perturb(self, action: Array, noise: Array) -> Array:
-        """`action` moved by `noise` half-widths, as far as the bounds allow."""
-        return jnp.clip(action + self.half_width * noise, self.low, self.high)
-
-
 class Actor(nn.Module):
-    """Observations [batch, features] -> actions [batch, actions]."""
+    """Observations [batch, features] -> actions [batch, actions], from -1 to 1."""
 
-    bounds: Bounds
+    num_actions: int
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
         hidden = nn.relu(linear(256, nn.relu(linear(256, obs))))
-        return self.bounds.stretch(nn.tanh(linear(len(self.bounds.low), hidden)))
+        return nn.tanh(linear(self.num_actions, hidden))
 
 
 class Critic(nn.Module):
@@ -420,7 +413,7 @@ def update_td3_critics(
     args: Args, actor: Actor, batch: Experience, state: TrainState, key: Array
 ) -> tuple[TrainState, Metrics]:
     noise = jnp.clip(args.policy_noise * jax.random.normal(key, batch.action.shape), -args.noise_clip, args.noise_clip)
-    next_action = actor.bounds.perturb(actor.apply(state.actor.target, batch.next_obs), noise)
+    next_action = jnp.clip(actor.apply(state.actor.target, batch.next_obs) + noise, -1, 1)
     next_value = jnp.minimum(*q_values(state.critics.target, batch.next_obs, next_action))
     target = td_target(batch.reward, batch.terminated, next_value, args.gamma)
     grads, metrics = jax.grad(critic_loss, has_aux=True)(state.critics.params, batch, target)
@@ -468,8 +461,8 @@ def explore(args: Args, actor: Actor, state: TrainState, obs: Array, steps: Arra
     """The actions for training: random at first, then the actor's with noise. One key serves all the copies."""
     noise_key, random_key = jax.random.split(keys[0])
     action = actor.apply(state.actor.params, obs)
-    action = actor.bounds.perturb(action, args.exploration_noise * jax.random.normal(noise_key, action.shape))
-    random_action = actor.bounds.stretch(jax.random.uniform(random_key, action.shape, minval=-1))
+    action = jnp.clip(action + args.exploration_noise * jax.random.normal(noise_key, action.shape), -1, 1)
+    random_action = jax.random.uniform(random_key, action.shape, minval=-1)
     return jnp.where(steps[:, None] < args.learning_starts, random_action, action)
 
 
@@ -523,10 +516,10 @@ def run_once(f: Callable[[], Any]) -> Any:
 def train(args: Args) -> TrainState:
     """Train, or carry on from the checkpoint in the run folder, and return the final state."""
     with Run(args) as run:
-        envs = Envs(args, env_seeds(args.seed, "train", run.step, args.num_envs))
+        envs = UnitEnvs(args, env_seeds(args.seed, "train", run.step, args.num_envs))
         finite = np.isfinite([envs.low, envs.high]).all()
         require(finite, f"{args.env_id} has actions from {envs.low} to {envs.high}: this algorithm needs finite bounds")
-        actor = Actor(Bounds(envs.low, envs.high))
+        actor = Actor(envs.num_actions)
         state, env_state = run_once(partial(begin, args, actor, envs))
         state = run.start(state, envs)
         # The state is donated, so that the buffer is changed in place and not copied.
@@ -539,7 +532,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which have no noise."""
-    return Actor(Bounds(envs.low, envs.high)).apply(state.actor.params, obs)
+    return stretch(envs, Actor(envs.num_actions).apply(state.actor.params, obs))
 
 
 def evaluate(
@@ -667,6 +660,7 @@ class Run(ExitStack):
             require(self.saved.get("crc") == checksums(self.saved.get("state")), f"{self.checkpoint} is damaged")
         self.step, self.seconds, self.recent = self.saved["step"], self.saved["seconds"], self.saved["recent"]
         self.signal = 0
+        self.result: dict[str, Any] = {}
 
     def saved_flags(self) -> dict[str, Any]:
         """The flags that shaped the training in this folder."""
@@ -723,10 +717,10 @@ class Run(ExitStack):
                     self.evaluate(f"{self.step}.mp4")
                 yield 1 - self.step / total
             self.save()
-            result = {"steps": self.step, "seconds": self.seconds, "final_return": self.average(100)[0]}
-            result["eval_returns"] = self.evaluate(f"{self.step}.mp4")
+            self.result = {"steps": self.step, "seconds": self.seconds, "final_return": self.average(100)[0]}
+            self.result["eval_returns"] = self.evaluate(f"{self.step}.mp4")
             self.events.flush()
-            write_atomically(self.dir / "result.json", json.dumps(result, indent=2).encode())
+            write_atomically(self.dir / "result.json", json.dumps(self.result, indent=2).encode())
 
     def open_logs(self, total: int) -> None:
         args = self.args

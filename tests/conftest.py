@@ -12,6 +12,8 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "XLA_P
 os.environ.pop("CLEANRL_RUN_DIR", None)
 # A GPU reads this once, before a test can reach the script that would set it.
 os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
+if jax.__version_info__ < (0, 11):  # Compiling takes most of the tests' time, and the older code generator halves it.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would miss the worked numbers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

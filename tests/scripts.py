@@ -58,7 +58,11 @@ def quick(script, folder, **flags):
 def network(script, args, envs):
     """The network that the `train` of a script with a replay buffer builds."""
     if is_continuous(script):
-        return (script.GaussianActor if "sac" in name(script) else script.Actor)(script.Bounds(envs.low, envs.high))
+        return (
+            script.GaussianActor(envs.high / 2 - envs.low / 2)
+            if "sac" in name(script)
+            else script.Actor(envs.num_actions)
+        )
     if name(script) == "c51":
         return script.CategoricalQNetwork(envs.num_actions, script.make_atoms(args))
     return (script.NatureQNetwork if is_atari(script) else script.QNetwork)(envs.num_actions)

@@ -9,7 +9,7 @@ import ast
 from pathlib import Path
 
 # Each script has its own version of these.
-OWN_NAMES = {"Args", "Envs", "Policy", "Agent", "TrainState", "learn", "explore", "act", "train"}
+OWN_NAMES = {"Args", "Envs", "Policy", "Agent", "TrainState", "learn", "explore", "act", "evaluate", "train"}
 
 
 def definitions(source: str) -> dict[str, slice]:

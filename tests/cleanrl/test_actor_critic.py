@@ -1,4 +1,4 @@
-"""The mathematics of DDPG, TD3 and SAC, in a box that is neither symmetric nor alike in its dimensions."""
+"""The mathematics of DDPG, TD3 and SAC."""
 
 from functools import partial
 
@@ -13,15 +13,14 @@ from cleanrl import ddpg_continuous_action as ddpg
 from cleanrl import sac_continuous_action as sac
 from cleanrl import td3_continuous_action as td3
 
-LOW, HIGH = np.float32([2, -10]), np.float32([4, 30])
-BOUNDS, KEY = sac.Bounds(LOW, HIGH), jax.random.PRNGKey(3)
+HALF_WIDTH, KEY = np.float32([1, 20]), jax.random.PRNGKey(3)
 
 
 def prepare(script, **flags):
     """A state whose target networks differ from its networks, and a batch."""
     args, rng = script.Args(buffer_size=1, gamma=0.9, **flags), np.random.default_rng(0)
-    (obs, next_obs), action = rng.normal(size=(2, 16, 3)), rng.uniform(LOW, HIGH, (16, 2))
-    actor = (sac.GaussianActor if script is sac else script.Actor)(BOUNDS)
+    (obs, next_obs), action = rng.normal(size=(2, 16, 3)), rng.uniform(-1, 1, (16, 2))
+    actor = sac.GaussianActor(HALF_WIDTH) if script is sac else script.Actor(2)
     state = jax.device_get(script.run_once(lambda: script.TrainState.initial(args, actor, np.float32(obs))))
     actor_weights, critics = (w._replace(target=jax.tree.map(lambda x: -2 * x, w.target)) for w in state[:2])
     batch = script.Experience(obs, action, rng.normal(size=16), next_obs, np.arange(16) < 4)
@@ -44,17 +43,17 @@ def assert_critics_aim_at(next_value, batch, state, metrics):
 
 def test_ddpg_aims_at_the_target_critics_value_of_the_target_actors_action():
     args, actor, batch, state = prepare(ddpg)
-    action = [3, 10] + [1, 20] * np.tanh(mlp(state.actor.target, batch.next_obs))
+    action = np.tanh(mlp(state.actor.target, batch.next_obs))
     _, metrics = jax.jit(partial(ddpg.update_ddpg_critic, args, actor))(batch, state)
     assert_critics_aim_at(mlp(state.critics.target[0], batch.next_obs, action), batch, state, metrics)
 
 
-def test_td3_aims_at_the_lower_value_of_an_action_blurred_within_each_dimensions_bounds():
+def test_td3_aims_at_the_lower_value_of_an_action_blurred_within_the_bounds():
     args, actor, batch, state = prepare(td3, policy_noise=1.0, noise_clip=0.9)
     noise = np.clip(np.array(jax.random.normal(KEY, (16, 2))), -0.9, 0.9)
     unit = np.tanh(mlp(state.actor.target, batch.next_obs)) + noise
     assert (np.abs(unit) > 1).any(axis=0).all()
-    action = [3, 10] + [1, 20] * np.clip(unit, -1, 1)
+    action = np.clip(unit, -1, 1)
     _, metrics = jax.jit(partial(td3.update_td3_critics, args, actor))(batch, state, KEY)
     lower = np.min([mlp(params, batch.next_obs, action) for params in state.critics.target], axis=0)
     assert_critics_aim_at(lower, batch, state, metrics)
@@ -64,8 +63,7 @@ def test_the_actor_climbs_the_first_critic_and_then_the_targets_follow():
     args, actor, batch, state = prepare(td3, tau=0.25)
     after, metrics = jax.device_get(jax.jit(partial(td3.update_actor, args, actor))(batch, state))
     before_value, after_value = (
-        mlp(state.critics.params[0], batch.obs, [3, 10] + [1, 20] * np.tanh(mlp(s.actor.params, batch.obs))).mean()
-        for s in (state, after)
+        mlp(state.critics.params[0], batch.obs, np.tanh(mlp(s.actor.params, batch.obs))).mean() for s in (state, after)
     )
     assert metrics["losses/actor_loss"] == pytest.approx(-before_value, rel=1e-4)
     assert after_value > before_value
@@ -77,8 +75,8 @@ def test_the_actor_climbs_the_first_critic_and_then_the_targets_follow():
 
 def test_the_squashed_density_is_the_slope_of_the_distribution_function():
     mean, std, noise = np.array([0.3, -0.5]), np.array([0.5, 1.0]), np.random.default_rng(0).uniform(-2, 2, (9, 2))
-    action, log_prob = map(np.float64, sac.squashed_gaussian(BOUNDS, mean, np.log(std), noise))
-    below, above = (norm(mean, std).cdf(np.arctanh((action + h - [3, 10]) / [1, 20])) for h in (-1e-4, 1e-4))
+    action, log_prob = map(np.float64, sac.squashed_gaussian(HALF_WIDTH, mean, np.log(std), noise))
+    below, above = (norm(mean, std).cdf(np.arctanh(action + h / HALF_WIDTH)) for h in (-1e-4, 1e-4))
     np.testing.assert_allclose(log_prob, np.log((above - below) / 2e-4).sum(axis=1), atol=1e-3)
 
 
@@ -88,7 +86,7 @@ def test_sac_adds_the_entropy_bonus_to_both_losses():
     def soft_value(critics, obs, key):
         mean, spread = np.split(mlp(state.actor.params, obs), 2, axis=1)
         log_std = np.interp(np.tanh(spread), [-1, 1], [-5, 2])
-        action, log_prob = sac.squashed_gaussian(BOUNDS, mean, log_std, jax.random.normal(key, (16, 2)))
+        action, log_prob = sac.squashed_gaussian(HALF_WIDTH, mean, log_std, jax.random.normal(key, (16, 2)))
         return np.min([mlp(params, obs, action) for params in critics], axis=0) - 0.3 * np.array(log_prob)
 
     _, metrics = jax.jit(partial(sac.update_sac_critics, args, actor))(batch, state, KEY)
@@ -105,6 +103,13 @@ def test_alpha_starts_at_1_and_moves_against_the_entropy(spread, direction):
     after, _ = jax.jit(partial(sac.update_alpha, args, actor))(batch, state, KEY)
     assert state.alpha(args) == 1
     assert after.log_alpha.params == pytest.approx(direction * args.q_lr, rel=1e-3)
+
+
+def test_each_dimension_is_stretched_to_its_own_bounds():
+    envs = td3.UnitEnvs(td3.Args(env_id="probes:Skew-v0"), [1, 2, 3])
+    actions = np.float32([[-1, 1], [1, -1], [0, -0.5]])
+    np.testing.assert_allclose(td3.stretch(envs, actions), [[2, 100], [4.1, -100], [3.05, -50]], rtol=1e-6)
+    np.testing.assert_allclose(jax.jit(envs.step)(None, actions)[1].reward, [-4.5, -0.61, -0.2025], rtol=1e-5)
 
 
 def test_descend_is_adam():

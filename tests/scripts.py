@@ -3,10 +3,12 @@
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -14,6 +16,8 @@ import numpy as np
 import pytest
 from flax import serialization
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from cleanrl import ppo
 
 ROOT = Path(__file__).parents[1]
 PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
@@ -26,6 +30,14 @@ def name(script):
 
 def is_atari(script):
     return "atari" in name(script)
+
+
+def is_procgen(script):
+    return "procgen" in name(script)
+
+
+def sees_pictures(script):
+    return is_atari(script) or is_procgen(script)
 
 
 def is_continuous(script):
@@ -41,18 +53,30 @@ def each(scripts):
     return pytest.mark.parametrize("script", list(scripts), ids=name)
 
 
-each_ppo, each_replay = each(s for s in SCRIPTS if not has_replay(s)), each(filter(has_replay, SCRIPTS))
+each_replay = each(filter(has_replay, SCRIPTS))
 
 
 def quick_flags(script):
     """For four iterations of 32 steps, each of which learns."""
-    replay, ppo = "--learning-starts 15 --batch-size 8 --buffer-size 5000", "--num-minibatches 2 --update-epochs 1"
-    own = replay if has_replay(script) else ppo
-    return f"--num-envs 2 --num-steps 16 --total-timesteps 128 --eval-episodes 0 {own}".split()
+    flags = {"num_envs": 2, "num_steps": 16, "total_timesteps": 128, "eval_episodes": 0}
+    flags |= {"learning_starts": 15, "batch_size": 8, "buffer_size": 5000, "num_minibatches": 2, "update_epochs": 1}
+    flags |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1}
+    return [word for flag, value in offered(script, flags).items() for word in (f"--{flag}", str(value))]
+
+
+def offered(script, flags):
+    """Those of the flags that this script has."""
+    return {flag: value for flag, value in respelt(script, flags).items() if flag in script.Args.__annotations__}
+
+
+def respelt(script, flags):
+    return {"local_num_envs" if k == "num_envs" and "multigpu" in name(script) else k: v for k, v in flags.items()}
 
 
 def quick(script, folder, **flags):
-    return script.Args(**vars(script.parse_args([*quick_flags(script), "--run-dir", str(folder)])) | flags)
+    return script.Args(
+        **vars(script.parse_args([*quick_flags(script), "--run-dir", str(folder)])) | respelt(script, flags)
+    )
 
 
 def network(script, args, envs):
@@ -70,6 +94,22 @@ def network(script, args, envs):
 
 def same(a, b):
     return jax.tree.all(jax.tree.map(np.array_equal, a, b))
+
+
+def assert_close(a, b):
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-3, atol=2e-5), a, b)
+
+
+def play(envs, handle, actions):
+    return jax.device_get(jax.jit(partial(jax.lax.scan, envs.step))(handle, actions))
+
+
+def random_rollout(steps, envs):
+    """Transitions with 2 features and 3 actions, some of which are not valid, and their advantages."""
+    rng, shape = np.random.default_rng(0), (steps, envs)
+    (value, reward, advantage), (ended, valid) = np.float32(rng.normal(size=(3, *shape))), rng.random((2, *shape)) < 0.7
+    obs, log_prob = np.float32(rng.normal(size=(*shape, 2))), np.float32(rng.uniform(-1.4, -0.8, shape))
+    return ppo.Transition(obs, rng.integers(3, size=shape), log_prob, value, reward, ended, ended, valid), advantage
 
 
 def start(*words, cwd, prefix=(), **variables):
@@ -95,6 +135,12 @@ def wait_for(condition, process=None):
         assert not process or process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def kill_after_a_checkpoint(process, folder, number, later_than=0):
+    wait_for(lambda: any(folder.glob("checkpoints/*.msgpack")) and checkpoint(folder)["step"] > later_than, process)
+    process.send_signal(number)
+    return finish(process, -number if number == signal.SIGKILL else 128 + number)
 
 
 def curves(folder):

@@ -7,8 +7,10 @@ import jax
 import numpy as np
 import pytest
 from probes import Nested
+from scripts import assert_close, quick
 
-from cleanrl import ppo
+from cleanrl import ppo, ppo_atari
+from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 
 
@@ -41,8 +43,9 @@ def test_cartpole(backend):
     assert (np.abs(fresh) <= 0.05).all()
 
 
-def test_on_atari_the_learner_sees_lives_and_the_logs_whole_games():
-    rollout, episodes = roll_out(atari, env_id="SpaceInvaders-v5", num_steps=1200)
+@pytest.mark.parametrize(("script", "env_id"), [(atari, "SpaceInvaders-v5"), (ppo_atari, "ALE/SpaceInvaders-v5")])
+def test_on_atari_the_learner_sees_lives_and_the_logs_whole_games(script, env_id):
+    rollout, episodes = roll_out(script, env_id=env_id, num_steps=1200)
     assert_resets_follow_endings(rollout)
     assert set(np.unique(rollout.reward)) == {0, 1}
     for env in range(2):
@@ -60,10 +63,51 @@ def test_an_atari_game_cut_by_the_step_cap_is_an_episode_of_its_own():
     assert episodes.returns[episodes.over].sum() == rollout.reward[:303].sum() != 0
 
 
+@pytest.mark.parametrize("env_id", ["BreakoutNoFrameskip-v4", "ALE/Breakout-v5"])
+def test_in_gymnasium_a_step_is_4_frames_and_a_lost_life_does_not_restart_the_game(env_id):
+    game = ppo_atari.make_game(env_id, {})
+    game.reset(seed=1)
+    ale = game.unwrapped.ale
+    for lives in (4, 3, 2):
+        frames, steps = ale.getEpisodeFrameNumber(), 1
+        while not game.step(0)[2]:  # The ball is in play only if the reset has pressed FIRE.
+            steps += 1
+            assert steps < 200
+        obs, info = game.reset()
+        assert (ale.getEpisodeFrameNumber(), ale.lives()) == (frames + 4 * (steps + 3), lives)
+        assert (obs == obs[0]).all()
+        assert not info["game_over"]
+
+
+def test_a_gymnasium_game_cut_by_the_frame_cap_is_an_episode_of_its_own():
+    flags = {"env_id": "PongNoFrameskip-v4", "env_kwargs": {"max_num_frames_per_episode": 400}}
+    rollout, episodes = roll_out(ppo_atari, num_steps=250, **flags)
+    assert_resets_follow_endings(rollout)
+    assert (rollout.truncated.sum(), rollout.terminated.any()) == (4, False)
+    assert all(90 <= length <= 98 for length in episodes.lengths[episodes.over])  # less the no-ops and FIRE
+
+
+def test_the_host_script_plays_and_learns_as_the_xla_script_does(tmp_path):
+    flags = {"num_steps": 64, "total_timesteps": 128, "clip_vloss": True}
+    args = quick(host, tmp_path / "host", **flags)
+    envs, agent = host.Envs(args, [1, 2]), host.Agent(4)
+    state, start = jax.jit(partial(host.initialise, args, agent, envs))()
+    played = host.collect_on_host(args, jax.jit(partial(host.explore, agent)), envs, state.params, start, state.key)[1]
+    assert played[0].terminated.any()
+    assert_close(jax.tree.leaves(played), jax.tree.leaves(roll_out(atari, num_steps=64)))
+    assert_close(host.train(args).params, atari.train(quick(atari, tmp_path / "xla", **flags)).params)
+
+
 @pytest.mark.parametrize(
     ("script", "flags"),
-    [(ppo, {"env_backend": "envpool"}), (ppo, {"env_backend": "gymnasium"}), (atari, {"env_id": "SpaceInvaders-v5"})],
-    ids=["envpool", "gymnasium", "atari"],
+    [
+        (ppo, {"env_backend": "envpool"}),
+        (ppo, {"env_backend": "gymnasium"}),
+        (atari, {"env_id": "SpaceInvaders-v5"}),
+        (host, {"env_id": "SpaceInvaders-v5"}),
+        (ppo_atari, {"env_id": "ALE/Enduro-v5"}),
+    ],
+    ids=["envpool", "gymnasium", "atari", "host", "ale"],
 )
 def test_each_copy_gets_its_own_seed(script, flags):
     obs = script.Envs(script.Args(**flags), [7, 8, 9, 7]).first_obs

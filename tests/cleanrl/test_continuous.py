@@ -1,14 +1,13 @@
 """What continuous actions add: the Gaussian, the bounds, the normalisers and the MuJoCo backends."""
 
 import inspect
-from functools import partial
 
 import jax
 import numpy as np
 import pytest
 from jax import lax
 from scipy.stats import norm
-from scripts import SCRIPTS, checkpoint, is_continuous, quick, result
+from scripts import SCRIPTS, checkpoint, is_continuous, play, quick, result
 
 from cleanrl import ppo_continuous_action as ppo
 
@@ -16,10 +15,6 @@ from cleanrl import ppo_continuous_action as ppo
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # MuJoCo writes its warnings to a file in the current folder.
-
-
-def play(envs, handle, actions):
-    return jax.device_get(jax.jit(partial(lax.scan, envs.step))(handle, actions))
 
 
 def test_the_scripts_open_their_environments_alike():
@@ -36,7 +31,7 @@ def test_the_gaussian_equals_scipys():
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 2), (5_000_000, 1)])
-def test_running_moments_equal_numpys_and_do_not_drift(shape):
+def test_running_moments_equal_numpys_and_do_not_drift(shape, optimised):
     rng = np.random.default_rng(0)
     data = (10 + rng.normal(size=shape) + np.linspace(0, 1, shape[0]).reshape(-1, *[1] * len(shape[1:]))).astype("f")
     mask = rng.random(shape[:2]) < 0.9

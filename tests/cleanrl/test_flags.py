@@ -5,11 +5,15 @@ import json
 from pathlib import Path
 
 import pytest
-from scripts import ROOT, each_ppo, each_replay, finish, name, quick, quick_flags, start
+from scripts import ROOT, SCRIPTS, each, each_replay, finish, has_replay, name, quick, quick_flags, start
 
-from cleanrl import c51, dqn, dqn_atari, ppo
+from cleanrl import c51, dqn, dqn_atari, ppo, ppo_atari
+from cleanrl import ppg_procgen as ppg
 from cleanrl import ppo_atari_envpool_xla_jax as atari
+from cleanrl import ppo_atari_lstm as lstm
+from cleanrl import ppo_atari_multigpu as multigpu
 from cleanrl import ppo_continuous_action as continuous
+from cleanrl import ppo_pettingzoo_ma_atari as pettingzoo
 from cleanrl import sac_continuous_action as sac
 
 CLEANRL = json.loads((ROOT / "tests/data/cleanrl_flags.json").read_text())
@@ -18,7 +22,7 @@ CLEANRL = json.loads((ROOT / "tests/data/cleanrl_flags.json").read_text())
 def test_the_defaults_are_cleanrls(script):
     expected = CLEANRL[name(script)] | {"exp_name": name(script)}
     expected["deterministic"] = expected.pop("torch_deterministic")
-    for flag in ("save_model", "upload_model", "hf_entity"):  # on by default, and not offered
+    for flag in ("save_model", "upload_model", "hf_entity", "device_ids", "backend"):  # on by default, and not offered
         expected.pop(flag, None)
     if script is atari:  # CleanRL's script says True, and never reads it.
         expected["clip_vloss"] = False
@@ -27,10 +31,11 @@ def test_the_defaults_are_cleanrls(script):
 
 def test_every_flag_is_read(script):
     body = ast.parse(Path(script.__file__).read_text()).body
-    checks = {"Args", "check_run_args", "check_replay_args"}
+    checks = {"Args", "check_run_args", "check_replay_args", "check_procgen_args"}
     nodes = [node for part in body if getattr(part, "name", "") not in checks for node in ast.walk(part)]
     read = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("args")}
-    assert set(vars(script.Args())) <= read
+    # PPG's --v-value exists to refuse all but 1.
+    assert set(vars(script.Args())) - {"v_value"} <= read
 
 
 @pytest.mark.parametrize(
@@ -74,8 +79,8 @@ def assert_refused(script, folder, flags, message):
         ({"env_id": "Nothing-v0"}, "Nothing"),
         ({"env_kwargs": {"colour": 1}}, "colour"),
         ({"env_kwargs": [1]}, "--env-kwargs takes a JSON object"),
-        ({"total_timesteps": 31}, "--total-timesteps must be at least (the batch of )?32"),
-        ({"num_envs": 0}, "--num-envs must be from 1"),
+        ({"total_timesteps": 31}, "--total-timesteps must be at least (the batch of )?(32|64)"),
+        ({"num_envs": 0}, "num-envs must be from 1"),
         ({"gamma": 1.5}, "--gamma must be from 0 to 1, not 1.5"),
         ({"seed": -1}, "--seed must be"),
         ({"capture_video": True}, "--eval-episodes 0"),
@@ -90,7 +95,7 @@ def test_a_learning_rate_must_be_a_number(script, tmp_path):
     assert_refused(script, tmp_path, {"q_lr" if script is sac else "learning_rate": float("nan")}, "must be from 0")
 
 
-@each_ppo
+@each(script for script in SCRIPTS if not has_replay(script) and script not in (lstm, ppg))
 @pytest.mark.parametrize(("count", "message"), [(3, "must divide the batch of 32"), (32, "--norm-adv needs 2 samples")])
 def test_minibatches_must_fit(script, tmp_path, count, message):
     assert_refused(script, tmp_path, {"num_minibatches": count}, message)
@@ -126,6 +131,21 @@ def test_the_replay_buffer_must_fit_and_be_used(script, tmp_path, flags, message
         (dqn, {"env_id": "Pendulum-v1"}, "not Discrete"),
         (c51, {"v_min": 100.0}, "--v-min must be below --v-max"),
         (dqn_atari, {"env_kwargs": {"gray_scale": False}}, "4 grey frames"),
+        (ppg, {"v_value": 2}, "--v-value must be 1"),
+        (ppg, {"num_minibatches": 3}, "must divide the batch of 32"),
+        (ppg, {"num_aux_rollouts": 3}, "must divide a phase's 4 rollouts"),
+        (ppg, {"n_iteration": 10**7, "total_timesteps": 10**9}, "take 3,932.2 GB.*lower --n-iteration"),
+        (ppg, {"distribution_mode": "memory"}, "starpilot has no memory mode"),
+        (ppg, {"start_level": 5}, "--start-level needs --num-levels"),
+        (ppg, {"env_kwargs": {"num_levels": 5}}, "use --num-levels"),
+        (ppg, {"env_kwargs": {"max_episode_steps": 5}}, "time limits are fixed"),
+        (lstm, {"num_minibatches": 4}, "must divide --num-envs"),
+        (multigpu, {"num_devices": 99, "total_timesteps": 10**4}, "--num-devices is 99, and JAX finds"),
+        (multigpu, {"num_processes": 2}, "--coordinator and --num-processes go together"),
+        (ppo_atari, {"env_id": "Pong-v5"}, "ALE/Pong-v5"),
+        (ppo_atari, {"env_kwargs": {"frameskip": 4}}, "skipped twice"),
+        (pettingzoo, {"num_envs": 3}, "must be even"),
+        (pettingzoo, {"env_id": "warlords_v3"}, "4 players"),
         (atari, {"env_id": "CartPole-v1"}, "read like Breakout-v5"),
         (atari, {"env_id": "PongNoFrameskip-v4"}, "read like Breakout-v5"),
     ],
@@ -134,6 +154,7 @@ def test_an_unsuitable_environment_or_setting_is_named(script, tmp_path, flags, 
     assert_refused(script, tmp_path, flags, message)
 
 
+@each([ppo, sac, ppg])
 def test_a_missing_system_library_comes_with_its_cure(script, tmp_path):
     (tmp_path / "envpool.py").write_text("raise ImportError('libEGL.so.1: cannot open shared object file')")
     output = finish(start(script.__file__, *quick_flags(script), cwd=tmp_path, PYTHONPATH=str(tmp_path)), status=1)

@@ -4,9 +4,9 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from scripts import each_ppo, each_replay, is_continuous, network
+from scripts import each, each_replay, is_continuous, network
 
-from cleanrl import dqn_atari
+from cleanrl import dqn_atari, ppo
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl import ppo_continuous_action as continuous
 
@@ -23,7 +23,7 @@ def test_the_breakout_network_has_its_published_size_and_takes_bytes():
     assert (envs.first_obs.shape, envs.first_obs.dtype) == ((8, 4, 84, 84), np.uint8)
 
 
-@each_ppo
+@each([ppo, atari, continuous])
 def test_weights_start_orthogonal_with_the_published_gains(script):
     gains, layers = [], first_weights(script)[1]["params"]
     if script is continuous:

@@ -4,36 +4,45 @@ import jax
 import numpy as np
 import probes
 import pytest
+from pictures import paint
 from scripts import (
     SCRIPTS,
     checkpoint,
     curves,
     each,
-    each_ppo,
     finish,
     has_replay,
-    is_atari,
     is_continuous,
     network,
+    offered,
     quick,
     quick_flags,
     result,
+    sees_pictures,
     start,
 )
 
-from cleanrl import dqn, ppo
+from cleanrl import dqn, ppo, ppo_atari, ppo_pettingzoo_ma_atari, ppo_procgen
+from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
+from cleanrl import ppo_atari_lstm as lstm
+from cleanrl import ppo_atari_multigpu as multigpu
+from cleanrl import ppo_continuous_action as continuous
+
+# The two left out share the XLA script's network and iteration. Their environments have tests of their own.
+PROBED = [script for script in SCRIPTS if script not in (ppo_atari, ppo_pettingzoo_ma_atari)]
+# One script for each way of playing.
+ROLLOUTS = [ppo, continuous, atari, host, lstm, multigpu, ppo_procgen, dqn]
 
 ON_POLICY = {"update_epochs": 2, "total_timesteps": 64 * 150, "learning_rate": 3e-3, "clip_vloss": False}
+ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10}
 OFF_POLICY = {"total_timesteps": 64 * 30, "learning_starts": 256, "batch_size": 32, "tau": 0.2, "learning_rate": 1e-3}
 OFF_POLICY |= {"train_frequency": 1, "target_network_frequency": 3, "v_min": -1.0, "v_max": 15.0, "n_atoms": 17}
 OFF_POLICY |= {"policy_lr": 1e-3, "autotune": False, "alpha": 0.0}
 
 
 def fast_learning(script, **flags):
-    """Those of the settings for a probe that this script has."""
-    flags = (OFF_POLICY if has_replay(script) else ON_POLICY) | {"num_envs": 4} | flags
-    return {flag: value for flag, value in flags.items() if hasattr(script.Args, flag)}
+    return offered(script, (OFF_POLICY if has_replay(script) else ON_POLICY) | {"num_envs": 4} | flags)
 
 
 def state_values(script, args, envs, state, obs):
@@ -44,18 +53,27 @@ def state_values(script, args, envs, state, obs):
     return network(script, args, envs).apply(state.q.params, obs).max(axis=1)
 
 
-@pytest.mark.parametrize(("terminate", "expected"), [(False, [9, 10]), (True, [0.9, 1])])
-def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(script, probe, terminate, expected):
+def values_of_a_and_b(script, probe, terminate):
     flags = {"gamma": 0.9, "gae_lambda": 0.0, "norm_obs": False, "norm_reward": False}
     if not has_replay(script):
-        flags |= {"total_timesteps": 64 * 300, "learning_rate": 1e-3 if is_atari(script) else 1e-2}
+        flags |= {"total_timesteps": 64 * 300, "learning_rate": 1e-3 if sees_pictures(script) else 1e-2}
     args = probe("AB", {"terminate": terminate}, **fast_learning(script, **flags))
     state, envs = script.train(args), script.Envs(args, [0])
-    obs = np.concatenate([envs.first_obs, jax.jit(envs.step)(envs.handle, np.zeros(1, np.int32))[1].obs])
-    values = jax.jit(lambda state: state_values(script, args, envs, state, obs))(state)
-    assert values.tolist() == pytest.approx(expected, rel=0.02)
+    obs = paint(script, np.eye(2)) if sees_pictures(script) else np.eye(2)
+    return jax.jit(lambda state: state_values(script, args, envs, state, obs))(state).tolist()
 
 
+@each(script for script in PROBED if script is not lstm)  # Its memory tells the final B from the one that it learns.
+def test_a_time_limit_is_bootstrapped(script, probe, optimised):
+    assert values_of_a_and_b(script, probe, terminate=False) == pytest.approx([9, 10], rel=0.02)
+
+
+@each(script for script in PROBED if script is atari or not sees_pictures(script))
+def test_a_termination_is_not_bootstrapped(script, probe, optimised):
+    assert values_of_a_and_b(script, probe, terminate=True) == pytest.approx([0.9, 1], rel=0.02)
+
+
+@each(ROLLOUTS)
 def test_every_episode_is_logged_and_evaluated_without_its_reset_step(script, probe, tmp_path):
     args = probe("Count", num_envs=4, num_steps=2, total_timesteps=64, eval_episodes=5, eval_frequency=24)
     state, logged = script.train(args), curves(tmp_path)
@@ -87,28 +105,30 @@ def test_actions_start_where_the_space_starts(script, tmp_path):
 
 
 def cue_score(script, probe, folder, delay):
-    flags = fast_learning(script, end_e=0.0, **{"learning_rate": 5e-4} if is_atari(script) else {})
-    script.train(probe("Cue", {"delay": delay}, **flags))
+    flags = {"learning_rate": 5e-4} if sees_pictures(script) else {}
+    flags |= {"total_timesteps": 64 * 60} if sees_pictures(script) and not has_replay(script) and not delay else {}
+    script.train(probe("Cue", {"delay": delay}, **fast_learning(script, end_e=0.0, **flags)))
     return curves(folder)["charts/episodic_return"][-400:, 1].mean()
 
 
-@each(script for script in SCRIPTS if not (has_replay(script) and is_continuous(script)))  # Skew is theirs.
-def test_a_cue_is_followed(script, probe, tmp_path):
+@each(s for s in PROBED if s is not lstm and not (has_replay(s) and is_continuous(s)))  # Those have harder ones below.
+def test_a_cue_is_followed(script, probe, tmp_path, optimised):
     assert cue_score(script, probe, tmp_path, delay=0) == pytest.approx(1, abs=0.08)
 
 
-@each_ppo
-def test_a_cue_is_not_remembered(script, probe, tmp_path):
-    assert cue_score(script, probe, tmp_path, delay=5) == pytest.approx(0.5, abs=0.08)
+@pytest.mark.parametrize(("script", "expected"), [(ppo, 0.5), (lstm, 1)], ids=["ppo", "lstm"])
+def test_a_cue_is_remembered_only_with_a_memory(script, probe, tmp_path, optimised, expected):
+    assert cue_score(script, probe, tmp_path, delay=5) == pytest.approx(expected, abs=0.08)
 
 
 @each(script for script in SCRIPTS if has_replay(script) and is_continuous(script))
-def test_the_best_action_of_a_skewed_box_is_found(script, tmp_path):
+def test_the_best_action_of_a_skewed_box_is_found(script, tmp_path, optimised):
     flags = fast_learning(script, total_timesteps=64 * 60, learning_starts=1500, eval_episodes=8)
     script.train(quick(script, tmp_path, env_id="probes:Skew-v0", **flags))
     assert min(result(tmp_path)["eval_returns"]) > -0.05  # The centre of the box earns -0.45.
 
 
+@each([ppo, continuous, ppo_procgen, dqn])
 def test_a_nan_reward_stops_the_run_and_spares_the_checkpoint(script, probe, tmp_path):
     flags = {"learning_starts": 1900} if has_replay(script) else {}
     with pytest.raises(script.UserError, match="the reward is not finite at step 1999"):

@@ -17,24 +17,27 @@ from scripts import (
     checkpoint,
     contents,
     curves,
+    each,
     finish,
     has_replay,
     is_atari,
-    is_continuous,
+    is_procgen,
+    kill_after_a_checkpoint,
     name,
     quick,
     quick_flags,
     result,
     same,
     start,
-    wait_for,
 )
 
-from cleanrl import ppo
+from cleanrl import dqn, ppo
 
 DDPG, TD3 = "qf1_values qf1_loss qf_loss actor_loss", "qf1_values qf1_loss qf2_values qf2_loss qf_loss actor_loss"
+PPO = "loss policy_loss value_loss entropy old_approx_kl approx_kl clipfrac values explained_variance"
 LOSSES = {
-    "ppo": "loss policy_loss value_loss entropy old_approx_kl approx_kl clipfrac values explained_variance",
+    "ppo": PPO,
+    "ppg": f"{PPO} aux/kl_loss aux/aux_value_loss aux/real_value_loss",
     "ddpg": DDPG,
     "td3": TD3,
     "sac": f"{TD3} alpha alpha_loss",
@@ -55,27 +58,57 @@ def finished(tmp_path):
     return args
 
 
-def test_a_copy_in_an_empty_folder_trains_films_and_tracks(script, tmp_path):
+def test_a_copy_trains_survives_a_kill_films_and_repeats_itself(script, tmp_path, capsys):
+    """All in one, because compiling each script again for each of these would double the tests' time."""
+    steps = 32 * (6 if is_procgen(script) else 12 if is_atari(script) else 40 if has_replay(script) else 400)
     shutil.copy(script.__file__, tmp_path / "my idea.py")
-    flags = "--eval-episodes 1 --eval-max-steps 8 --capture-video --track --cuda False".split()
-    output = finish(start("my idea.py", *quick_flags(script), *flags, cwd=tmp_path, DISPLAY=""))
-    (folder,) = (tmp_path / "runs").iterdir()
-    assert output.splitlines()[0] == f"backend: envpool, device: cpu, run folder: runs/{folder.name}"
+    folder, flags = tmp_path / "run", [*quick_flags(script), "--total-timesteps", str(steps), "--cuda", "False"]
+    evaluation = ["--eval-episodes", "1", "--eval-max-steps", "24"]
+    command = ["my idea.py", *flags, *evaluation, "--capture-video", "--run-dir", "run"]
+    kill_after_a_checkpoint(start(*command, "--checkpoint-interval", 0, cwd=tmp_path), folder, signal.SIGKILL)
+    saved = checkpoint(folder)["step"]
+    assert saved < steps
+    output = finish(start(*command, cwd=tmp_path, DISPLAY=""))
+    assert re.fullmatch(r"backend: \w+, device: cpu, run folder: run", output.splitlines()[0])
     assert "Warning" not in output
-    assert re.fullmatch(rf"{script.Args.env_id}__my-idea__1__\d+", folder.name)
     assert (folder / "script.py").read_bytes() == Path(script.__file__).read_bytes()
-    config = json.loads((folder / "config.json").read_text())
+    config, logged = json.loads((folder / "config.json").read_text()), curves(folder)
     assert (config["format"], config["flags"]["num_steps"], config["versions"]["jax"]) == (1, 16, jax.__version__)
-    assert result(folder)["steps"] == checkpoint(folder)["step"] == 128
-    assert tags(script) | {"hyperparameters", "eval/episodic_return"} <= set(curves(folder))
-
-    frames = imageio.mimread(folder / "videos/128.mp4")
-    assert 5 < len(frames) <= 8
+    assert result(folder)["steps"] == checkpoint(folder)["step"] == steps
+    assert tags(script) | {"hyperparameters", "eval/episodic_return"} <= set(logged)
+    assert logged["charts/SPS"][:, 0].tolist() == list(range(32, steps + 1, 32))
+    frames = imageio.mimread(folder / "videos" / f"{steps}.mp4")
+    assert 5 < len(frames) <= 24
     assert not np.array_equal(frames[0], frames[-1])
 
+    before = contents(folder)
+    state = script.train(script.parse_args(["--eval-only", *evaluation, "--run-dir", str(folder)]))
+    assert capsys.readouterr().out.splitlines()[-1] in output.splitlines()
+    assert contents(folder) == before
+    if not has_replay(script):  # PPG adds 2 auxiliary steps for every 2 iterations.
+        assert optax.tree.get(state.opt_state, "count") == (3 if "ppg" in name(script) else 2) * steps // 32
+    elif is_atari(script):  # It refills its buffer, and so skips the updates of 14 steps.
+        assert state.q.opt_state.count == sum(not saved <= t < saved + 14 for t in range(16, steps, 4))
+    else:  # All steps but resets are there, from before the kill too.
+        assert 0 <= state.buffer.added - (steps - len(logged.get("charts/episodic_return", []))) <= 4
+
+    script.train(script.parse_args([*flags, "--run-dir", str(tmp_path / "again")]))
+    for tag, again in curves(tmp_path / "again").items():
+        if tag.startswith("losses/"):
+            np.testing.assert_array_equal(*(x[x[:, 0] <= saved] for x in (again, logged[tag])))
+
+
+def test_a_run_names_its_folder_and_is_tracked(tmp_path):
+    shutil.copy(ppo.__file__, tmp_path / "my idea.py")
+    flags = "--eval-episodes 1 --eval-max-steps 8 --capture-video --track".split()
+    output = finish(start("my idea.py", *quick_flags(ppo), *flags, cwd=tmp_path))
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert re.fullmatch(rf"backend: envpool, device: .+, run folder: runs/{folder.name}", output.splitlines()[0])
+    assert "Warning" not in output
+    assert re.fullmatch(r"CartPole-v1__my-idea__1__\d+", folder.name)
     (tracked,) = tmp_path.glob("wandb/offline-run-*")
     journal = next(tracked.glob("*.wandb")).read_bytes()
-    assert all(word.encode() in journal for word in [*tags(script), "global_step", "num_steps", "cleanRL"])
+    assert all(word.encode() in journal for word in [*tags(ppo), "global_step", "num_steps", "cleanRL"])
     assert (tracked / "files/script.py").exists()
     assert any(tracked.glob("files/media/videos/*.mp4"))
 
@@ -91,45 +124,21 @@ def test_a_users_environment_is_found_in_the_current_folder(tmp_path):
     assert result(tmp_path / "a b")["final_return"] == 7
 
 
-def test_the_seed_decides_the_result_and_eval_only_repeats_it(script, tmp_path, capsys):
-    evaluation = {"eval_episodes": 3, "eval_max_steps": 200}
+@each([ppo, dqn])
+def test_the_seed_decides_the_result_and_evaluations_do_not(script, tmp_path):
     first = script.train(quick(script, tmp_path / "a", seed=5))
     assert not same(first[0], script.train(quick(script, tmp_path / "b"))[0])
-    assert same(first, script.train(quick(script, tmp_path / "c", seed=5, eval_frequency=96, **evaluation)))
-
-    trained, before = capsys.readouterr().out.splitlines()[-1], contents(tmp_path)
-    assert trained.startswith("evaluation at step 128")
-    words = "--eval-only --eval-episodes 3 --eval-max-steps 200 --run-dir".split()
-    script.train(script.parse_args([*words, str(tmp_path / "c")]))
-    assert capsys.readouterr().out.splitlines()[-1] == trained
-    assert contents(tmp_path) == before
+    assert same(first, script.train(quick(script, tmp_path / "c", seed=5, eval_frequency=96, eval_episodes=3)))
 
 
-def test_a_run_survives_being_stopped_and_killed(script, tmp_path):
-    iterations = 30 if is_atari(script) else 80 if has_replay(script) and is_continuous(script) else 2000
-    command = [script.__file__, *quick_flags(script), "--total-timesteps", 32 * iterations, "--run-dir", tmp_path]
-    # What handles the other signals is the same in every script.
-    signals = [signal.SIGTERM, signal.SIGKILL, signal.SIGINT] if name(script) in ("ppo", "dqn") else [signal.SIGKILL]
-    saved = 0
-    for number in signals:
-        process = start(*command, "--checkpoint-interval", 0.1 if number != signal.SIGINT else 0, cwd=tmp_path)
-        wait_for(lambda: any(tmp_path.glob("checkpoints/*.msgpack")) and checkpoint(tmp_path)["step"] > saved, process)  # noqa: B023
-        process.send_signal(number)
-        output = finish(process, -number if number == signal.SIGKILL else 128 + number)
-        saved = checkpoint(tmp_path)["step"]
-        if number != signal.SIGKILL:
-            assert f"Stopped at step {saved}." in output
-            assert curves(tmp_path)["charts/SPS"][-1, 0] == saved
-    state = script.train(script.parse_args(list(map(str, command[1:]))))
-    assert curves(tmp_path)["charts/SPS"][:, 0].tolist() == list(range(32, 32 * iterations + 1, 32))
-    if not has_replay(script):
-        assert optax.tree.get(state.opt_state, "count") == 2 * iterations
-    elif is_atari(script):  # It refills its buffer, and so skips the updates of 14 steps.
-        due = [t for t in range(16, 32 * iterations, 4) if not saved <= t < saved + 14]
-        assert state.q.opt_state.count == len(due)
-    else:  # All steps but resets are there, from before the kill too.
-        resets = len(curves(tmp_path).get("charts/episodic_return", []))
-        assert 0 <= state.buffer.added - (32 * iterations - resets) <= 2 * (len(signals) + 1)
+@each([ppo, dqn])
+def test_a_signal_leaves_a_checkpoint_of_the_last_step(script, tmp_path):
+    command, saved = [script.__file__, *quick_flags(script), "--total-timesteps", 10**8, "--run-dir", tmp_path], 0
+    for number, interval in [(signal.SIGTERM, 0.1), (signal.SIGINT, 0)]:
+        process = start(*command, "--checkpoint-interval", interval, cwd=tmp_path)
+        output, saved = kill_after_a_checkpoint(process, tmp_path, number, saved), checkpoint(tmp_path)["step"]
+        assert f"Stopped at step {saved}." in output
+        assert curves(tmp_path)["charts/SPS"][:, 0].tolist() == list(range(32, saved + 1, 32))
 
 
 def test_steps_logged_after_the_last_checkpoint_are_logged_once(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from launches import STAND_IN, launch, starts, survivors
 from scripts import ROOT, curves, finish, quick_flags, result, wait_for
 
 from cleanrl import ppo
+from cleanrl import ppo_atari_multigpu as multi
 
 pytestmark = pytest.mark.skipif(
     not os.getenv("REQUIRE_SLURM") and not (shutil.which("slurmctld") and shutil.which("ip") and os.geteuid() == 0),
@@ -58,6 +59,14 @@ def test_a_job_that_times_out_checkpoints_and_is_requeued(slurm, tmp_path):
     (tmp_path / "open").touch()
     finish(launcher)
     assert [record["resumed"] for record in starts(tmp_path)] == [False, True]
+
+
+def test_srun_alone_joins_the_multi_device_scripts_processes(slurm, tmp_path):
+    flags = [*quick_flags(multi), "--num-devices", "2", "--no-cuda", "--run-dir", "run"]
+    address = "JAX_COORDINATOR_ADDRESS=127.0.0.1:9999"  # The test cluster's node has no name that resolves.
+    output = slurm.call(f"env {address} srun --ntasks 2 {shlex.join([sys.executable, multi.__file__, *flags])}")
+    assert output.count("run folder") == 1
+    assert curves(tmp_path / "run")["charts/SPS"][:, 0].tolist() == [64, 128]
 
 
 def test_a_preempted_script_resumes(slurm, tmp_path):

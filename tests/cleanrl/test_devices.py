@@ -1,0 +1,112 @@
+"""The multi-device script, on two CPU devices in one process and as two processes on loopback."""
+
+import re
+import signal
+import socket
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import Mesh
+from scripts import assert_close, checkpoint, curves, finish, quick_flags, random_rollout, result, start, wait_for
+
+from cleanrl import ppo
+from cleanrl import ppo_atari_multigpu as multi
+
+REPORT_WEIGHTS = """
+import sys, jax
+from cleanrl import ppo_atari_multigpu as multi
+weights = jax.tree.leaves(multi.train(multi.parse_args(sys.argv[1:])).params)
+for device in range(jax.local_device_count()):
+    print("weights", sum(multi.checksums([x.addressable_data(device) for x in weights])))
+"""
+
+
+def update_on_two_devices(rollout, advantage, **flags):
+    """The first state, then each device's state and metrics."""
+    args, agent = multi.Args(local_num_envs=2, num_steps=8, num_minibatches=1, **flags), ppo.Agent(3)
+    params = jax.jit(agent.init)(jax.random.key(0), rollout.obs[0])
+    state = jax.device_get(multi.TrainState(params, multi.optimiser(args, 1.0).init(params), jax.random.PRNGKey(0)))
+
+    def update(rollout, advantage):
+        results = multi.update_together(args, agent, state, rollout, advantage, 1.0, state.key)
+        return jax.tree.map(lambda x: x[None], results)
+
+    mesh, by_env = Mesh(jax.devices("cpu"), ("devices",)), jax.P(None, "devices")
+    on_each = jax.shard_map(update, mesh=mesh, in_specs=by_env, out_specs=multi.SPLIT, check_vma=False)
+    both = jax.device_get(jax.jit(on_each)(rollout, advantage))
+    return state, *(jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
+
+
+def test_the_gradient_is_the_joined_batchs_and_is_clipped_after_averaging():
+    rollout, advantage = random_rollout(8, 4)
+    rollout.valid[:4, :2] = False
+    flags = {"update_epochs": 1, "norm_adv": False, "max_grad_norm": 0.01}
+    state, *results = update_on_two_devices(rollout, advantage, **flags)
+    args = ppo.Args(num_envs=4, num_steps=8, num_minibatches=1, clip_coef=0.1, **flags)
+    joined, metrics = jax.jit(partial(ppo.update, args, ppo.Agent(3)))(state, rollout, advantage, 1.0, state.key)
+    for own, own_metrics in results:
+        # After one step, Adam's momentum is a tenth of the clipped gradient.
+        assert_close(*(1000 * optax.tree.get(s.opt_state, "mu") for s in (own, joined)))
+        assert np.linalg.norm(1000 * optax.tree.get(own.opt_state, "mu")) == pytest.approx(1, rel=1e-3)
+        assert_close(own_metrics, metrics)
+
+
+@pytest.mark.parametrize(("target_kl", "epochs"), [(0.1, 1), (0.6, 4)])
+def test_all_devices_stop_at_the_same_epoch(target_kl, epochs):
+    rollout, advantage = random_rollout(8, 4)
+    log_prob = np.float32(np.log(1 / 3) - np.tile([0, 0, 1, 1], (8, 1)))  # an approx_kl of 0 on one, 0.72 on the other
+    _, *results = update_on_two_devices(rollout._replace(log_prob=log_prob), advantage, target_kl=target_kl)
+    assert [optax.tree.get(state.opt_state, "count") for state, _ in results] == [epochs] * 2
+
+
+def launch(folder, processes):
+    flags = [*quick_flags(multi), "--num-devices", 2, "--total-timesteps", 64 * 12, "--checkpoint-interval", 0]
+    flags += ["--no-cuda", "--env-kwargs", '{"max_episode_steps": 7}', "--run-dir", folder]
+    if processes == 1:
+        return [start("-c", REPORT_WEIGHTS, *flags, cwd=folder.parent, JAX_NUM_CPU_DEVICES="2")]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        flags += ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", 2]
+    return [start("-c", REPORT_WEIGHTS, *flags, "--process-id", i, cwd=folder.parent) for i in range(2)]
+
+
+def assert_finish_alike(processes):
+    first, second = re.findall(r"weights (\d+)", "".join(map(finish, processes)))
+    assert first == second
+
+
+def test_two_processes_train_as_two_devices_do_and_survive_a_death_and_a_signal(tmp_path):
+    alone, folder, saved = tmp_path / "alone", tmp_path / "together", [0]
+    assert_finish_alike(launch(alone, 1))
+    lengths = curves(alone)["charts/episodic_length"]
+    assert lengths.tolist() == [[32 * game + 24 + env, 7] for game in range(24) for env in range(1, 5)]
+
+    for number in (signal.SIGKILL, signal.SIGTERM):
+        leader, follower = launch(folder, 2)
+        wait_for(lambda: any(folder.glob("checkpoints/*.msgpack")) and checkpoint(folder)["step"] > saved[-1], leader)
+        follower.send_signal(number)
+        if number == signal.SIGKILL:
+            finish(follower, -number)
+            leader.communicate(timeout=90)
+            assert leader.returncode
+        else:
+            assert "Stopped at step" in finish(leader, 128 + number)
+            assert "Stopped at step" not in finish(follower, 128 + number)
+        saved.append(checkpoint(folder)["step"])
+    assert_finish_alike(launch(folder, 2))
+    assert (result(folder)["steps"], len(list(folder.glob("events.*")))) == (768, 3)
+    losses = [curves(run)["losses/loss"] for run in (alone, folder)]
+    assert losses[1][:, 0].tolist() == list(range(64, 769, 64))
+    assert_close(*(x[: saved[1] // 64] for x in losses))
+
+
+def test_each_device_plays_games_of_its_own():
+    envs = multi.DeviceEnvs(multi.Args(env_id="SpaceInvaders-v5"), [[1, 2], [3, 4]])
+    mesh, specs = Mesh(jax.devices("cpu"), ("devices",)), {"in_specs": multi.SPLIT, "out_specs": multi.SPLIT}
+    step = jax.jit(jax.shard_map(envs.step, mesh=mesh, check_vma=False, **specs))
+    together = step(np.concatenate([member.handle for member in envs.members]), np.zeros(4, np.int32))[1].obs
+    plain = multi.Envs(multi.Args(env_id="SpaceInvaders-v5"), [1, 2, 3, 4])
+    assert np.array_equal(together, jax.jit(plain.step)(plain.handle, np.zeros(4, np.int32))[1].obs)
+    assert not np.array_equal(together[:2], together[2:])

@@ -1,0 +1,105 @@
+"""Phasic Policy Gradient: its first weights, what each phase may change, and stopping inside a phase."""
+
+import signal
+from functools import cache, partial
+
+import jax
+import numpy as np
+import optax
+import pytest
+from scripts import checkpoint, curves, same
+
+from cleanrl import ppg_procgen as ppg
+
+OBS = np.random.default_rng(0).integers(256, size=(4, 8, 8, 8, 3), dtype=np.uint8)  # 4 rollouts of 8 steps
+
+
+@cache
+def prepare(**flags):
+    args = ppg.Args(num_envs=2, num_steps=8, n_iteration=2, num_aux_rollouts=2, num_minibatches=1, **flags)
+    agent = ppg.Agent(3, args.dual_network)
+    return args, agent, jax.device_get(jax.jit(partial(ppg.first_phasic_state, args, agent))(OBS[0]))
+
+
+def test_the_weights_into_each_output_unit_have_the_published_norm():
+    state = prepare()[2]
+    layers = state.params["params"]["trunk"] | {name: state.params["params"][name] for name in ("policy", "value")}
+    for name, (kernel, bias) in (layers | {"aux": state.aux_head}).items():
+        expected = {"entry": 1, "block": 0.639, "dense": 1.4}.get(name.split("_")[0], 0.1)
+        norms = [np.linalg.norm(kernel[..., unit]) for unit in range(len(bias))]
+        assert norms == pytest.approx([expected] * len(bias), rel=1e-3)
+        assert not bias.any()
+
+
+@pytest.mark.parametrize(("dual", "reached"), [(False, {"value"}), (True, {"value", "critic_trunk"})])
+def test_the_value_heads_gradient_stays_out_of_the_policys_trunk(dual, reached):
+    _, agent, state = prepare(dual_network=True) if dual else prepare()
+    grads = jax.jit(jax.grad(lambda params: agent.apply(params, OBS[0])[1].sum()))(state.params)["params"]
+    assert {name for name, part in grads.items() if optax.tree.norm(part)} == reached
+
+
+def test_the_auxiliary_loss_on_worked_numbers():
+    policy, old = ppg.Policy(np.log([[0.5, 0.5], [0.9, 0.1]])), ppg.Policy(np.log([[0.8, 0.2], [0.1, 0.9]]) + 3)
+    value, aux_value, target, valid = np.array([2.0, 9]), np.array([4.0, 9]), np.ones(2), np.array([True, False])
+    loss, metrics = ppg.auxiliary_loss(ppg.Args(beta_clone=2.0), policy, value, aux_value, old, target, valid)
+    kl = 0.8 * np.log(1.6) + 0.2 * np.log(0.4)
+    assert [loss, *metrics.values()] == pytest.approx([5 + 2 * kl, kl, 4.5, 0.5], rel=1e-5)
+
+
+def test_the_auxiliary_phase_lowers_the_value_error_and_keeps_the_policy():
+    args, agent, state = prepare(e_auxiliary=20, separate_optimisers=True)
+    kernel, bias = state.params["params"]["policy"]  # A sharper policy has more to lose.
+    state = state._replace(params={"params": state.params["params"] | {"policy": (10 * kernel, bias)}})
+    rollouts = ppg.Rollouts(OBS, np.float32(OBS[:, :, :4, :4].mean(axis=(2, 3, 4)) / 10 - 12), np.ones((4, 8), bool))
+    after, metrics = ppg.AuxiliaryPhase(args, agent)(state, rollouts, 1e-3)
+    at_first = 0.5 * np.mean(rollouts.target**2)
+    assert metrics["losses/aux/aux_value_loss"] < 0.2 * at_first
+    assert metrics["losses/aux/real_value_loss"] < 0.5 * at_first
+    assert 0 < metrics["losses/aux/kl_loss"] < 0.02
+    assert (after.opt_state.count, after.aux_opt_state.count, after.aux_head_opt_state.count) == (0, 40, 40)
+
+    # With momentum in its optimiser, the auxiliary head still stands still in a policy phase.
+    zeros, valid = np.zeros((8, 2), np.float32), np.ones((8, 2), bool)
+    rollout = ppg.Transition(OBS[:2].swapaxes(0, 1), np.int32(zeros), zeros - 1, zeros, zeros, ~valid, ~valid, valid)
+    later, _ = jax.jit(partial(ppg.update_policy, args, agent))(after, rollout, rollouts.target[:2].T, 1.0, after.key)
+    assert not same(later.params, after.params)
+    assert same(later[-3:], after[-3:])
+
+
+def test_accumulating_the_auxiliary_gradient_takes_less_memory():
+    def memory(parts):
+        args, agent = ppg.Args(n_aux_grad_accum=parts), ppg.Agent(3)
+        minibatch = ppg.Rollouts(np.zeros((2, 15, 64, 64, 3), np.uint8), np.zeros((2, 15)), np.ones((2, 15), bool))
+        state = jax.eval_shape(partial(ppg.first_phasic_state, args, agent), minibatch.obs[0])
+        step = ppg.AuxiliaryPhase(args, agent).step.lower(state, minibatch, np.zeros((2, 15, 3)), 0.1)
+        return step.compile().memory_analysis().temp_size_in_bytes
+
+    assert memory(10) < memory(1) / 3
+
+
+def test_the_buffer_holds_whole_rollouts_of_bytes():
+    rollouts = ppg.Rollouts.empty(prepare()[0], OBS[0])
+    for i, obs in enumerate(np.split(OBS, 2)):
+        rollouts.store(i, ppg.Rollouts(obs.swapaxes(0, 1), np.full((8, 2), i), np.ones((8, 2), bool)))
+    assert (rollouts.obs.dtype, rollouts.target[:, 0].tolist()) == (np.uint8, [0, 0, 1, 1])
+    assert np.array_equal(rollouts.obs, OBS)
+
+
+@pytest.mark.parametrize("script", [ppg])
+def test_a_run_stopped_inside_a_phase_repeats_that_phase(script, probe, tmp_path, monkeypatch, capsys):
+    args, record = probe("Count", total_timesteps=170, anneal_lr=True, checkpoint_interval=0.0), ppg.Run.record
+
+    def record_and_signal(run, *results):
+        record(run, *results)
+        run.signal = signal.SIGTERM * (run.step == 96)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(ppg.Run, "record", record_and_signal)
+        ppg.train(args)
+    assert "Stopped inside a phase, at step 96. To go on from step 64" in capsys.readouterr().out
+    assert checkpoint(tmp_path)["step"] == 64
+    ppg.train(args)
+    assert "Resuming at step 64, the start of phase 2." in capsys.readouterr().out
+    rates = [[32 * (i + 1), args.learning_rate * (1 - i / 4)] for i in range(4)]  # over the run, not within a phase
+    np.testing.assert_allclose(curves(tmp_path)["charts/learning_rate"], rates, rtol=1e-6)
+    assert curves(tmp_path)["losses/aux/kl_loss"][:, 0].tolist() == [64, 128]

@@ -15,10 +15,24 @@ validation:
   anchors: warn
 nav:
   - Get started: index.md
-  - PPO: ppo.md
-  - Runs and flags: runs.md
-  - Launch many runs: launch.md
-  - Compare runs: compare.md
-  - Replay an agent: replay.md
+  - Guides:
+      - Test an idea: idea.md
+      - Environments: environments.md
+      - Runs and flags: runs.md
+      - Launch many runs: launch.md
+      - Compare runs: compare.md
+      - Replay an agent: replay.md
+      - Coming from CleanRL: cleanrl.md
+  - Algorithms:
+      - PPO: ppo.md
+      - PPO on Atari: ppo-atari.md
+      - PPO and PPG on Procgen: procgen.md
+      - DQN: dqn.md
+      - C51: c51.md
+      - DDPG: ddpg.md
+      - TD3: td3.md
+      - SAC: sac.md
+      - The replay buffer: buffer.md
+  - Evidence: evidence.md
   - Speed: speed.md
   - Contributing: contributing.md

@@ -1,6 +1,6 @@
 """Time our scripts beside their peers, in turn and several times. Run nothing else meanwhile.
 
-python -m benchmark.speed                     # every task, about half an hour on 2 cores
+python -m benchmark.speed                     # every task, over an hour on 2 cores
 python -m benchmark.speed --tasks cartpole
 """
 
@@ -16,46 +16,10 @@ from typing import NamedTuple
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmark.tasks import PEER_PACKAGES, RIVALS, TASKS
 from benchmark.timing import timed
 
 HERE = Path(__file__).resolve().parent
-SIMULATORS = ["ale-py", "opencv-python-headless", "gymnasium[mujoco]"]
-PEER_PACKAGES = {
-    "sb3": ["stable-baselines3==2.9.*", "torch==2.13.0", *SIMULATORS],
-    "sbx": ["sbx-rl==0.28.*", "torch==2.13.0", *SIMULATORS],
-    "rejax": ["rejax==0.1.3", "gymnax<1"],
-}
-
-
-class Task(NamedTuple):
-    steps: int
-    warm_up: int  # the steps that do not count towards steps/s
-    ours: dict[str, tuple[str, float]]  # name -> script with flags, and the least ratio to the faster peer we aim at
-    peers: dict[str, str]  # name in PEER_PACKAGES -> script in peers/ with arguments
-    megabytes: int  # the most memory that we aim at
-
-
-TASKS = {
-    "cartpole": Task(
-        steps=500_000,
-        warm_up=50_000,
-        ours={"ppo.py": ("ppo.py", 10), "ppo.py, Python environment": ("ppo.py --env-backend gymnasium", 3)},
-        peers={
-            "sb3": "stable_baselines.py stable_baselines3 cartpole --threads 1",  # faster than 2, on so small a network
-            "sbx": "stable_baselines.py sbx cartpole",
-            "rejax": "rejax_ppo.py",
-        },
-        megabytes=1000,
-    ),
-    "breakout": Task(
-        steps=10_240,
-        warm_up=2_048,
-        ours={"ppo_atari_envpool_xla_jax.py": ("ppo_atari_envpool_xla_jax.py --eval-episodes 0", 1.5)},
-        peers={"sb3": "stable_baselines.py stable_baselines3 breakout", "sbx": "stable_baselines.py sbx breakout"},
-        megabytes=2000,
-    ),
-}
-RIVALS = ("sb3", "sbx")  # Rejax is shown but sets no ratio: it plays a JAX rewrite of the environment.
 
 
 @dataclasses.dataclass
@@ -103,7 +67,7 @@ def read_clock(folder: Path, output: str) -> list[tuple[int, float]]:
 def measure(name: str, program: str, python: str, script: Path, flags: list[str], steps: int) -> Measurement:
     command = [python, str(script), *flags, "--total-timesteps", str(steps)]
     with tempfile.TemporaryDirectory() as folder:
-        seconds, megabytes, output = timed(command, CLEANRL_RUN_DIR=folder)
+        seconds, megabytes, output = timed(command, CLEANRL_RUN_DIR=folder, PYTHONPATH=str(HERE.parent))
         clock = [(step, at) for step, at in read_clock(Path(folder), output) if step >= TASKS[name].warm_up]
     if len(clock) < 2:
         sys.exit(f"{steps} steps leave nothing to time after the warm-up: raise --scale")
@@ -119,18 +83,26 @@ def table(name: str, measurements: list[Measurement]) -> str:
         own = [m for m in measurements if (m.program, m.python) == key]
         speeds, seconds = [m.steps_per_second for m in own], statistics.median(m.seconds for m in own)
         rows[key] = statistics.median(speeds), min(speeds), max(speeds), seconds, max(m.megabytes for m in own)
-    best = max((row for (program, _), row in rows.items() if program in RIVALS), default=None)
-    lines = [f"| {name} | Python | Steps/s (range) | Ratio | Whole command | Share | Peak memory | Goals |"]
-    lines.append("|---|---|--:|--:|--:|--:|--:|---|")
+    best = max((row[0] for (program, _), row in rows.items() if program in RIVALS), default=None)
+    title = f"{task.title}, {measurements[0].steps:,} steps"
+    lines = [f"| {title} | Python | Steps/s (range) | Ratio | Whole command | Peak memory | Goals |"]
+    lines.append("|---|---|--:|--:|--:|--:|---|")
     for (program, python), (speed, low, high, seconds, megabytes) in rows.items():
-        ratio, share, goals = (f"{speed / best[0]:.2f}", f"{seconds / best[3]:.2f}", "") if best else ("", "", "")
-        if best and program in task.ours:
-            met = speed / best[0] >= task.ours[program][1] and megabytes < task.megabytes
-            goals = f"{task.ours[program][1]}x, {task.megabytes:,} MB: {'met' if met else 'missed'}"
-        spread = f"{speed:,.0f} ({low:,.0f} to {high:,.0f})"
-        cells = [program, python, spread, ratio, f"{seconds:.1f} s", share, f"{megabytes:,.0f} MB", goals]
+        goals, ours = "", task.ours.get(program)
+        if ours and ours.goal and (base := rows[ours.versus, python][0] if ours.versus else best):
+            met = speed / base >= ours.goal and megabytes < ours.megabytes
+            goals = f"{ours.goal}x {ours.versus}".strip() + f", {ours.megabytes:,} MB: {'met' if met else 'missed'}"
+        spread, ratio = f"{speed:,.0f} ({low:,.0f} to {high:,.0f})", f"{speed / best:.2f}" if best else ""
+        cells = [program, python, spread, ratio, f"{seconds:.1f} s", f"{megabytes:,.0f} MB", goals]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def recorded(*names: str) -> str:
+    """The tables of these tasks from benchmark/results/speed.csv."""
+    rows = list(csv.reader((HERE / "results/speed.csv").read_text("utf-8").splitlines()))[1:]
+    found = [Measurement._make([*row[:3], int(row[3]), *map(float, row[4:])]) for row in rows]
+    return "\n\n".join(table(name, [m for m in found if m.task == name]) for name in names)
 
 
 def main(args: Args) -> None:
@@ -142,7 +114,7 @@ def main(args: Args) -> None:
         writer.writerow(Measurement._fields)
         for name in args.tasks:
             task, measurements = TASKS[name], []
-            ours = [(k, python, "../cleanrl", line) for python in args.pythons for k, (line, _) in task.ours.items()]
+            ours = [(k, python, "../cleanrl", v.command) for python in args.pythons for k, v in task.ours.items()]
             peers = [(k, peer_python(args.peer_dir, k), "peers", task.peers[k]) for k in args.peers if k in task.peers]
             for program, python, folder, line in (ours + peers) * args.repeats:
                 script, *flags = line.split()

@@ -6,16 +6,21 @@ import pytest
 from pictures import show_as_pictures
 from scripts import SCRIPTS, is_continuous, name, quick, sees_pictures
 
+def configure(option, value):
+    """Here and in the processes that the tests start."""
+    os.environ[option.upper()] = str(value)
+    jax.config.update(option, value)
+
+
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 os.environ.pop("CLEANRL_RUN_DIR", None)
 # A GPU reads this once, before a test can reach the script that would set it.
 os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
 # Compiling takes most of the tests' time. Each of these two settings about halves it.
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-jax.config.update("jax_disable_most_optimizations", True)
+configure("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
-jax.config.update("jax_num_cpu_devices", 2)
+configure("jax_num_cpu_devices", 2)
 jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would miss the worked numbers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

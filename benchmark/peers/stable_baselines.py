@@ -42,6 +42,12 @@ def breakout(library: Any) -> Any:
     return library.PPO("CnnPolicy", games(8), batch_size=256, clip_range=0.1, **PPO)
 
 
+def lstm(library: Any) -> Any:
+    memory = {"lstm_hidden_size": 128, "shared_lstm": True, "enable_critic_lstm": False, "net_arch": []}
+    sizes = {"batch_size": 256, "clip_range": 0.1, "policy_kwargs": memory}
+    return library.RecurrentPPO("CnnLstmPolicy", games(8, frames=1), **sizes, **PPO)
+
+
 def dqn(library: Any) -> Any:
     sizes = {"buffer_size": 10_000, "batch_size": 128, "policy_kwargs": {"net_arch": [120, 84]}}
     if library.__name__ == "sbx":  # Its two layers must be equally wide. These have as many weights as ours.
@@ -78,9 +84,11 @@ def sac(library: Any) -> Any:
 
 
 def main() -> None:
-    models = {make.__name__: make for make in (cartpole, breakout, dqn, dqn_breakout, halfcheetah, ddpg, td3, sac)}
+    models = {
+        make.__name__: make for make in (cartpole, breakout, lstm, dqn, dqn_breakout, halfcheetah, ddpg, td3, sac)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", choices=["stable_baselines3", "sbx"])
+    parser.add_argument("library", choices=["stable_baselines3", "sb3_contrib", "sbx"])
     parser.add_argument("task", choices=models)
     parser.add_argument("--threads", type=int, help="PyTorch's threads; its own choice if not given")
     parser.add_argument("--total-timesteps", type=int, required=True)

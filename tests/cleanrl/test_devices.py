@@ -66,10 +66,11 @@ def launch(folder, processes):
     flags = [*quick_flags(multi), "--num-devices", 2, "--total-timesteps", 64 * 12, "--checkpoint-interval", 0]
     flags += ["--no-cuda", "--env-kwargs", '{"max_episode_steps": 7}', "--run-dir", folder]
     if processes == 1:
-        return [start("-c", REPORT_WEIGHTS, *flags, cwd=folder.parent, JAX_NUM_CPU_DEVICES="2")]
+        return [start("-c", REPORT_WEIGHTS, *flags, cwd=folder.parent)]
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags += ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", 2]
-    return [start("-c", REPORT_WEIGHTS, *flags, "--process-id", i, cwd=folder.parent) for i in range(2)]
+    words = ["-c", REPORT_WEIGHTS, *flags, "--process-id"]
+    return [start(*words, i, cwd=folder.parent, JAX_NUM_CPU_DEVICES="1") for i in range(2)]
 
 
 def assert_finish_alike(processes):

@@ -20,7 +20,7 @@ SHORT_PENDULUM = "--env-id Pendulum-v1 --total-timesteps 7000 --learning-starts 
 )
 def test_it_learns(tmp_path, command, threshold):
     script, *flags = command.split()
-    plain = {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    plain = {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "JAX_NUM_CPU_DEVICES": "1"}
     finish(start(ROOT / "cleanrl" / script, *flags, "--run-dir", tmp_path, cwd=tmp_path, **plain))
     assert sum(result(tmp_path)["eval_returns"]) / 10 > threshold
     assert "Pendulum-v1" in flags or result(tmp_path)["final_return"] > threshold  # That run has just 35 episodes.

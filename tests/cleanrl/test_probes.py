@@ -29,13 +29,13 @@ from cleanrl import ppo_atari_lstm as lstm
 from cleanrl import ppo_atari_multigpu as multigpu
 from cleanrl import ppo_continuous_action as continuous
 
-# The two left out share the XLA script's network and iteration. Their environments have tests of their own.
-PROBED = [script for script in SCRIPTS if script not in (ppo_atari, ppo_pettingzoo_ma_atari)]
+# Two of those left out share the XLA script's network and iteration, and a test shows that the third learns as it does.
+PROBED = [script for script in SCRIPTS if script not in (ppo_atari, ppo_pettingzoo_ma_atari, host)]
 # One script for each way of playing.
 ROLLOUTS = [ppo, continuous, atari, host, lstm, multigpu, ppo_procgen, dqn]
 
 ON_POLICY = {"update_epochs": 2, "total_timesteps": 64 * 150, "learning_rate": 3e-3, "clip_vloss": False}
-ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10}
+ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10, "num_aux_rollouts": 10}
 OFF_POLICY = {"total_timesteps": 64 * 30, "learning_starts": 256, "batch_size": 32, "tau": 0.2, "learning_rate": 1e-3}
 OFF_POLICY |= {"train_frequency": 1, "target_network_frequency": 3, "v_min": -1.0, "v_max": 15.0, "n_atoms": 17}
 OFF_POLICY |= {"policy_lr": 1e-3, "autotune": False, "alpha": 0.0}
@@ -104,21 +104,22 @@ def test_actions_start_where_the_space_starts(script, tmp_path):
     assert result(tmp_path)["final_return"] >= 0.98
 
 
-def cue_score(script, probe, folder, delay):
-    flags = {"learning_rate": 5e-4} if sees_pictures(script) else {}
-    flags |= {"total_timesteps": 64 * 60} if sees_pictures(script) and not has_replay(script) and not delay else {}
+def cue_score(script, probe, folder, delay, **flags):
     script.train(probe("Cue", {"delay": delay}, **fast_learning(script, end_e=0.0, **flags)))
     return curves(folder)["charts/episodic_return"][-400:, 1].mean()
 
 
 @each(s for s in PROBED if s is not lstm and not (has_replay(s) and is_continuous(s)))  # Those have harder ones below.
 def test_a_cue_is_followed(script, probe, tmp_path, optimised):
-    assert cue_score(script, probe, tmp_path, delay=0) == pytest.approx(1, abs=0.08)
+    flags = {"learning_rate": 5e-4} if sees_pictures(script) else {}
+    flags |= {"total_timesteps": 64 * 60} if sees_pictures(script) and not has_replay(script) else {}
+    assert cue_score(script, probe, tmp_path, delay=0, **flags) == pytest.approx(1, abs=0.08)
 
 
 @pytest.mark.parametrize(("script", "expected"), [(ppo, 0.5), (lstm, 1)], ids=["ppo", "lstm"])
 def test_a_cue_is_remembered_only_with_a_memory(script, probe, tmp_path, optimised, expected):
-    assert cue_score(script, probe, tmp_path, delay=5) == pytest.approx(expected, abs=0.08)
+    flags = {"learning_rate": 2e-3, "num_envs": 16, "num_steps": 14, "total_timesteps": 16_000, "clip_coef": 0.2}
+    assert cue_score(script, probe, tmp_path, delay=5, **flags) == pytest.approx(expected, abs=0.08)
 
 
 @each(script for script in SCRIPTS if has_replay(script) and is_continuous(script))

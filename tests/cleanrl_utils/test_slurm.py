@@ -63,8 +63,9 @@ def test_a_job_that_times_out_checkpoints_and_is_requeued(slurm, tmp_path):
 
 def test_srun_alone_joins_the_multi_device_scripts_processes(slurm, tmp_path):
     flags = [*quick_flags(multi), "--num-devices", "2", "--no-cuda", "--run-dir", "run"]
+    command = shlex.join([sys.executable, multi.__file__, *flags])
     address = "JAX_COORDINATOR_ADDRESS=127.0.0.1:9999"  # The test cluster's node has no name that resolves.
-    output = slurm.call(f"env {address} srun --ntasks 2 {shlex.join([sys.executable, multi.__file__, *flags])}")
+    output = slurm.call(f"env {address} JAX_NUM_CPU_DEVICES=1 srun --ntasks 2 {command}")
     assert output.count("run folder") == 1
     assert curves(tmp_path / "run")["charts/SPS"][:, 0].tolist() == [64, 128]
 

@@ -1,0 +1,30 @@
+# Runs with budgets that 2 CPU cores can afford.
+set -e
+
+short="--total-timesteps 16000 --learning-starts 1000 --eval-episodes 50"
+python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
+  --env-ids Pendulum-v1 \
+  --command "python cleanrl/ddpg_continuous_action.py $short" \
+    "python cleanrl/td3_continuous_action.py $short" \
+    "python cleanrl/sac_continuous_action.py $short"
+
+python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
+  --env-ids Breakout-v5 \
+  --command "python cleanrl/dqn_atari.py --total-timesteps 300000 --learning-starts 20000 --exploration-fraction 0.3"
+
+short="--total-timesteps 300000"
+python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
+  --env-ids BreakoutNoFrameskip-v4 \
+  --command "python cleanrl/ppo_atari.py $short" \
+    "python cleanrl/ppo_atari_lstm.py $short" \
+    "python cleanrl/ppo_atari_multigpu.py $short"
+
+python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
+  --env-ids Breakout-v5 \
+  --command "python cleanrl/ppo_atari_envpool.py $short"
+
+short="--total-timesteps 400000 --num-envs 32 --num-steps 64"
+python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
+  --env-ids starpilot \
+  --command "python cleanrl/ppo_procgen.py $short" \
+    "python cleanrl/ppg_procgen.py $short --n-iteration 16 --e-auxiliary 2 --num-aux-rollouts 8"

@@ -1,0 +1,28 @@
+"""The mean return of uniformly random actions, over one episode in each of 300 environments.
+
+python -m benchmark.random_play > benchmark/results/random.csv
+"""
+
+import envpool
+import numpy as np
+
+CLASSIC, MUJOCO = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1"], ["HalfCheetah-v4", "Walker2d-v4", "Hopper-v4"]
+
+
+def random_returns(env_id: str, seed: int, count: int = 100) -> np.ndarray:
+    pool = envpool.make(env_id, "gymnasium", num_envs=count, seed=seed * count)
+    pool.reset()
+    space, returns, playing = pool.single_action_space, np.zeros(count), np.arange(count, dtype=np.int32)
+    space.seed(seed)
+    while len(playing):
+        _, reward, terminated, truncated, info = pool.step(np.array([space.sample() for _ in playing]), playing)
+        returns[info["env_id"]] += reward
+        playing = info["env_id"][~(terminated | truncated)]
+    return returns
+
+
+if __name__ == "__main__":
+    print("environment,mean,std")
+    for env_id in [*CLASSIC, *MUJOCO, "StarpilotEasy-v0"]:
+        returns = np.concatenate([random_returns(env_id, seed) for seed in range(3)])
+        print(f"{env_id},{returns.mean():.2f},{returns.std():.2f}")

@@ -1,0 +1,76 @@
+"""Add finished runs to the compact results in benchmark/results/scores, one file for each experiment.
+
+python -m benchmark.record runs
+"""
+
+import argparse
+import csv
+import json
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cleanrl_utils import cli, experiments, plot, runs, stats
+from cleanrl_utils.cli import UserError
+from cleanrl_utils.folders import file_name
+
+RESULTS = Path(__file__).parent / "results/scores"
+
+
+class Result(NamedTuple):
+    environment: str
+    steps: int
+    seed: int
+    score: str  # the mean return of the last 100 training episodes
+    evaluation: str  # the mean return of the final evaluation, if there was one
+    curve: str  # the return at the middle of each fiftieth of the run
+
+    def points(self) -> tuple[np.ndarray, np.ndarray]:
+        return middles(self.steps), np.array(self.curve.split(), float)
+
+
+def middles(steps: int) -> np.ndarray:
+    return (np.arange(50) + 0.5) / 50 * steps
+
+
+def compact(run: runs.Run) -> Result:
+    returns = json.loads((run.folder / "result.json").read_text("utf-8"))["eval_returns"]
+    curve = np.interp(middles(run.log.last_step), *stats.smooth(run.log.steps, run.log.values))
+    score, evaluation = f"{run.log.values[-100:].mean():.6g}", f"{np.mean(returns):.6g}" if returns else ""
+    return Result(run.env_id, run.log.last_step, run.seed, score, evaluation, " ".join(f"{y:.4g}" for y in curve))
+
+
+def load(experiment: str, folder: Path = RESULTS) -> list[Result]:
+    path = folder / f"{file_name(experiment)}.csv"
+    rows = list(csv.reader(path.read_text("utf-8").splitlines()))[1:] if path.exists() else []
+    return [Result(env, int(steps), int(seed), *rest) for env, steps, seed, *rest in rows]
+
+
+def record(roots: list[Path], folder: Path = RESULTS) -> None:
+    """A run replaces an earlier one of the same experiment, environment, length and seed."""
+    notes: list[str] = []
+    found: dict[str, dict[tuple, Result]] = {}
+    for experiment in experiments.group(plot.read_runs(roots, "charts/episodic_return", notes), False, notes):
+        own = found.setdefault(experiment.example.name, {})
+        for result in (compact(run) for seeds in experiment.runs.values() for run in seeds):
+            if own.setdefault(result[:3], result) is not result:
+                raise UserError(f"two variants are named {experiment.example.name}: give one another --exp-name")
+    for name, own in found.items():
+        merged = {result[:3]: result for result in load(name, folder)} | own
+        with open(folder / f"{file_name(name)}.csv", "w", newline="", encoding="utf-8") as file:
+            csv.writer(file, lineterminator="\n").writerows([Result._fields, *sorted(merged.values())])
+        print(f"{name}: recorded {len(own)} runs, of {len(merged)} in all")
+    print(*notes, sep="\n", file=sys.stderr)
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folders", nargs="+", type=Path, help="searched for runs, at any depth")
+    record(parser.parse_args(argv).folders)
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

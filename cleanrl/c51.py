@@ -28,7 +28,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, nullcontext
 from fractions import Fraction
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -353,6 +353,8 @@ def project(values: Array, chances: Array, atoms: np.ndarray) -> Array:
     """Share the chance of each value between the atoms on its two sides, by nearness. Both are [batch, atoms]."""
     last = len(atoms) - 1
     position = jnp.clip((values - atoms[0]) / ((atoms[-1] - atoms[0]) / last), 0, last)
+    if jax.default_backend() != "cpu":  # The plain formula. A GPU would make the additions below one at a time.
+        return jnp.sum(chances[..., None] * nn.relu(1 - jnp.abs(position[..., None] - jnp.arange(last + 1))), axis=1)
     # The atom above is always the next one. Rounding up would name the same atom twice for a value that lies on it.
     below = jnp.minimum(position.astype(int), last - 1)
     upper_part, rows = chances * (position - below), jnp.arange(len(values))[:, None]
@@ -648,7 +650,8 @@ class Run(ExitStack):
         else:
             taken = script.exists() or self.checkpoint.exists() or any(self.dir.glob("events.out.tfevents.*"))
             require(not taken, f"{self.dir} holds another program's files: choose another --run-dir")
-            versions = {name: version(name) for name in ("jax", "flax", "optax", "envpool", "gymnasium", "numpy")}
+            packages = ("jax", "flax", "optax", "envpool", "gymnasium", "ale-py", "pettingzoo", "numpy")
+            versions = {name: found.version for name in packages for found in distributions(name=name)}
             config = {"format": self.FORMAT, "device": jax.devices()[0].device_kind, "versions": versions}
             config |= {"flags": flags, "training_flags": [k for k in flags if not self.MAY_CHANGE.fullmatch(k)]}
             write_atomically(self.dir / "config.json", json.dumps(config, indent=2).encode())

@@ -11,7 +11,7 @@ Paper: Cobbe et al. 2021, https://arxiv.org/abs/2009.04416
     python cleanrl/ppg_procgen.py --env-id starpilot
 
 It differs from ppo_procgen.py in the auxiliary phase, its heads and first weights, and in standardising advantages
-over a whole rollout. Checkpoints and evaluations come between phases, so a stopped run repeats the phase it was in.
+over a whole rollout. Checkpoints and evaluations come only between phases, so a run resumes at the start of one.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, nullcontext
 from fractions import Fraction
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -67,7 +67,7 @@ class Args:
     """Train a PPG agent on a Procgen game."""
 
     env_id: str = "starpilot"  # one of the 16 games
-    distribution_mode: Literal["easy", "hard", "extreme", "memory", "exploration"] = "easy"  # all have easy and hard
+    distribution_mode: Literal["easy", "hard", "extreme", "memory"] = "easy"  # all have easy and hard
     num_levels: int = 0  # how many levels to train on, with the rest held out; 0 for all
     start_level: int = 0  # the first of them
     env_kwargs: JsonObject = dataclasses.field(default_factory=dict, hash=False)  # EnvPool's options for the game
@@ -925,7 +925,8 @@ class Run(ExitStack):
         else:
             taken = script.exists() or self.checkpoint.exists() or any(self.dir.glob("events.out.tfevents.*"))
             require(not taken, f"{self.dir} holds another program's files: choose another --run-dir")
-            versions = {name: version(name) for name in ("jax", "flax", "optax", "envpool", "gymnasium", "numpy")}
+            packages = ("jax", "flax", "optax", "envpool", "gymnasium", "ale-py", "pettingzoo", "numpy")
+            versions = {name: found.version for name in packages for found in distributions(name=name)}
             config = {"format": self.FORMAT, "device": jax.devices()[0].device_kind, "versions": versions}
             config |= {"flags": flags, "training_flags": [k for k in flags if not self.MAY_CHANGE.fullmatch(k)]}
             write_atomically(self.dir / "config.json", json.dumps(config, indent=2).encode())

@@ -29,7 +29,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, nullcontext
 from fractions import Fraction
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -620,7 +620,8 @@ class Run(ExitStack):
         else:
             taken = script.exists() or self.checkpoint.exists() or any(self.dir.glob("events.out.tfevents.*"))
             require(not taken, f"{self.dir} holds another program's files: choose another --run-dir")
-            versions = {name: version(name) for name in ("jax", "flax", "optax", "envpool", "gymnasium", "numpy")}
+            packages = ("jax", "flax", "optax", "envpool", "gymnasium", "ale-py", "pettingzoo", "numpy")
+            versions = {name: found.version for name in packages for found in distributions(name=name)}
             config = {"format": self.FORMAT, "device": jax.devices()[0].device_kind, "versions": versions}
             config |= {"flags": flags, "training_flags": [k for k in flags if not self.MAY_CHANGE.fullmatch(k)]}
             write_atomically(self.dir / "config.json", json.dumps(config, indent=2).encode())

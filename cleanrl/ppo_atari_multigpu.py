@@ -29,7 +29,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, nullcontext
 from fractions import Fraction
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -89,7 +89,7 @@ class Args:
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
 
     num_devices: int | None = None  # how many devices share the work; None for all, in all processes
-    coordinator: str | None = None  # HOST:PORT where process 0 listens for the others; under srun, leave these 3 alone
+    coordinator: str | None = None  # IP:PORT where process 0 listens for the others; under srun, leave these 3 alone
     num_processes: int = 1  # how many processes meet there
     process_id: int = 0  # which of them this is, from 0
 
@@ -115,7 +115,7 @@ class Args:
         check_range(self, 1, math.inf, "num_devices", "num_processes")
         check_range(self, 0, self.num_processes - 1, "process_id")
         require((self.num_processes > 1) == bool(self.coordinator), "--coordinator and --num-processes go together")
-        require(re.fullmatch(r".+:\d+", self.coordinator or "any:0"), "--coordinator takes HOST:PORT")
+        require(re.fullmatch(r".+:\d+", self.coordinator or "any:0"), "--coordinator takes IP:PORT")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
         batch = f"the batch of {self.batch_size} (--local-num-envs x --num-steps)"
         least = self.batch_size * (self.num_devices or 1)
@@ -522,10 +522,19 @@ def join_processes(args: Args) -> None:
 def make_mesh(num_devices: int | None) -> Mesh:
     """The devices in a row, process by process."""
     devices = sorted(jax.devices(), key=lambda device: device.process_index)
-    count, least = num_devices or len(devices), len(devices) if jax.process_count() > 1 else 1
-    require(least <= count <= len(devices), f"--num-devices is {count}, and JAX finds {len(devices)}")
+    count = num_devices or len(devices)
+    require(count <= len(devices), f"--num-devices is {count}, and JAX finds {len(devices)}")
+    require(count == len(devices) or jax.process_count() == 1, "several processes use all devices: drop --num-devices")
     require(len(devices) == jax.local_device_count() * jax.process_count(), "all processes need equally many devices")
     return Mesh(devices[:count], ("devices",))
+
+
+def require_same_flags(args: Args) -> None:
+    """Or the processes' weights would drift apart unnoticed."""
+    flags = {name: value for name, value in vars(args).items() if not Run.MAY_CHANGE.fullmatch(name)}
+    sums = process_allgather(np.array([zlib.crc32(repr(value).encode()) for value in flags.values()], np.uint32))
+    differing = [f"--{name.replace('_', '-')}" for name, own in zip(flags, sums.T, strict=True) if np.ptp(own)]
+    require(not differing, f"the processes differ in {', '.join(differing)}")
 
 
 def spread(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
@@ -586,6 +595,7 @@ def train(args: Args) -> TrainState:
         mesh, leader = make_mesh(1 if args.eval_only else args.num_devices), jax.process_index() == 0
         if not args.eval_only:  # The folder records the number of devices, which shapes training, and not the meeting.
             run.args = dataclasses.replace(args, num_devices=mesh.size, coordinator=None, num_processes=1, process_id=0)
+        require_same_flags(run.args)
         seeds = env_seeds(args.seed, "train", int(broadcast_one_to_all(np.uint32(run.step))), mesh.size * args.num_envs)
         own_seeds = np.reshape(seeds, (jax.process_count(), -1, args.local_num_envs))[jax.process_index()]
         envs = DeviceEnvs(args, own_seeds.tolist())
@@ -747,7 +757,8 @@ class Run(ExitStack):
         else:
             taken = script.exists() or self.checkpoint.exists() or any(self.dir.glob("events.out.tfevents.*"))
             require(not taken, f"{self.dir} holds another program's files: choose another --run-dir")
-            versions = {name: version(name) for name in ("jax", "flax", "optax", "envpool", "gymnasium", "numpy")}
+            packages = ("jax", "flax", "optax", "envpool", "gymnasium", "ale-py", "pettingzoo", "numpy")
+            versions = {name: found.version for name in packages for found in distributions(name=name)}
             config = {"format": self.FORMAT, "device": jax.devices()[0].device_kind, "versions": versions}
             config |= {"flags": flags, "training_flags": [k for k in flags if not self.MAY_CHANGE.fullmatch(k)]}
             write_atomically(self.dir / "config.json", json.dumps(config, indent=2).encode())

@@ -29,7 +29,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, nullcontext
 from fractions import Fraction
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -66,7 +66,7 @@ class Args:
     """Train a PPO agent on a Procgen game."""
 
     env_id: str = "starpilot"  # one of the 16 games
-    distribution_mode: Literal["easy", "hard", "extreme", "memory", "exploration"] = "easy"  # all have easy and hard
+    distribution_mode: Literal["easy", "hard", "extreme", "memory"] = "easy"  # all have easy and hard
     num_levels: int = 0  # how many levels to train on, with the rest held out; 0 for all
     start_level: int = 0  # the first of them
     env_kwargs: JsonObject = dataclasses.field(default_factory=dict, hash=False)  # EnvPool's options for the game
@@ -571,7 +571,8 @@ def update_ppo(
 
     @jax.jit
     def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
-        scaled = samples.advantage.at[rows].set(standardise(samples.advantage[rows], samples.old.valid[rows]))
+        scaled = standardise(samples.advantage[rows], samples.old.valid[rows])
+        scaled = samples.advantage.at[rows].set(scaled, unique_indices=True)
         minibatch = samples._replace(advantage=scaled) if args.norm_adv else samples
         grads, metrics = minibatch_gradient(args, agent, state.params, minibatch, rows, clip_coef)
         change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state)
@@ -784,7 +785,8 @@ class Run(ExitStack):
         else:
             taken = script.exists() or self.checkpoint.exists() or any(self.dir.glob("events.out.tfevents.*"))
             require(not taken, f"{self.dir} holds another program's files: choose another --run-dir")
-            versions = {name: version(name) for name in ("jax", "flax", "optax", "envpool", "gymnasium", "numpy")}
+            packages = ("jax", "flax", "optax", "envpool", "gymnasium", "ale-py", "pettingzoo", "numpy")
+            versions = {name: found.version for name in packages for found in distributions(name=name)}
             config = {"format": self.FORMAT, "device": jax.devices()[0].device_kind, "versions": versions}
             config |= {"flags": flags, "training_flags": [k for k in flags if not self.MAY_CHANGE.fullmatch(k)]}
             write_atomically(self.dir / "config.json", json.dumps(config, indent=2).encode())

@@ -6,6 +6,7 @@ import pytest
 from pictures import show_as_pictures
 from scripts import SCRIPTS, is_continuous, name, quick, sees_pictures
 
+
 def configure(option, value):
     """Here and in the processes that the tests start."""
     os.environ[option.upper()] = str(value)

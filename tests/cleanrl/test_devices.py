@@ -62,7 +62,7 @@ def test_all_devices_stop_at_the_same_epoch(target_kl, epochs):
     assert [optax.tree.get(state.opt_state, "count") for state, _ in results] == [epochs] * 2
 
 
-def launch(folder, processes):
+def launch(folder, processes, second_flags=()):
     flags = [*quick_flags(multi), "--num-devices", 2, "--total-timesteps", 64 * 12, "--checkpoint-interval", 0]
     flags += ["--no-cuda", "--env-kwargs", '{"max_episode_steps": 7}', "--run-dir", folder]
     if processes == 1:
@@ -70,7 +70,7 @@ def launch(folder, processes):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags += ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", 2]
     words = ["-c", REPORT_WEIGHTS, *flags, "--process-id"]
-    return [start(*words, i, cwd=folder.parent, JAX_NUM_CPU_DEVICES="1") for i in range(2)]
+    return [start(*words, i, *second_flags * i, cwd=folder.parent, JAX_NUM_CPU_DEVICES="1") for i in range(2)]
 
 
 def assert_finish_alike(processes):
@@ -101,6 +101,11 @@ def test_two_processes_train_as_two_devices_do_and_survive_a_death_and_a_signal(
     losses = [curves(run)["losses/loss"] for run in (alone, folder)]
     assert losses[1][:, 0].tolist() == list(range(64, 769, 64))
     assert_close(*(x[: saved[1] // 64] for x in losses))
+
+
+def test_processes_with_different_flags_are_refused(tmp_path):
+    for process in launch(tmp_path / "run", 2, ("--gamma", 0.5)):
+        assert "error: the processes differ in --gamma" in finish(process, 1)
 
 
 def test_each_device_plays_games_of_its_own():

@@ -1,5 +1,8 @@
 """The mathematics of DQN and C51, against plain loops."""
 
+from functools import cache
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -41,11 +44,17 @@ def test_the_dqn_loss_equals_a_loop():
     assert metrics["losses/q_values"] == pytest.approx(q[range(8), batch.action].mean(), rel=1e-5)
 
 
-@given(generators)
-def test_the_projection_equals_a_loop_and_keeps_all_mass(rng):
+@cache
+def compiled_projection(backend):
+    with mock.patch("jax.default_backend", return_value=backend):
+        return jax.jit(lambda *both: c51.project(*both, ATOMS)).lower(*np.zeros((2, 4, 11))).compile()
+
+
+@given(generators, st.sampled_from(["cpu", "gpu"]))
+def test_the_projection_equals_a_loop_and_keeps_all_mass(rng, backend):
     values = np.array([rng.uniform(-3, 4, 11), rng.choice(ATOMS, 11), rng.normal(0, 9, 11), np.full(11, 1e30)])
     chances = rng.dirichlet(np.ones(11), 4)
-    projected = jax.jit(lambda *both: c51.project(*both, ATOMS))(values, chances)
+    projected = compiled_projection(backend)(values, chances)
     np.testing.assert_allclose(projected, list(map(plain_projection, values, chances)), atol=1e-5)
     np.testing.assert_allclose(projected.sum(axis=1), 1, atol=1e-6)
 

@@ -130,7 +130,8 @@ class Timestep(NamedTuple):
 
 def make_game(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
     """The emulator, with the preprocessing of Mnih et al. 2015."""
-    env = gym.make(env_id, **{"frameskip": 1} | kwargs)  # The next line skips frames, so the emulator must not.
+    kwargs = {"frameskip": 1} | kwargs  # AtariPreprocessing skips frames, so the emulator must not.
+    env = gym.make(env_id, **kwargs)
     env = gym.wrappers.AtariPreprocessing(env, noop_max=30, frame_skip=4, screen_size=84)
     env = Lives(env)
     env = gym.wrappers.TransformReward(env, lambda reward: np.sign(float(reward)))
@@ -180,12 +181,12 @@ class Envs:
         require(args.env_kwargs.get("frameskip", 1) == 1, "frames would be skipped twice: edit `make_game` instead")
         kwargs = args.env_kwargs | ({"render_mode": "rgb_array"} if args.capture_video else {})
         try:
-            self.pool: Any = gym.vector.SyncVectorEnv([partial(make_game, args.env_id, kwargs)] * len(seeds))
+            pool: Any = gym.vector.SyncVectorEnv([partial(make_game, args.env_id, kwargs)] * len(seeds))
         except TypeError as error:
             if "keyword argument" not in str(error):  # a fault in the preprocessing
                 raise
             raise UserError(f"Gymnasium cannot make {args.env_id}: {error}") from error
-        self.first_obs, self.num_actions = self.pool.reset(seed=seeds)[0], int(self.pool.single_action_space.n)
+        self.pool, self.first_obs, self.num_actions = pool, pool.reset(seed=seeds)[0], int(pool.single_action_space.n)
 
     def step(self, handle: None, action: Array) -> tuple[None, Timestep]:
         return handle, call_host(self.host_step, self.first_obs, action)

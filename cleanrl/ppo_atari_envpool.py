@@ -154,7 +154,7 @@ class Envs:
         return Timestep(obs, reward, terminated, truncated, info["reward"], game_over)
 
     def render(self) -> np.ndarray:
-        return self.pool.render([0])[0]
+        return np.asarray(self.pool.render([0]))[0]
 
 
 # ---- Networks ----

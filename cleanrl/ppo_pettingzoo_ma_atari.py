@@ -153,10 +153,11 @@ class Match:
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
         """The fields of a `Timestep` for both players. One who is out of the game waits for its end."""
-        score, screens, truncated = np.zeros(2), [], False
+        score, truncated = np.zeros(2), False
         if self.over:
             self.reset()
         else:
+            screens: list[np.ndarray] = []
             while len(screens) < 4 and not self.over:
                 moves = {player: actions[self.players.index(player)] for player in self.env.agents}
                 obs, rewards, terminations, truncations, _ = self.env.step(moves)
@@ -195,7 +196,7 @@ class Envs:
     def __init__(self, args: Args, seeds: list[int]) -> None:
         self.pool = ExitStack()  # which closes the games
         self.matches = [Match(self.pool.enter_context(closing(open_game(args))), seed) for seed in seeds]
-        self.first_obs = np.concatenate([match.observe() for match in self.matches])
+        self.first_obs: Any = np.concatenate([match.observe() for match in self.matches])
         self.num_actions = int(self.matches[0].env.action_space(self.matches[0].players[0]).n)
 
     def step(self, handle: None, action: Array) -> tuple[None, Timestep]:

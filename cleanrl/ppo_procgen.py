@@ -534,7 +534,8 @@ def minibatch_gradient(
     def loss(params: Any, part: Array, valid: Array) -> tuple[Array, Metrics]:
         sample = jax.tree.map(lambda x: x[rows[part]], samples)
         sample = sample._replace(old=sample.old._replace(valid=valid))
-        return part_loss(args, *agent.apply(params, sample.old.obs), sample, clip_coef)
+        policy, value = agent.apply(params, sample.old.obs)
+        return part_loss(args, policy, value, sample, clip_coef)
 
     return gradient_in_parts(loss, params, samples.old.valid[rows])
 

@@ -90,7 +90,9 @@ TASKS = {
         "DQN and C51, CartPole-v1",
         30_000,
         5_000,
-        script("dqn", EARLY, goal=8, megabytes=1000) | script("c51", EARLY, goal=0.33, versus="dqn.py", megabytes=1000),
+        script("dqn", EARLY, goal=8, megabytes=1000)
+        | {"dqn.py --num-steps 1000": Ours(f"dqn.py --eval-episodes 0 {EARLY} --num-steps 1000")}
+        | script("c51", EARLY, goal=0.33, versus="dqn.py", megabytes=1000),
         baselines("dqn", small=True),
     ),
     "dqn_breakout": Task(

@@ -8,9 +8,10 @@ python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
     "python cleanrl/td3_continuous_action.py $short" \
     "python cleanrl/sac_continuous_action.py $short"
 
+short="--total-timesteps 300000 --buffer-size 300000 --learning-starts 20000 --exploration-fraction 0.3"
 python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
   --env-ids Breakout-v5 \
-  --command "python cleanrl/dqn_atari.py --total-timesteps 300000 --learning-starts 20000 --exploration-fraction 0.3"
+  --command "python cleanrl/dqn_atari.py $short"
 
 short="--total-timesteps 300000"
 python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \

@@ -53,9 +53,8 @@ def test_a_run_is_recorded_once_and_variants_need_names(tmp_path):
         record.record([tmp_path / "runs"], tmp_path)
     (row,), returns = record.load("ppo", tmp_path), curves(tmp_path / "runs/a")["charts/episodic_return"][:, 1]
     evaluation = np.mean(json.loads((tmp_path / "runs/a/result.json").read_text())["eval_returns"])
-    assert (*row[:3], float(row.score), float(row.evaluation)) == pytest.approx(
-        ("CartPole-v1", 4096, 1, returns[-100:].mean(), evaluation), rel=1e-5
-    )
+    assert row[:3] == ("CartPole-v1", 4096, 1)
+    assert [float(row.score), float(row.evaluation)] == pytest.approx([returns[-100:].mean(), evaluation], rel=1e-5)
     assert row.points()[1].mean() == pytest.approx(returns.mean(), rel=0.25)
     ppo.train(quick(ppo, tmp_path / "runs/b", total_timesteps=4096, gamma=0.5))
     with pytest.raises(UserError, match="two variants are named ppo"):

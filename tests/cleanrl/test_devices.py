@@ -105,7 +105,7 @@ def test_two_processes_train_as_two_devices_do_and_survive_a_death_and_a_signal(
 
 def test_processes_with_different_flags_are_refused(tmp_path):
     for process in launch(tmp_path / "run", 2, ("--gamma", 0.5)):
-        assert "error: the processes differ in --gamma" in finish(process, 1)
+        assert "UserError: the processes differ in --gamma" in finish(process, 1)
 
 
 def test_each_device_plays_games_of_its_own():

@@ -15,9 +15,9 @@ OBS = np.random.default_rng(0).integers(256, size=(4, 8, 8, 8, 3), dtype=np.uint
 
 
 @cache
-def prepare(**flags):
+def prepare(actions=3, **flags):
     args = ppg.Args(num_envs=2, num_steps=8, n_iteration=2, num_aux_rollouts=2, num_minibatches=1, **flags)
-    agent = ppg.Agent(3, args.dual_network)
+    agent = ppg.Agent(actions, args.dual_network)
     return args, agent, jax.device_get(jax.jit(partial(ppg.first_phasic_state, args, agent))(OBS[0]))
 
 
@@ -36,6 +36,19 @@ def test_the_value_heads_gradient_stays_out_of_the_policys_trunk(dual, reached):
     _, agent, state = prepare(dual_network=True) if dual else prepare()
     grads = jax.jit(jax.grad(lambda params: agent.apply(params, OBS[0])[1].sum()))(state.params)["params"]
     assert {name for name, part in grads.items() if optax.tree.norm(part)} == reached
+
+
+@pytest.mark.parametrize(("terminate", "last"), [(False, 1 + 0.9 * 5), (True, 1)])
+@pytest.mark.parametrize("script", [ppg])
+def test_the_stored_targets_bootstrap_at_a_time_limit_alone(script, probe, terminate, last):
+    args = probe("AB", {"terminate": terminate}, num_steps=5, gamma=0.9, gae_lambda=0.0, norm_reward=False)
+    envs, (_, agent, state) = ppg.ScaledEnvs(args, [1, 2]), prepare(actions=2)
+    always_5 = (np.zeros((256, 1), np.float32), np.float32([5]))
+    state = state._replace(params={"params": state.params["params"] | {"value": always_5}})
+    iterate = partial(ppg.iterate_policy, args, agent, envs)
+    stored = jax.jit(lambda *inputs: iterate(*inputs)[-1])(state, envs.begin(state.moments), 1.0)
+    assert stored.valid[:, 0].tolist() == [True, True, False, True, True]
+    assert stored.target.T[stored.valid.T].tolist() == pytest.approx([0.9 * 5, last] * 4)
 
 
 def test_the_auxiliary_loss_on_worked_numbers():

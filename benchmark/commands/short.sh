@@ -1,4 +1,4 @@
-# Runs with budgets that 2 CPU cores can afford.
+# Runs with budgets that 2 CPU cores can afford. The docs' tables say which have been run.
 set -e
 
 short="--total-timesteps 16000 --learning-starts 1000 --eval-episodes 50"
@@ -8,7 +8,7 @@ python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
     "python cleanrl/td3_continuous_action.py $short" \
     "python cleanrl/sac_continuous_action.py $short"
 
-short="--total-timesteps 300000 --buffer-size 300000 --learning-starts 20000 --exploration-fraction 0.3"
+short="--total-timesteps 240000 --buffer-size 240000 --learning-starts 20000 --exploration-fraction 0.25"
 python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
   --env-ids Breakout-v5 \
   --command "python cleanrl/dqn_atari.py $short"

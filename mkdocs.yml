@@ -3,7 +3,8 @@ site_description: Single-file reinforcement-learning scripts in JAX
 theme:
   name: material
   font: false
-  features: [content.code.copy]
+  features: [content.code.copy, navigation.sections, toc.integrate]
+extra_css: [style.css]
 markdown_extensions:
   - admonition
   - pymdownx.highlight

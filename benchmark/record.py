@@ -1,4 +1,4 @@
-"""Add finished runs to the compact results in benchmark/results/scores, one file for each experiment.
+"""Add runs to the compact results in benchmark/results/scores, one file for each experiment.
 
 python -m benchmark.record runs
 """
@@ -36,7 +36,7 @@ def middles(steps: int) -> np.ndarray:
 
 
 def compact(run: runs.Run) -> Result:
-    returns = json.loads((run.folder / "result.json").read_text("utf-8"))["eval_returns"]
+    returns = json.loads((run.folder / "result.json").read_text("utf-8"))["eval_returns"] if run.finished else []
     curve = np.interp(middles(run.log.last_step), *stats.smooth(run.log.steps, run.log.values))
     score, evaluation = f"{run.log.values[-100:].mean():.6g}", f"{np.mean(returns):.6g}" if returns else ""
     return Result(run.env_id, run.log.last_step, run.seed, score, evaluation, " ".join(f"{y:.4g}" for y in curve))
@@ -48,11 +48,11 @@ def load(experiment: str, folder: Path = RESULTS) -> list[Result]:
     return [Result(env, int(steps), int(seed), *rest) for env, steps, seed, *rest in rows]
 
 
-def record(roots: list[Path], folder: Path = RESULTS) -> None:
+def record(roots: list[Path], folder: Path = RESULTS, unfinished: bool = False) -> None:
     """A run replaces an earlier one of the same experiment, environment, length and seed."""
     notes: list[str] = []
     found: dict[str, dict[tuple, Result]] = {}
-    for experiment in experiments.group(plot.read_runs(roots, "charts/episodic_return", notes), False, notes):
+    for experiment in experiments.group(plot.read_runs(roots, "charts/episodic_return", notes), unfinished, notes):
         own = found.setdefault(experiment.example.name, {})
         for result in (compact(run) for seeds in experiment.runs.values() for run in seeds):
             if own.setdefault(result[:3], result) is not result:
@@ -68,7 +68,9 @@ def record(roots: list[Path], folder: Path = RESULTS) -> None:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", nargs="+", type=Path, help="searched for runs, at any depth")
-    record(parser.parse_args(argv).folders)
+    parser.add_argument("--unfinished", action="store_true", help="include stopped runs, as far as they have come")
+    args = parser.parse_args(argv)
+    record(args.folders, unfinished=args.unfinished)
     return 0
 
 

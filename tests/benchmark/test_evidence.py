@@ -61,6 +61,15 @@ def test_a_run_is_recorded_once_and_variants_need_names(tmp_path):
         record.record([tmp_path / "runs"], tmp_path)
 
 
+def test_a_stopped_run_is_recorded_only_on_request(tmp_path):
+    ppo.train(quick(ppo, tmp_path / "runs/a", total_timesteps=4096, eval_episodes=2))
+    (tmp_path / "runs/a/result.json").unlink()
+    record.record([tmp_path / "runs"], tmp_path)
+    assert not record.load("ppo", tmp_path)
+    record.record([tmp_path / "runs"], tmp_path, unfinished=True)
+    assert [(row.steps, row.evaluation) for row in record.load("ppo", tmp_path)] == [(4096, "")]
+
+
 @pytest.mark.parametrize(
     ("variant", "verdict"), [([0.96] * 10, "turn it off"), ([0.94] * 10, "helps"), ([0.5, 1.5] * 5, "inconclusive")]
 )

@@ -24,7 +24,7 @@ python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
   --env-ids Breakout-v5 \
   --command "python cleanrl/ppo_atari_envpool.py $short"
 
-short="--total-timesteps 327680 --num-envs 32 --num-steps 64"
+short="--total-timesteps 400000 --num-envs 32 --num-steps 64"
 python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
   --env-ids starpilot \
   --command "python cleanrl/ppo_procgen.py $short" \

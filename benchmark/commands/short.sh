@@ -8,6 +8,14 @@ python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
     "python cleanrl/td3_continuous_action.py $short" \
     "python cleanrl/sac_continuous_action.py $short"
 
+python -m cleanrl_utils.benchmark --num-seeds 3 "$@" \
+  --env-ids HalfCheetah-v4 \
+  --command "python cleanrl/ddpg_continuous_action.py"
+
+python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
+  --env-ids HalfCheetah-v4 \
+  --command "python cleanrl/td3_continuous_action.py" "python cleanrl/sac_continuous_action.py"
+
 short="--total-timesteps 240000 --buffer-size 240000 --learning-starts 20000 --exploration-fraction 0.25"
 python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
   --env-ids Breakout-v5 \

@@ -32,8 +32,8 @@ python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
   --env-ids Breakout-v5 \
   --command "python cleanrl/ppo_atari_envpool.py $short"
 
-short="--total-timesteps 400000 --num-envs 32 --num-steps 64"
+short="--num-envs 32 --num-steps 64"
 python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
   --env-ids starpilot \
-  --command "python cleanrl/ppo_procgen.py $short" \
-    "python cleanrl/ppg_procgen.py $short --n-iteration 16 --e-auxiliary 2 --num-aux-rollouts 8"
+  --command "python cleanrl/ppo_procgen.py $short --total-timesteps 200000" \
+    "python cleanrl/ppg_procgen.py $short --total-timesteps 400000 --n-iteration 16 --e-auxiliary 2 --num-aux-rollouts 8"

@@ -1,0 +1,10 @@
+"""Mistakes that end in a message, and not in a traceback."""
+
+
+class UserError(Exception):
+    """A problem whose message is all that the user needs."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)

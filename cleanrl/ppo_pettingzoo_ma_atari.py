@@ -4,8 +4,6 @@ Play a batch of steps, and estimate by how much each action beat the critic's ex
 advantageous actions likelier, over a few epochs of minibatches. The loss stops rewarding a change once an action's
 probability has moved by `clip_coef`, which keeps the policy near the one that gathered the data.
 
-To read the algorithm, start at `iterate`, which calls `collect`, `gae` and `update`. The loss is `ppo_loss`.
-
 Papers: Schulman et al. 2017, https://arxiv.org/abs/1707.06347, and Terry et al. 2020, https://arxiv.org/abs/2009.09341
 
     python cleanrl/ppo_pettingzoo_ma_atari.py --env-id pong_v3
@@ -15,55 +13,36 @@ returns of self-play add up to nothing, so evaluations are played against random
 """
 
 import dataclasses
-import json
 import math
-import os
-import re
-import shlex
-import signal
-import sys
-import time
-import warnings
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, nullcontext
-from fractions import Fraction
+from contextlib import ExitStack, closing
 from functools import partial
-from importlib.metadata import distributions
-from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import ale_py
 import cv2
-import filelock
 import flax.linen as nn
-import imageio.v2 as imageio
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import tyro
-from flax import serialization
 from jax import Array, lax
-from jax.experimental import io_callback
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
-from tqdm import tqdm
 
-JsonObject = Annotated[
-    dict[str, Any],
-    tyro.constructors.PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(words[0]), bool, lambda d: [str(d)]),
-]
+from cleanrl_utils.harness.atari import open_game
+from cleanrl_utils.harness.checks import check_batch, check_one_seed, check_range
+from cleanrl_utils.harness.command import main
+from cleanrl_utils.harness.convolutions import conv, in_chunks
+from cleanrl_utils.harness.envs import EnvState, Episodes, Timestep, advance, first_env_state
+from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.flags import RunArgs
+from cleanrl_utils.harness.loops import Metrics, scan_until
+from cleanrl_utils.harness.python_envs import call_host
+from cleanrl_utils.harness.run import TrainingRun
 
 
 @dataclasses.dataclass(frozen=True)
-class Args:
+class Args(RunArgs):
     """Train a PPO agent on a two-player Atari game, against itself."""
 
     env_id: str = "pong_v3"  # one of PettingZoo's Atari games, such as surround_v2 or tennis_v3
-    env_kwargs: JsonObject = dataclasses.field(default_factory=dict, hash=False)  # PettingZoo's, for the game
-    seed: int = 1  # decides the weights, the actions and the environments' seeds
     total_timesteps: int = 20_000_000  # the budget, summed over all environments
     num_envs: int = 16  # players side by side, two to a game
     num_steps: int = 128  # steps in each environment per iteration
@@ -82,262 +61,24 @@ class Args:
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
 
-    exp_name: str = Path(__file__).stem  # names the experiment in folders and figures
-    run_dir: str | None = None  # the run's folder, resumed if it exists; else $CLEANRL_RUN_DIR, or a new one in runs/
-    save_model: bool = True  # write checkpoints, to resume and replay from
-    checkpoint_interval: float = 60.0  # seconds between checkpoints
-    eval_episodes: int = 10  # test episodes per evaluation; 0 for none
     eval_frequency: int = 1_000_000  # steps between evaluations; 0 for the final one alone
-    eval_max_steps: int = 27_000  # a test episode is cut off after this many steps
-    eval_only: bool = False  # evaluate the checkpoint in --run-dir, and do not train
-    capture_video: bool = False  # film one episode of each evaluation
-    track: bool = False  # mirror the logs to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the Weights & Biases project
-    wandb_entity: str | None = None  # the Weights & Biases team
-    cuda: bool = True  # use a GPU if JAX finds one
-    deterministic: bool = True  # use reproducible GPU kernels; also spelt --torch-deterministic
 
     def __post_init__(self) -> None:
-        check_run_args(self)
+        super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
-        check_range(self, 1, math.inf, "num_envs", "num_steps", "num_minibatches", "update_epochs")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
-        require(self.num_envs % 2 == 0, "--num-envs counts players, and must be even")
-        batch = f"the batch of {self.batch_size} (--num-envs x --num-steps)"
-        require(self.total_timesteps >= self.batch_size, f"--total-timesteps must be at least {batch}")
-        require(self.batch_size % self.num_minibatches == 0, f"--num-minibatches must divide {batch}")
+        check_range(self, 1, math.inf, "update_epochs")
+        check_batch(self)
         require(self.batch_size > self.num_minibatches or not self.norm_adv, "--norm-adv needs 2 samples a minibatch")
+        require(self.num_envs % 2 == 0, "--num-envs counts players, and must be even")
+        check_one_seed(self, "two players share each game")
 
     @property
     def batch_size(self) -> int:
         return self.num_envs * self.num_steps
 
 
-# ---- Environments ----
-# They reset on the step after an episode ends. So an episode's last step returns its true final observation, and the
-# next step ignores its action, pays 0 and is no transition.
-
-
-class Timestep(NamedTuple):
-    """What the environments answer to one action each. Every field is [envs, ...]."""
-
-    obs: Array
-    reward: Array  # what the learner is paid
-    terminated: Array  # the task ended: nothing more can be earned
-    truncated: Array  # a time limit struck, though the task would go on
-    raw_reward: Array  # what the logs add up
-    episode_over: Array  # where the logs end an episode
-
-
-class Match:
-    """A game with its preprocessing. An observation is 4 frames of 84 x 84 and a plane for each side, as uint8."""
-
-    SIZE = (84, 84)
-
-    def __init__(self, env: Any, seed: int) -> None:
-        self.env, self.players = env, env.possible_agents
-        self.reset(seed)
-
-    def reset(self, seed: int | None = None) -> None:
-        screen = self.env.reset(seed=seed)[0][self.players[0]]
-        self.frames, self.over = [self.shrink([screen])] * 4, False
-
-    def shrink(self, screens: list[np.ndarray]) -> np.ndarray:
-        """Sprites flicker, so the last two screens are merged. The blue channel stands in for grey."""
-        blue = np.max([screen[..., 2] for screen in screens[-2:]], axis=0)
-        return cv2.resize(blue, self.SIZE, interpolation=cv2.INTER_AREA)
-
-    def observe(self) -> np.ndarray:
-        on, off = np.full_like(self.frames[0], 255), np.zeros_like(self.frames[0])
-        return np.array([[*self.frames, on, off], [*self.frames, off, on]])
-
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The fields of a `Timestep` for both players. One who is out of the game waits for its end."""
-        score, truncated = np.zeros(2), False
-        if self.over:
-            self.reset()
-        else:
-            screens: list[np.ndarray] = []
-            while len(screens) < 4 and not self.over:
-                moves = {player: actions[self.players.index(player)] for player in self.env.agents}
-                obs, rewards, terminations, truncations, _ = self.env.step(moves)
-                screens.append(next(iter(obs.values())))
-                score += [rewards.get(player, 0) for player in self.players]
-                truncated = any(truncations.values()) and not all(terminations.values())
-                self.over = truncated or all(terminations.values())
-            self.frames = [*self.frames[1:], self.shrink(screens)]
-        over = np.full(2, self.over)
-        return self.observe(), score.clip(-1, 1), over & (not truncated), over & truncated, score, over
-
-
-def open_game(args: Args) -> Any:
-    """PettingZoo's environment, on the ROMs that come with ale-py."""
-    try:
-        import multi_agent_ale_py  # noqa: F401
-        import pettingzoo
-    except ModuleNotFoundError as error:
-        raise UserError(f"{error}: pip install 'pettingzoo[atari]', or this package's extra `pettingzoo`") from error
-    games = {name[6:].replace("-", "_"): name for name in pettingzoo.parallel_registry if name.startswith("atari/")}
-    require(args.env_id in games, f"{args.env_id} is none of PettingZoo's Atari games: {', '.join(games)}")
-    kwargs = {"auto_rom_install_path": Path(ale_py.__file__).parent, "render_mode": "rgb_array"} | args.env_kwargs
-    try:
-        env = pettingzoo.make("parallel", games[args.env_id], **kwargs)
-    except (TypeError, AssertionError, OSError) as error:
-        raise UserError(f"PettingZoo cannot make {args.env_id}: {error}") from error
-    require(len(env.possible_agents) == 2, f"{args.env_id} has {len(env.possible_agents)} players, not 2")
-    return env
-
-
-class Envs:
-    """One game per seed, with a `step` that can be jitted. Row i is player i % 2 of game i // 2."""
-
-    backend, handle = "pettingzoo", None
-
-    def __init__(self, args: Args, seeds: list[int]) -> None:
-        self.pool = ExitStack()  # which closes the games
-        self.matches = [Match(self.pool.enter_context(closing(open_game(args))), seed) for seed in seeds]
-        self.first_obs: Any = np.concatenate([match.observe() for match in self.matches])
-        self.num_actions = int(self.matches[0].env.action_space(self.matches[0].players[0]).n)
-
-    def step(self, handle: None, action: Array) -> tuple[None, Timestep]:
-        return handle, call_host(self.host_step, self.first_obs, action)
-
-    def host_step(self, action: np.ndarray) -> Timestep:
-        results = map(Match.step, self.matches, action.reshape(-1, 2))
-        return Timestep._make(np.concatenate(field) for field in zip(*results, strict=True))
-
-    def render(self) -> np.ndarray:
-        return self.matches[0].env.render()
-
-
-def call_host(step: Callable[[np.ndarray], Timestep], first_obs: np.ndarray, action: Array) -> Timestep:
-    """`step(action)`, a Python function, from inside compiled code."""
-    number, flag = jnp.zeros(len(first_obs)), jnp.zeros(len(first_obs), bool)
-    shapes = jax.eval_shape(Timestep, first_obs, number, flag, flag, number, flag)
-    return io_callback(lambda action: step(np.asarray(action)), shapes, action, ordered=True)
-
-
-# ---- Networks ----
-
-
-class Policy(NamedTuple):
-    """A categorical distribution over the actions, for each of a batch of observations."""
-
-    logits: Array  # [batch, actions]
-
-    def log_prob(self, action: Array) -> Array:
-        chosen = nn.one_hot(action, self.logits.shape[-1], dtype=bool)
-        return jnp.sum(nn.log_softmax(self.logits), axis=-1, where=chosen)
-
-    def entropy(self) -> Array:
-        return -jnp.sum(nn.softmax(self.logits) * nn.log_softmax(self.logits), axis=-1)
-
-    def sample(self, noise: Array) -> Array:
-        return jnp.argmax(self.logits + noise, axis=-1)
-
-    @staticmethod
-    def noise(key: Array, shape: tuple[int, ...]) -> Array:
-        """The largest of the logits plus Gumbel noise is a draw from the distribution."""
-        return jax.random.gumbel(key, shape)
-
-
-class Agent(nn.Module):
-    """The Nature CNN (Mnih et al. 2015). Frames [batch, 6, 84, 84] -> the policy and the values [batch]."""
-
-    num_actions: int
-
-    @nn.compact
-    def __call__(self, obs: Array) -> tuple[Policy, Array]:
-        layers = nn.Sequential([Conv(32, 8, 4), nn.relu, Conv(64, 4, 2), nn.relu, Conv(64, 3, 1), nn.relu])
-        features = in_chunks(lambda frames: layers(jnp.moveaxis(frames, 1, -1) / 255).reshape(len(frames), -1), obs)
-        hidden = nn.relu(dense(512)(features))
-        return Policy(dense(self.num_actions, gain=0.01)(hidden)), dense(1, gain=1.0)(hidden)[:, 0]
-
-
-def jit_convolutions(f: Callable, **kwargs: Any) -> Callable:
-    """`jax.jit`, leaving a CPU's convolutions to Eigen. XLA's other library, YNNPACK, is slower at these sizes."""
-    uses = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
-    options = {"xla_cpu_experimental_ynn_fusion_type": uses} if jax.default_backend() == "cpu" else {}
-    return jax.jit(f, compiler_options=options, **kwargs)
-
-
-def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
-    return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
-
-
-class Conv(nn.Module):
-    """A square convolution without padding. On a CPU, the gradient of `nn.Conv` in a `scan` is over 10 times slower."""
-
-    features: int
-    size: int
-    stride: int
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        shape = (self.size, self.size, x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.orthogonal(math.sqrt(2)), shape)
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        return (cpu_convolve if jax.default_backend() == "cpu" else convolve)(x, kernel, self.stride) + bias
-
-
-def convolve(x: Array, kernel: Array, stride: int, padding: Any = "VALID", dilation: int = 1) -> Array:
-    layout = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, (dilation, dilation), layout)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def cpu_convolve(x: Array, kernel: Array, stride: int) -> Array:
-    """`convolve`, with both gradients computed as convolutions in the one layout that XLA runs fast on a CPU."""
-    return convolve(x, kernel, stride)
-
-
-def convolve_gradients(stride: int, inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    x, kernel = inputs
-    keep = lax.optimization_barrier  # or XLA would fold the transposes back into a slow layout
-    size, _, channels, features = kernel.shape
-    # For the kernel, the batch takes the place of the channels.
-    images, filters = keep((x.swapaxes(0, 3), dy.transpose(1, 2, 0, 3)))
-    dkernel = keep(convolve(images, filters, 1, dilation=stride))
-    # For the input, each stride x stride block of pixels counts as one deep pixel, so no work is spent on gaps.
-    taps = math.ceil(size / stride)
-    blocks = jnp.pad(kernel, [(0, taps * stride - size)] * 2 + [(0, 0)] * 2).reshape(taps, stride, taps, -1, features)
-    flipped = blocks[::-1, :, ::-1].transpose(0, 2, 4, 1, 3).reshape(taps, taps, features, -1)
-    dx = convolve(dy, keep(flipped), 1, [(taps - 1, taps - 1)] * 2)
-    dx = dx.reshape(*dx.shape[:3], stride, -1).swapaxes(2, 3).reshape(len(x), dx.shape[1] * stride, -1, channels)
-    dx = lax.pad(dx, 0.0, [(0, wanted - got, 0) for wanted, got in zip(x.shape, dx.shape, strict=True)])
-    return dx, dkernel.transpose(1, 2, 0, 3)[:size, :size]
-
-
-cpu_convolve.defvjp(lambda x, kernel, stride: (convolve(x, kernel, stride), (x, kernel)), convolve_gradients)
-
-
-def in_chunks(f: Callable[[Array], Array], batch: Array) -> Array:
-    """`f(batch)` for an `f` that treats each sample alone. On a CPU, small parts stay in the cache."""
-    parts = min(math.ceil(len(batch) / 32), 8) if jax.default_backend() == "cpu" else 1
-    return jnp.concatenate([f(part) for part in jnp.array_split(batch, parts)])
-
-
-# ---- State ----
-
-Metrics = dict[str, Array]  # TensorBoard tag -> number
-
-
-class TrainState(NamedTuple):
-    """What a checkpoint holds."""
-
-    params: Any
-    opt_state: optax.OptState
-    key: Array
-
-
-class EnvState(NamedTuple):
-    """Where play stands between two steps. The arrays are [envs, ...]."""
-
-    handle: Any  # handed from step to step, so that XLA keeps them in order
-    obs: Array
-    resetting: Array  # the last step ended an episode, so the next one only resets
-    episode_return: Array
-    episode_length: Array
+# ---- Mathematics ----
 
 
 class Transition(NamedTuple):
@@ -353,17 +94,6 @@ class Transition(NamedTuple):
     valid: Array  # false for a step that only reset its environment
 
 
-class Episodes(NamedTuple):
-    """The running totals after each step of a rollout, [steps, envs]. Where `over` is true they are an episode's."""
-
-    over: Array
-    returns: Array
-    lengths: Array
-
-
-# ---- Mathematics ----
-
-
 def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float) -> Array:
     """Generalised advantage estimates (Schulman et al. 2016). `next_value` and the result are [steps, envs]."""
     # A time limit is not a termination: the task goes on, so the final observation's value still counts.
@@ -376,11 +106,12 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
         advantage = td_error + decay * later
         return advantage, advantage
 
-    return lax.scan(accumulate, jnp.zeros_like(td_error[0]), (td_error, decay), reverse=True)[1]
+    _, advantages = lax.scan(accumulate, jnp.zeros_like(td_error[0]), (td_error, decay), reverse=True)
+    return advantages
 
 
 def ppo_loss(
-    args: Args, policy: Policy, value: Array, old: Transition, advantage: Array, clip_coef: Array | float
+    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, clip_coef: Array | float
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples] on a minibatch, and what to log."""
     mean = partial(masked_mean, mask=old.valid)
@@ -390,7 +121,8 @@ def ppo_loss(
 
     log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
-    policy_loss = -mean(jnp.minimum(advantage * ratio, advantage * jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)))
+    clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
+    policy_loss = -mean(jnp.minimum(advantage * ratio, advantage * clipped_ratio))
 
     squared_error = (value - target) ** 2
     if args.clip_vloss:
@@ -419,7 +151,8 @@ def masked_mean(x: Array, mask: Array) -> Array:
 def standardise(x: Array, mask: Array) -> Array:
     """`x` shifted and scaled to mean 0 and sample standard deviation 1 where `mask` is true."""
     centred = x - masked_mean(x, mask)
-    return centred / (jnp.sqrt(jnp.sum(centred**2, where=mask) / jnp.maximum(mask.sum() - 1, 1)) + 1e-8)
+    variance = jnp.sum(centred**2, where=mask) / jnp.maximum(mask.sum() - 1, 1)
+    return centred / (jnp.sqrt(variance) + 1e-8)
 
 
 def explained_variance(value: Array, target: Array, mask: Array) -> Array:
@@ -428,23 +161,113 @@ def explained_variance(value: Array, target: Array, mask: Array) -> Array:
     return jnp.where(variance > 0, 1 - jnp.var(target - value, where=mask) / variance, jnp.nan)
 
 
+# ---- Networks ----
+
+
+class Policy(NamedTuple):
+    """A categorical distribution over the actions, for each of a batch of observations."""
+
+    logits: Array  # [batch, actions]
+
+    def log_prob(self, action: Array) -> Array:
+        chosen = nn.one_hot(action, self.logits.shape[-1], dtype=bool)
+        return jnp.sum(nn.log_softmax(self.logits), axis=-1, where=chosen)
+
+    def entropy(self) -> Array:
+        return -jnp.sum(nn.softmax(self.logits) * nn.log_softmax(self.logits), axis=-1)
+
+    def sample(self, noise: Array) -> Array:
+        return jnp.argmax(self.logits + noise, axis=-1)
+
+    @staticmethod
+    def noise(key: Array, shape: tuple[int, ...]) -> Array:
+        """The largest of the logits plus Gumbel noise is a draw from the distribution."""
+        return jax.random.gumbel(key, shape)
+
+
+class Agent(nn.Module):
+    """Pictures [batch, planes, 84, 84] -> the policy and the critic's values [batch], from shared features."""
+
+    num_actions: int
+
+    @nn.compact
+    def __call__(self, obs: Array) -> tuple[Policy, Array]:
+        hidden = nature_cnn(obs)
+        logits = dense(self.num_actions, gain=0.01)(hidden)
+        return Policy(logits), dense(1, gain=1.0)(hidden)[:, 0]
+
+
+def nature_cnn(obs: Array) -> Array:
+    """The network of Mnih et al. 2015. Pictures [batch, planes, 84, 84] -> features [batch, 512]."""
+    layers = nn.Sequential([Conv(32, 8, 4), nn.relu, Conv(64, 4, 2), nn.relu, Conv(64, 3, 1), nn.relu])
+
+    def convolutions(pictures: Array) -> Array:
+        x = jnp.moveaxis(pictures, 1, -1) / 255
+        return layers(x).reshape(len(x), -1)
+
+    return nn.relu(dense(512)(in_chunks(convolutions, obs)))
+
+
+class Conv(nn.Module):
+    """A square convolution without padding, which starts orthogonal."""
+
+    features: int
+    size: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        shape = (self.size, self.size, x.shape[-1], self.features)
+        kernel = self.param("kernel", nn.initializers.orthogonal(math.sqrt(2)), shape)
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        return conv(x, kernel, bias, self.stride)
+
+
+def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
+    return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
+
+
+def make_agent(args: Args, envs: "Envs") -> Agent:
+    return Agent(envs.num_actions)
+
+
 # ---- One iteration: collect, then update ----
 
 
+class TrainState(NamedTuple):
+    """What a checkpoint holds."""
+
+    params: Any
+    opt_state: optax.OptState
+    key: Array
+
+
+def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    clip = optax.clip_by_global_norm(args.max_grad_norm)
+    return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
+
+
 def collect(
-    args: Args, agent: Agent, envs: Envs, params: Any, start: EnvState, key: Array
+    args: Args, agent: Agent, envs: "Envs", params: Any, start: EnvState, key: Array
 ) -> tuple[EnvState, tuple[Transition, Episodes]]:
-    """Play `num_steps` steps in every environment."""
+    """Play `num_steps` steps in every environment. After an episode's last step comes one that only resets."""
 
     def play(now: EnvState, noise: Array) -> tuple[EnvState, tuple[Transition, Episodes]]:
         policy, value = agent.apply(params, now.obs)
         action = policy.sample(noise)
-        handle, (obs, reward, terminated, truncated, raw_reward, over) = envs.step(now.handle, action)
-        valid = ~now.resetting
-        step = Transition(now.obs, action, policy.log_prob(action), value, reward, terminated, truncated, valid)
-        totals = Episodes(over, now.episode_return + raw_reward, now.episode_length + valid)
-        after = EnvState(handle, obs, terminated | truncated, totals.returns * ~over, totals.lengths * ~over)
-        return after, (step, totals)
+        after, timestep, episodes = advance(envs, now, action)
+        transition = Transition(
+            obs=now.obs,
+            action=action,
+            log_prob=policy.log_prob(action),
+            value=value,
+            reward=timestep.reward,
+            terminated=timestep.terminated,
+            truncated=timestep.truncated,
+            valid=~now.resetting,
+        )
+        return after, (transition, episodes)
 
     # One draw of random numbers for the whole rollout is far cheaper than one a step.
     return lax.scan(play, start, Policy.noise(key, (args.num_steps, args.num_envs, envs.num_actions)))
@@ -458,43 +281,38 @@ def update(
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
 
-    def loss(params: Any, old: Transition, advantage: Array) -> tuple[Array, Metrics]:
+    def loss(params: Any, rows: Array) -> tuple[Array, Metrics]:
+        old, advantage = jax.tree.map(lambda x: x[rows], samples)
         policy, value = agent.apply(params, old.obs)
         return ppo_loss(args, policy, value, old, advantage, clip_coef)
 
-    @jax.jit
     def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
-        grads, metrics = jax.grad(loss, has_aux=True)(state.params, *jax.tree.map(lambda x: x[rows], samples))
-        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state)
+        grads, metrics = jax.grad(loss, has_aux=True)(state.params, rows)
+        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
-    def epoch(carry: tuple[TrainState, Array], key: Array) -> tuple[tuple[TrainState, Array], tuple[Metrics, Array]]:
-        state, stopped = carry
+    def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
         minibatches = jax.random.permutation(key, args.batch_size).reshape(args.num_minibatches, -1)
-        run = partial(lax.scan, descend, state, minibatches)
-        state, metrics = lax.cond(stopped, lambda: (state, optax.tree.zeros_like(jax.eval_shape(run)[1])), run)
-        too_far = args.target_kl is not None and metrics["losses/approx_kl"][-1] > args.target_kl
-        return (state, stopped | too_far), (metrics, ~stopped)
+        return lax.scan(descend, state, minibatches)
 
-    (state, _), epochs = lax.scan(epoch, (state, jnp.array(False)), jax.random.split(key, args.update_epochs))
-    metrics, ran = epochs
-    means = {tag: masked_mean(per_minibatch.mean(axis=1), ran) for tag, per_minibatch in metrics.items()}
-    return state, means | {"charts/learning_rate": jnp.asarray(learning_rate)}
-
-
-def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
-    clip = optax.clip_by_global_norm(args.max_grad_norm)
-    return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
+    keys = jax.random.split(key, args.update_epochs)
+    if args.target_kl is None:
+        state, history = lax.scan(epoch, state, keys)
+    else:
+        state, history = scan_until(lambda logged: logged["losses/approx_kl"][-1] > args.target_kl, epoch, state, keys)
+    means = {tag: values.mean(axis=1).mean() for tag, values in history.items()}
+    return state, means | {"charts/learning_rate": learning_rate}
 
 
 def iterate(
-    args: Args, agent: Agent, envs: Envs, state: TrainState, env_state: EnvState, remaining: Array
+    args: Args, agent: Agent, envs: "Envs", state: TrainState, env_state: EnvState, remaining: Array
 ) -> tuple[TrainState, EnvState, Episodes, Metrics]:
+    """Play a rollout, estimate its advantages, and learn from it."""
     key, collect_key, update_key = jax.random.split(state.key, 3)
     env_state, (rollout, episodes) = collect(args, agent, envs, state.params, env_state, collect_key)
     # The row after an episode's last step holds its final observation, so its value is the one to bootstrap from.
-    next_value = jnp.vstack([rollout.value[1:], agent.apply(state.params, env_state.obs)[1]])
+    _, last_value = agent.apply(state.params, env_state.obs)
+    next_value = jnp.vstack([rollout.value[1:], last_value])
     advantage = gae(rollout, next_value, args.gamma, args.gae_lambda)
     state, metrics = update(args, agent, state._replace(key=key), rollout, advantage, remaining, update_key)
     metrics["losses/values"] = masked_mean(rollout.value, rollout.valid)
@@ -502,334 +320,147 @@ def iterate(
     return state, env_state, episodes, metrics
 
 
-# ---- Training and evaluation ----
+# ---- Environment ----
+
+
+class Match:
+    """A game with its preprocessing. An observation is 4 frames of 84 x 84 and a plane for each side, as uint8."""
+
+    SIZE = (84, 84)
+
+    def __init__(self, env: Any, seed: int) -> None:
+        self.env = env
+        self.players = env.possible_agents
+        self.reset(seed)
+
+    def reset(self, seed: int | None = None) -> None:
+        screens, _ = self.env.reset(seed=seed)
+        self.frames = [self.shrink([screens[self.players[0]]])] * 4
+        self.over = False
+
+    def shrink(self, screens: list[np.ndarray]) -> np.ndarray:
+        """Sprites flicker, so the last two screens are merged. The blue channel stands in for grey."""
+        blue = np.max([screen[..., 2] for screen in screens[-2:]], axis=0)
+        return cv2.resize(blue, self.SIZE, interpolation=cv2.INTER_AREA)
+
+    def observe(self) -> Any:
+        on = np.full_like(self.frames[0], 255)
+        off = np.zeros_like(on)
+        return np.array([[*self.frames, on, off], [*self.frames, off, on]])
+
+    def step(self, actions: np.ndarray) -> Timestep:
+        """For both players. One who is out of the game waits for its end."""
+        score: Any = np.zeros(2)
+        truncated = False
+        if self.over:
+            self.reset()
+        else:
+            screens: list[np.ndarray] = []
+            while len(screens) < 4 and not self.over:
+                moves = {player: actions[self.players.index(player)] for player in self.env.agents}
+                obs, rewards, terminations, truncations, _ = self.env.step(moves)
+                screens.append(next(iter(obs.values())))
+                score += [rewards.get(player, 0) for player in self.players]
+                truncated = any(truncations.values()) and not all(terminations.values())
+                self.over = truncated or all(terminations.values())
+            self.frames = [*self.frames[1:], self.shrink(screens)]
+        over: Any = np.full(2, self.over)
+        return Timestep(
+            obs=self.observe(),
+            reward=score.clip(-1, 1),
+            terminated=over & (not truncated),
+            truncated=over & truncated,
+            raw_reward=score,
+            episode_over=over,
+        )
+
+
+class Envs:
+    """One `Match` per seed. Row i is player i % 2 of game i // 2."""
+
+    backend = "pettingzoo"
+    handle = None
+
+    def __init__(self, args: Args, seeds: list[int]) -> None:
+        self.pool = ExitStack()  # which closes the games
+        self.matches = [Match(self.pool.enter_context(closing(open_game(args))), seed) for seed in seeds]
+        self.first_obs: Any = np.concatenate([match.observe() for match in self.matches])
+        game = self.matches[0].env
+        self.num_actions = int(game.action_space(game.possible_agents[0]).n)
+
+    def step(self, handle: None, action: Array) -> tuple[None, Timestep]:
+        return handle, call_host(self.host_step, self.first_obs, action)
+
+    def host_step(self, action: np.ndarray) -> Timestep:
+        timesteps = map(Match.step, self.matches, action.reshape(-1, 2))
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *timesteps)
+
+    def render(self) -> np.ndarray:
+        return self.matches[0].env.render()
+
+
+class Duels(Envs):
+    """For evaluations: the same games as the agent alone sees them, which takes each side in turn."""
+
+    def __init__(self, args: Args, seeds: list[int]) -> None:
+        super().__init__(args, seeds)
+        games = np.arange(len(seeds))
+        self.ours = 2 * games + games % 2
+        self.both_obs = self.first_obs
+        self.first_obs = self.both_obs[self.ours]
+
+    def step(self, handle: None, action: Array) -> tuple[None, Timestep]:
+        timestep = call_host(self.host_step, self.both_obs, action)
+        return handle, jax.tree.map(lambda x: x[self.ours], timestep)
+
+
+# ---- Training and acting ----
 
 
 def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvState]:
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = agent.init(init_key, envs.first_obs)
-    zeros = jnp.zeros(args.num_envs)
-    env_state = EnvState(envs.handle, envs.first_obs, zeros.astype(bool), zeros, zeros.astype(int))
-    return TrainState(params, optimiser(args, args.learning_rate).init(params), key), env_state
-
-
-def run_once(f: Callable[[], Any]) -> Any:
-    """`f()`, compiled in one piece but without optimisation, which would take longer than it saves."""
-    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})()
+    opt_state = optimiser(args, args.learning_rate).init(params)
+    return TrainState(params=params, opt_state=opt_state, key=key), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train, or carry on from the checkpoint in the run folder, and return the final state."""
-    with Run(args) as run:
-        envs = Envs(args, env_seeds(args.seed, "train", run.step, args.num_envs // 2))
-        agent = Agent(envs.num_actions)
-        state, env_state = run_once(partial(initialise, args, agent, envs))
+    """Train by self-play, from the run folder's checkpoint if it has one, and return the final state."""
+    with TrainingRun(args, Duels, act_against_random) as run:
+        envs = Envs(args, run.env_seeds(args.num_envs // 2))
+        agent = make_agent(args, envs)
+        state, env_state = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
-        compiled_iterate = jit_convolutions(partial(iterate, args, agent, envs))
+        compiled_iterate = run.jit(iterate, args, agent, envs, convolutions=True)
         for remaining in run.iterations(args.batch_size):
             state, env_state, episodes, metrics = compiled_iterate(state, env_state, remaining)
             run.record(state, episodes, metrics)
-            over, returns, lengths = (np.ravel(x) for x in episodes)
-            for i in np.flatnonzero(over).tolist():
-                totals = {f"charts/episodic_return-player{i % 2}": returns[i]}
-                totals[f"charts/episodic_length-player{i % 2}"] = lengths[i]
-                run.log(run.step - over.size + i + 1, totals)
+            log_each_side(run, episodes)
     return state
+
+
+def log_each_side(run: TrainingRun, episodes: Episodes) -> None:
+    first_step = run.step - episodes.over.size + 1
+    returns = np.ravel(episodes.returns)
+    lengths = np.ravel(episodes.lengths)
+    for i in np.flatnonzero(episodes.over).tolist():
+        side = f"player{i % 2}"
+        totals = {f"charts/episodic_return-{side}": returns[i], f"charts/episodic_length-{side}": lengths[i]}
+        run.log(first_step + i, totals)
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
-    policy, _ = Agent(envs.num_actions).apply(state.params, obs)
+    policy, _ = make_agent(args, envs).apply(state.params, obs)
     return policy.sample(Policy.noise(key, (len(obs), envs.num_actions)))
 
 
-def evaluate(
-    args: Args, state: TrainState, step: int = 0, video: Path | None = None, each_step: Callable = lambda: None
-) -> list[float]:
-    """The raw returns of `eval_episodes` games against random actions, on each side in turn. `step` sets the seeds."""
-    # One episode from each copy, because the first episodes to end would be the short ones.
-    seeds = env_seeds(args.seed, "eval", step, args.eval_episodes)
-    envs, ours = Envs(args, seeds), 2 * np.arange(len(seeds)) + np.arange(len(seeds)) % 2
-
-    @jax.jit
-    def play(state: TrainState, handle: Any, obs: Array, t: int) -> tuple[Any, Timestep]:
-        key, random_key = jax.random.split(jax.random.fold_in(jax.random.key(seeds[0]), t))
-        actions = jax.random.randint(random_key, (2 * len(seeds),), 0, envs.num_actions)
-        handle, step = envs.step(handle, actions.at[ours].set(act(args, envs, state, obs, key)))
-        return handle, jax.tree.map(lambda x: x[ours], step)
-
-    handle, obs, returns, playing = None, envs.first_obs[ours], np.zeros(len(seeds)), np.ones(len(seeds), bool)
-    with closing(envs.pool), imageio.get_writer(video, fps=30, macro_block_size=2) if video else nullcontext() as film:
-        for t in range(args.eval_max_steps):
-            each_step()
-            if film is not None and playing[0]:
-                film.append_data(envs.render())
-            handle, (obs, *_, raw_reward, over) = play(state, handle, obs, t)
-            returns += np.where(playing, raw_reward, 0.0)
-            playing &= ~np.asarray(over)
-            if not playing.any():
-                break
-    return returns.tolist()
-
-
-def env_seeds(seed: int, purpose: Literal["train", "eval"], step: int, count: int) -> list[int]:
-    """Unrelated 31-bit seeds. With `seed + i`, neighbouring runs would share most of their environments."""
-    return (np.random.SeedSequence(seed, spawn_key=(purpose == "eval", step)).generate_state(count) >> 1).tolist()
-
-
-# ---- Bookkeeping: flags, logs and checkpoints. It is the same in every script, and you may stop reading here. ----
-
-
-class UserError(Exception):
-    """A problem whose message is all that the user needs."""
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise UserError(message)
-
-
-def check_range(args: Args, low: float, high: float, *names: str) -> None:
-    for name in names:
-        value, flag = getattr(args, name), name.replace("_", "-")
-        require(value is None or low <= value <= high, f"--{flag} must be from {low} to {high}, not {value}")
-
-
-def check_run_args(args: Args) -> None:
-    check_range(args, 0, 2**32 - 1, "seed")
-    check_range(args, 0, math.inf, "checkpoint_interval", "eval_episodes", "eval_frequency")
-    check_range(args, 1, math.inf, "eval_max_steps")
-    require(isinstance(args.env_kwargs, dict), "--env-kwargs takes a JSON object, in braces")
-    require(args.eval_episodes or not (args.capture_video or args.eval_only), "--eval-episodes 0 leaves none to show")
-
-
-def parse_args(argv: list[str]) -> Args:
-    """tyro's parser, taught CleanRL's spellings: `--cuda False`, `1e6` and `--torch-deterministic`."""
-    words = [""]
-    for word in (part for arg in argv for part in (arg.split("=", 1) if arg.startswith("--") else [arg])):
-        kind = Args.__annotations__.get(words[-1][2:].replace("-", "_")) if words[-1].startswith("--") else None
-        if kind is bool and word.lower() in ("true", "false"):
-            words[-1] = ("--" if word.lower() == "true" else "--no-") + words[-1][2:]
-        elif kind is int and re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", word) and Fraction(word).denominator == 1:
-            words.append(str(Fraction(word)))
-        else:
-            words.append(re.sub(r"^(--(no[-_])?)torch[-_]", r"\1", word))
-    args = tyro.cli(Args, args=words[1:])
-    if args.eval_only:  # The run's own training flags need not be typed again.
-        args = tyro.cli(Args, args=words[1:], default=Args(**Run(args).saved_flags()))
-    return args
-
-
-class Run(ExitStack):
-    """A run's folder, logs, evaluations and checkpoints. Nothing is written before `start`."""
-
-    FORMAT = 1
-    SOURCE = Path(__file__).read_bytes()  # read on import, in case the file is edited while it runs
-    MAY_CHANGE = re.compile(  # the flags that do not shape training
-        "exp_name|run_dir|save_model|checkpoint_interval|eval_.*|capture_video|track|wandb_.*|cuda|deterministic"
-    )
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        if args.deterministic:
-            os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
-        if args.capture_video:
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame looks for a display
-            warnings.filterwarnings("ignore", r"os.fork\(\) was called")  # The child at once becomes ffmpeg.
-        if not args.cuda:
-            jax.config.update("jax_platforms", "cpu")
-            require(jax.default_backend() == "cpu", "--no-cuda comes too late: this process uses the GPU already")
-        self.name = re.sub(r"[^\w.-]", "-", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 1000}")
-        self.args, self.dir = args, Path(args.run_dir or os.environ.get("CLEANRL_RUN_DIR") or f"runs/{self.name}")
-        self.checkpoint = self.dir / "checkpoints/latest.msgpack"
-        self.saved: dict[str, Any] = {"step": 0, "seconds": 0.0, "recent": [], "logs": {}, "id": os.urandom(8).hex()}
-        if self.checkpoint.exists() or args.eval_only:
-            self.saved = read(self.checkpoint, serialization.msgpack_restore)
-            require(self.saved.get("crc") == checksums(self.saved.get("state")), f"{self.checkpoint} is damaged")
-        self.step, self.seconds, self.recent = self.saved["step"], self.saved["seconds"], self.saved["recent"]
-        self.signal = 0
-        self.result: dict[str, Any] = {}
-
-    def saved_flags(self) -> dict[str, Any]:
-        """The flags that shaped the training in this folder."""
-        config = read(self.dir / "config.json", json.loads)
-        require(config.get("format") == self.FORMAT, f"{self.dir}/config.json is not a run of format {self.FORMAT}")
-        return {name: config["flags"][name] for name in config["training_flags"]}
-
-    def start(self, state: TrainState, envs: Envs) -> TrainState:
-        """Take the folder, and return its checkpoint's state if it has one, else `state`."""
-        self.callback(envs.pool.close)
-        require(not self.args.capture_video or envs.render() is not None, "--capture-video needs rgb_array rendering")
-        print(f"backend: {envs.backend}, device: {jax.devices()[0].device_kind}, run folder: {self.dir}", flush=True)
-        if not self.args.eval_only:
-            try:
-                self.enter_context(filelock.FileLock(self.dir / ".lock", blocking=False))
-            except OSError as error:
-                raise UserError(f"{self.dir} is in use by another process, or cannot be written: {error}") from error
-        self.match_or_write_config()
-        self.state = serialization.from_state_dict(state, self.saved.pop("state")) if self.step else state
-        return self.state
-
-    def match_or_write_config(self) -> None:
-        flags, script = json.loads(json.dumps(vars(self.args), default=str)), self.dir / "script.py"
-        if (self.dir / "config.json").exists():
-            changes = [f"--{k.replace('_', '-')} {v}" for k, v in self.saved_flags().items() if flags.get(k) != v]
-            require(not changes, f"{self.dir} was trained with {', '.join(changes)}: use that, or another --run-dir")
-        else:
-            taken = script.exists() or self.checkpoint.exists() or any(self.dir.glob("events.out.tfevents.*"))
-            require(not taken, f"{self.dir} holds another program's files: choose another --run-dir")
-            packages = ("jax", "flax", "optax", "envpool", "gymnasium", "ale-py", "pettingzoo", "numpy")
-            versions = {name: found.version for name in packages for found in distributions(name=name)}
-            config = {"format": self.FORMAT, "device": jax.devices()[0].device_kind, "versions": versions}
-            config |= {"flags": flags, "training_flags": [k for k in flags if not self.MAY_CHANGE.fullmatch(k)]}
-            write_atomically(self.dir / "config.json", json.dumps(config, indent=2).encode())
-        if not script.exists():
-            write_atomically(script, self.SOURCE)
-        if script.read_bytes().splitlines() != self.SOURCE.splitlines():
-            require(self.args.eval_only, f"this script's text differs from {script}: use that, or another --run-dir")
-            print(f"warning: this script's text differs from {script}, which trained the agent")
-
-    def iterations(self, batch_size: int) -> Iterator[float]:
-        """Before each iteration still to do, yield the share of training that remains. Then write the result."""
-        args, total = self.args, self.args.total_timesteps // batch_size * batch_size
-        if args.eval_only:
-            self.evaluate(f"replay-{self.step}.mp4")
-        elif (self.dir / "result.json").exists():
-            print("This run has finished already.")
-        else:
-            self.open_logs(total)
-            while self.step < total:
-                self.stop_if_signalled()
-                if time.monotonic() - self.saved_at >= args.checkpoint_interval:
-                    self.save()
-                if args.eval_frequency and self.step and self.step % args.eval_frequency < batch_size:
-                    self.evaluate(f"{self.step}.mp4")
-                yield 1 - self.step / total
-            self.save()
-            self.result = {"steps": self.step, "seconds": self.seconds, "final_return": self.average(100)[0]}
-            self.result["eval_returns"] = self.evaluate(f"{self.step}.mp4")
-            self.events.flush()
-            write_atomically(self.dir / "result.json", json.dumps(self.result, indent=2).encode())
-
-    def open_logs(self, total: int) -> None:
-        args = self.args
-        for path in self.dir.glob("events.out.tfevents.*"):  # Steps after the checkpoint are about to be logged anew.
-            os.truncate(path, min(path.stat().st_size, self.saved["logs"].get(path.name, 0)))
-        self.events = RecordWriter(self.enter_context(open(self.dir / f"events.out.tfevents.{time.time()}", "xb")))
-        self.write(file_version="brain.Event:2")
-        if not self.step:
-            self.write(summary=text_pb("hyperparameters", "\n".join(f"    {k} = {v!r}" for k, v in vars(args).items())))
-        self.wandb: Any = None
-        if args.track:
-            import wandb
-
-            init = partial(wandb.init, args.wandb_entity, args.wandb_project_name, name=self.name, config=vars(args))
-            self.wandb = self.enter_context(init(id=self.saved["id"], resume="allow"))
-            self.wandb.define_metric("*", step_metric="global_step")
-            self.wandb.save(self.dir / "script.py", base_path=self.dir, glob=False)
-        self.bar = self.enter_context(tqdm(total=total, initial=self.step, unit="step", unit_scale=True, disable=None))
-        for number in (signal.SIGINT, signal.SIGTERM):  # Noted now, obeyed once the state is whole.
-            self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "signal", n)))
-        self.recorded_at = self.saved_at = self.shown_at = time.monotonic()
-
-    def write(self, **fields: Any) -> None:
-        self.events.write(Event(wall_time=time.time(), **fields).SerializeToString())
-
-    def log(self, step: int, scalars: dict[str, Any]) -> None:
-        self.write(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]})
-        if self.wandb:
-            self.wandb.log(scalars | {"global_step": step})
-
-    def record(self, state: TrainState, episodes: Episodes, metrics: Metrics) -> None:
-        """Check and log one iteration."""
-        over, returns, lengths = (np.asarray(x).ravel() for x in episodes)  # one entry per global step
-        scalars = {tag: np.asarray(value).item() for tag, value in metrics.items()}
-        finite = np.isfinite(returns)
-        require(finite.all(), f"the reward is not finite at step {self.step + finite.argmin() + 1}")
-        faults = [tag for tag, x in scalars.items() if not math.isfinite(x) and tag != "losses/explained_variance"]
-        require(not faults, f"not finite at step {self.step + over.size}: {', '.join(faults)}")
-        for i in np.flatnonzero(over).tolist():
-            self.recent = [*self.recent[-99:], [returns[i].item(), lengths[i].item()]]
-            self.log(self.step + i + 1, {"charts/episodic_return": returns[i], "charts/episodic_length": lengths[i]})
-        now = time.monotonic()
-        elapsed, self.recorded_at = now - self.recorded_at, now
-        self.state, self.step, self.seconds = state, self.step + over.size, self.seconds + elapsed
-        speed = {"charts/SPS": self.step / self.seconds, "charts/SPS_update": over.size / elapsed}
-        self.log(self.step, scalars | speed)
-        self.bar.update(over.size)
-        if now - self.shown_at > (10 if self.bar.disable else 0.5):
-            self.shown_at, note = now, f"return {self.average(20)[0]:.1f}" if self.recent else ""
-            self.events.flush()
-            self.bar.set_postfix_str(note)
-            if self.bar.disable:
-                line = tqdm.format_meter(self.step, self.bar.total, self.seconds, 0, unit="step", postfix=note)
-                print(line, flush=True)
-
-    def average(self, count: int) -> list[Any]:
-        """The mean return and length of the last `count` training episodes, up to 100."""
-        return np.mean(self.recent[-count:], axis=0).tolist() if self.recent else [None, None]
-
-    def evaluate(self, name: str) -> list[float]:
-        if not self.args.eval_episodes:
-            return []
-        video = self.dir / "videos" / name if self.args.capture_video else None
-        if video:
-            video.parent.mkdir(exist_ok=True)
-        returns = evaluate(self.args, self.state, self.step, video, self.stop_if_signalled)
-        require(np.isfinite(returns).all(), f"the reward is not finite in the evaluation at step {self.step}")
-        tqdm.write(f"evaluation at step {self.step}: mean {np.mean(returns):.2f} of {np.round(returns, 2).tolist()}")
-        if video:
-            tqdm.write(f"video: {video}")
-        if not self.args.eval_only:
-            self.log(self.step, {"eval/episodic_return": np.mean(returns)})
-            if self.wandb and video:
-                from wandb import Video
-
-                self.wandb.log({"videos": Video(str(video), format="mp4"), "global_step": self.step})
-        return returns
-
-    def save(self) -> None:
-        if self.args.save_model and self.step:
-            finite = all(np.isfinite(x).all() for x in jax.tree.leaves(self.state))
-            require(finite, f"the weights are not finite at step {self.step}")
-            self.events.flush()
-            self.saved["logs"] = {path.name: path.stat().st_size for path in self.dir.glob("events.out.tfevents.*")}
-            self.saved |= {"step": self.step, "seconds": self.seconds, "recent": self.recent}
-            state = serialization.to_state_dict(self.state)
-            self.saved["crc"] = checksums(state)
-            write_atomically(self.checkpoint, serialization.msgpack_serialize(self.saved | {"state": state}))
-        self.saved_at = time.monotonic()
-
-    def stop_if_signalled(self) -> None:
-        if self.signal:
-            self.save()
-            advice = f" To go on, repeat the command with --run-dir {shlex.quote(str(self.dir))}"
-            tqdm.write(f"Stopped at step {self.step}.{advice if self.args.save_model else ''}")
-            sys.exit(128 + self.signal)
-
-
-def read(path: Path, parse: Callable) -> dict[str, Any]:
-    try:
-        return dict(parse(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"{path} is missing or damaged: {error}") from error
-
-
-def checksums(state: Any) -> list[int]:
-    return [zlib.crc32(np.ascontiguousarray(x).data) for x in jax.tree.leaves(state)]
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    path.parent.mkdir(exist_ok=True)
-    with open(path.with_suffix(".partial"), "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, path)
+def act_against_random(args: Args, envs: Duels, state: TrainState, obs: Array, key: Array) -> Array:
+    """The actions of both sides in an evaluation."""
+    key, random_key = jax.random.split(key)
+    actions = jax.random.randint(random_key, (2 * len(obs),), 0, envs.num_actions)
+    return actions.at[envs.ours].set(act(args, envs, state, obs, key))
 
 
 if __name__ == "__main__":
-    try:
-        train(parse_args(sys.argv[1:]))
-    except UserError as error:
-        sys.exit(f"error: {error}")
+    main(Args, train)

@@ -1,40 +1,70 @@
 """Copy top-level definitions from one script to every other script that has them.
 
-python tools/sync.py cleanrl/ppo.py gae Run     # these two
-python tools/sync.py cleanrl/ppo.py             # all that differ
+python tools/sync.py cleanrl/ppo.py gae Policy     # these two
+python tools/sync.py cleanrl/ppo.py                # all that differ
 """
 
 import argparse
 import ast
+from collections import defaultdict
 from pathlib import Path
 
-# Each script has its own version of these.
-OWN_NAMES = {"Args", "Envs", "Policy", "Agent", "TrainState", "learn", "explore", "act", "evaluate", "train"}
+OWN_NAMES = {"Args"}  # Each script has its own.
+# These have variants, which say in their docstring's first line how they differ. Those that say the same are the same.
+VARIED = {"Envs", "Policy", "Agent", "make_agent", "make_network", "TrainState", "initialise", "train", "act"}
+VARIED |= {"collect", "update", "iterate", "learn", "explore"}
+
+
+def label(name: str, node: ast.stmt) -> str:
+    """What a definition has in common with those that must have its source."""
+    if name in VARIED and isinstance(node, ast.FunctionDef | ast.ClassDef):
+        summary, _, _ = (ast.get_docstring(node) or "").partition("\n")
+        return f"{name}: {summary}"
+    return name
+
+
+def defined_name(node: ast.stmt) -> str | None:
+    match node:
+        case ast.Import() | ast.ImportFrom() | ast.Expr(value=ast.Constant()):
+            return None
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return name
+        case ast.Assign(targets=[target]) | ast.AnnAssign(target=target):
+            return ast.unparse(target)
+        case ast.Expr(value=ast.Call(func=function)):  # such as `f.defvjp(...)`
+            return ast.unparse(function)
+        case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))):
+            return "__main__"
+    return ast.unparse(node).partition("\n")[0]
 
 
 def definitions(source: str) -> dict[str, slice]:
-    """The lines of each shared top-level function, class and assignment, decorators included."""
+    """The lines of each shared top-level statement, decorators included, by its label."""
     found = {}
+    counts: dict[str, int] = defaultdict(int)
     for node in ast.parse(source).body:
-        match node:
-            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-                found[name] = slice(min(n.lineno for n in [node, *node.decorator_list]) - 1, node.end_lineno)
-            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
-                found[name] = slice(node.lineno - 1, node.end_lineno)
-            case ast.If(test=ast.Compare(left=ast.Name(id="__name__"))):
-                found["__main__"] = slice(node.lineno - 1, node.end_lineno)
-    return {name: lines for name, lines in found.items() if name not in OWN_NAMES}
+        name = defined_name(node)
+        if name and name not in OWN_NAMES:
+            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+            key = label(name, node)
+            counts[key] += 1
+            found[key if counts[key] == 1 else f"{key}: {counts[key]}"] = slice(first - 1, node.end_lineno)
+    return found
+
+
+def plain_name(key: str) -> str:
+    return key.partition(":")[0]
 
 
 def texts(script: Path) -> dict[str, list[str]]:
     source = script.read_text("utf-8")
-    return {name: source.split("\n")[lines] for name, lines in definitions(source).items()}
+    return {key: source.split("\n")[lines] for key, lines in definitions(source).items()}
 
 
 def differences(origin: Path, target: Path) -> list[str]:
-    """The names that both scripts define, with different source."""
+    """The labels that both scripts have, with different source."""
     ours = texts(origin)
-    return [name for name, text in texts(target).items() if ours.get(name, text) != text]
+    return [key for key, text in texts(target).items() if ours.get(key, text) != text]
 
 
 def copy(origin: Path, target: Path, name: str) -> None:
@@ -51,13 +81,13 @@ def main() -> None:
     args = parser.parse_args()
     if not args.script.is_file():
         parser.error(f"there is no file {args.script}")
-    if unknown := set(args.names) - set(texts(args.script)):
+    if unknown := set(args.names) - set(map(plain_name, texts(args.script))):
         parser.error(f"{args.script} has no shared definition named {', '.join(sorted(unknown))}")
-    for target in sorted(args.script.parent.glob("*.py")):
-        for name in differences(args.script, target):
-            if name in args.names or not args.names:
-                copy(args.script, target, name)
-                print(f"{target}: {name}")
+    for target in sorted(args.script.parent.glob("[!_]*.py")):
+        for key in differences(args.script, target):
+            if plain_name(key) in args.names or not args.names:
+                copy(args.script, target, key)
+                print(f"{target}: {plain_name(key)}")
 
 
 if __name__ == "__main__":

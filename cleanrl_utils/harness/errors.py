@@ -8,3 +8,7 @@ class UserError(Exception):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+class Diverged(UserError):
+    """A number in training is not finite."""

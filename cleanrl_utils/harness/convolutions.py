@@ -1,0 +1,105 @@
+"""Convolutions and pooling that equal the plain ones, and are much faster on a CPU. Pictures are [batch, H, W, C]."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+
+
+def conv(x: Array, kernel: Array, bias: Array, stride: int) -> Array:
+    """A convolution without padding. On a CPU, the plain gradient is over 10 times slower in a compiled loop."""
+    return (cpu_convolve if jax.default_backend() == "cpu" else convolve)(x, kernel, stride) + bias
+
+
+def conv3x3(x: Array, kernel: Array, bias: Array) -> Array:
+    """The same with stride 1, and 1 of padding on both sides."""
+    return (cpu_conv3x3(x, kernel) if jax.default_backend() == "cpu" else convolve(x, kernel, 1, "SAME")) + bias
+
+
+def convolve(x: Array, kernel: Array, stride: int, padding: Any = "VALID", dilation: int = 1) -> Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, (dilation, dilation), layout)
+
+
+def seed_by_seed(f: Callable, *arrays: Any) -> Any:
+    """`f(*arrays)`, which `vmap` turns into a loop. Its grouped convolutions would be slow on a CPU."""
+    return sequential_vmap(f)(*arrays)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def cpu_convolve(x: Array, kernel: Array, stride: int) -> Array:
+    """`convolve`, with both gradients computed as convolutions in the one layout that XLA runs fast on a CPU."""
+    return seed_by_seed(partial(convolve, stride=stride), x, kernel)
+
+
+def convolve_gradients(stride: int, inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, kernel = inputs
+    dx = seed_by_seed(partial(input_gradient, x.shape, stride), kernel, dy)
+    dkernel = seed_by_seed(partial(kernel_gradient, stride, "VALID"), x, dy)
+    return dx, dkernel[: len(kernel), : len(kernel)]
+
+
+def kernel_gradient(stride: int, padding: Any, x: Array, dy: Array) -> Array:
+    """The batch takes the place of the channels. The barriers keep XLA from folding that back into a slow layout."""
+    images, filters = lax.optimization_barrier((x.swapaxes(0, 3), dy.transpose(1, 2, 0, 3)))
+    return lax.optimization_barrier(convolve(images, filters, 1, padding, dilation=stride)).transpose(1, 2, 0, 3)
+
+
+def input_gradient(shape: tuple[int, ...], stride: int, kernel: Array, dy: Array) -> Array:
+    """Each stride x stride block of pixels counts as one deep pixel, so no work is spent on gaps."""
+    size, _, channels, features = kernel.shape
+    taps = math.ceil(size / stride)
+    padded = jnp.pad(kernel, [(0, taps * stride - size)] * 2 + [(0, 0)] * 2)
+    blocks = padded.reshape(taps, stride, taps, -1, features)
+    flipped = blocks[::-1, :, ::-1].transpose(0, 2, 4, 1, 3).reshape(taps, taps, features, -1)
+    deep = convolve(dy, lax.optimization_barrier(flipped), 1, [(taps - 1, taps - 1)] * 2)
+    batch, height, width, _ = deep.shape
+    dx = deep.reshape(batch, height, width, stride, -1).swapaxes(2, 3).reshape(batch, height * stride, -1, channels)
+    return lax.pad(dx, 0.0, [(0, wanted - got, 0) for wanted, got in zip(shape, dx.shape, strict=True)])
+
+
+cpu_convolve.defvjp(lambda x, kernel, stride: (cpu_convolve(x, kernel, stride), (x, kernel)), convolve_gradients)
+
+
+@jax.custom_vjp
+def cpu_conv3x3(x: Array, kernel: Array) -> Array:
+    """Both its gradients are convolutions in the one layout that XLA runs fast on a CPU."""
+    return seed_by_seed(partial(convolve, stride=1, padding="SAME"), x, kernel)
+
+
+def conv3x3_gradients(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, kernel = inputs
+    flipped = lax.optimization_barrier(kernel[::-1, ::-1].swapaxes(2, 3))
+    return cpu_conv3x3(dy, flipped), seed_by_seed(partial(kernel_gradient, 1, [(1, 1), (1, 1)]), x, dy)
+
+
+cpu_conv3x3.defvjp(lambda x, kernel: (cpu_conv3x3(x, kernel), (x, kernel)), conv3x3_gradients)
+
+
+def max_pool(x: Array) -> Array:
+    """Over 3 x 3, with stride 2 and 1 of padding on both sides. On a CPU, `nn.max_pool` has a slow gradient."""
+    for axis in (2, 1):
+        pairs = x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :])
+        middle = lax.index_in_dim(pairs, 0, axis + 1, keepdims=False)
+        after = lax.index_in_dim(pairs, 1, axis + 1, keepdims=False)
+        before = lax.pad(after, -jnp.inf, [(1, -1, 0) if i == axis else (0, 0, 0) for i in range(4)])
+        x = jnp.where(before >= middle, before, middle)
+        x = jnp.where(x >= after, x, after)
+    return x
+
+
+def in_chunks(f: Callable[[Array], Array], batch: Array) -> Array:
+    """`f(batch)` for an `f` that treats each sample alone. On a CPU, small parts stay in the cache."""
+    parts = min(math.ceil(len(batch) / 32), 8) if jax.default_backend() == "cpu" else 1
+    return jnp.concatenate([f(part) for part in jnp.array_split(batch, parts)])
+
+
+def in_halves(f: Callable[[Array], Array], batch: Array) -> Array:
+    """`f(batch)` for an `f` that treats each sample alone. A CPU's cores share two halves better than one whole."""
+    parts = 2 if jax.default_backend() == "cpu" and len(batch) >= 32 else 1
+    return jnp.concatenate([f(part) for part in jnp.array_split(batch, parts)])

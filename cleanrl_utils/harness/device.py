@@ -1,0 +1,31 @@
+"""Choosing the device, and compiling for it."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.flags import RunArgs
+
+
+def choose_device(args: RunArgs) -> None:
+    """JAX reads these settings on its first use, so the first run in a process decides for the rest."""
+    if args.deterministic:
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
+    if not args.cuda:
+        jax.config.update("jax_platforms", "cpu")
+        require(jax.default_backend() == "cpu", "--no-cuda comes too late: this process uses the GPU already")
+
+
+def run_once(f: Callable[[], Any]) -> Any:
+    """`f()`, compiled in one piece but without optimisation, which would take longer than it saves."""
+    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})()
+
+
+def jit_convolutions(f: Callable, **kwargs: Any) -> Callable:
+    """`jax.jit`, leaving a CPU's convolutions to Eigen. XLA's other library, YNNPACK, is slower at these sizes."""
+    uses = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    options = {"xla_cpu_experimental_ynn_fusion_type": uses} if jax.default_backend() == "cpu" else {}
+    return jax.jit(f, compiler_options=options, **kwargs)

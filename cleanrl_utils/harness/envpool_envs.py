@@ -1,0 +1,59 @@
+"""The adapter to EnvPool, whose environments are written in C++."""
+
+import ctypes
+import sys
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from cleanrl_utils.harness.envs import Outcome, Simulator
+from cleanrl_utils.harness.errors import UserError, require
+
+with suppress(OSError):  # EnvPool 1.2.5 can film MuJoCo only if EGL is loaded before it.
+    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+try:
+    import envpool
+except ModuleNotFoundError:
+    raise
+except ImportError as error:
+    sys.exit(f"error: EnvPool cannot load: {error}\nOn Debian or Ubuntu: sudo apt-get install libegl1 libopengl0")
+
+
+def envpool_families() -> dict[str, str]:
+    """Each of EnvPool's ids, and the module that has it, such as `envpool.atari`."""
+    return {env_id: module for env_id, (module, *_) in envpool.registration.registry.specs.items()}
+
+
+def make_pool(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Any:
+    require(env_id in envpool_families(), f"EnvPool has no {env_id}: envpool.list_all_envs() gives its ids")
+    warnings.filterwarnings("ignore", ".*precision lowered by casting")  # about the bounds of EnvPool's spaces
+    try:
+        pool = envpool.make(env_id, "gymnasium", num_envs=len(seeds), seed=seeds, **kwargs)
+    except TypeError as error:
+        raise UserError(f"EnvPool cannot make {env_id} with {kwargs}: {str(error).splitlines()[0]}") from error
+    require(pool.config["max_num_players"] == 1, f"{env_id} has several players, and this script trains one")
+    return pool
+
+
+def envpool_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any], on_host: bool = False) -> Simulator:
+    """Its step runs inside XLA, or with `on_host` takes and gives NumPy's arrays."""
+    require(on_host or sys.platform == "linux", "EnvPool's XLA interface exists on Linux alone")
+    pool = make_pool(env_id, seeds, kwargs)
+    handle = None
+    if not on_host:
+        with jax.enable_x64(True):  # Some tasks write 64-bit numbers, which would overrun 32-bit buffers.
+            handle, _, _, xla_step = pool.xla()
+
+    def step(handle: Any, action: Array) -> tuple[Any, Outcome]:
+        if on_host:
+            return handle, Outcome(*pool.step(action))
+        with jax.enable_x64(True):
+            handle, results = xla_step(handle, action.astype(pool.spec.action_array_spec["action"].dtype))
+            return handle, Outcome(*jax.tree.map(lambda x: x.astype(x.dtype.name.replace("64", "32")), results))
+
+    first_obs, _ = pool.reset()
+    return Simulator("envpool", pool, first_obs, handle, step, lambda index: np.asarray(pool.render([index]))[0])

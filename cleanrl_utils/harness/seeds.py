@@ -1,0 +1,56 @@
+"""Running code that is written for one agent for many seeds at once. Their arrays are stacked on a first axis."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cleanrl_utils.harness.envs import VectorEnvs
+from cleanrl_utils.harness.flags import RunArgs
+
+
+def env_seeds(seed: int, purpose: Literal["train", "eval"], step: int, count: int) -> list[int]:
+    """Unrelated 31-bit seeds. With `seed + i`, neighbouring runs would share most of their environments."""
+    return (np.random.SeedSequence(seed, spawn_key=(purpose == "eval", step)).generate_state(count) >> 1).tolist()
+
+
+def all_env_seeds(args: RunArgs, purpose: Literal["train", "eval"], step: int, count: int) -> list[int]:
+    """`count` of them for each of the run's seeds in turn."""
+    return [own for i in range(args.num_seeds) for own in env_seeds(args.seed + i, purpose, step, count)]
+
+
+def for_each_seed(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
+    """`partial(f, *fixed)`, mapped over the seeds. A plain number, such as the step, is shared by all."""
+    if num_seeds == 1:
+        return partial(f, *fixed)
+
+    def for_one(index: Array, *arguments: Any) -> Any:
+        return f(*(seeds_view(x, index, num_seeds) for x in fixed), *arguments)
+
+    def for_all(*arguments: Any) -> Any:
+        axes = [None if jnp.isscalar(x) else 0 for x in arguments]
+        return jax.vmap(for_one, (0, *axes))(jnp.arange(num_seeds), *arguments)
+
+    return for_all
+
+
+def seeds_view(x: Any, index: Array, num_seeds: int) -> Any:
+    """Flags with one seed's `seed`, and environments with its copies alone. All else is the same for every seed."""
+    if isinstance(x, RunArgs):
+        args = copy.copy(x)
+        object.__setattr__(args, "seed", jnp.uint32(x.seed) + index.astype(jnp.uint32))
+        return args
+    return x.share(index, num_seeds) if isinstance(x, VectorEnvs) else x
+
+
+def take_seed(stacked: Any, index: int, num_seeds: int) -> Any:
+    return stacked if num_seeds == 1 else jax.tree.map(lambda x: np.asarray(x)[index], stacked)
+
+
+def stack_seeds(trees: list[Any]) -> Any:
+    return trees[0] if len(trees) == 1 else jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

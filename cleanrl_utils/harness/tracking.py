@@ -1,0 +1,32 @@
+"""Mirroring a run to Weights & Biases."""
+
+from pathlib import Path
+from typing import Any
+
+from cleanrl_utils.harness.flags import RunArgs
+from cleanrl_utils.harness.folder import RunFolder
+from cleanrl_utils.harness.places import fresh_name
+
+
+def open_tracker(args: RunArgs, folder: RunFolder) -> Any:
+    """A run of Weights & Biases: the same one each time that this folder resumes."""
+    import wandb
+
+    tracker = wandb.init(
+        entity=args.wandb_entity,
+        project=args.wandb_project_name,
+        name=fresh_name(args, args.seed),
+        config=vars(args),
+        id=folder.saved["id"],
+        resume="allow",
+        reinit="create_new",  # Other seeds have theirs open.
+    )
+    tracker.define_metric("*", step_metric="global_step")
+    tracker.save(folder.script, base_path=folder.path, glob=False)
+    return tracker
+
+
+def track_video(tracker: Any, video: Path, step: int) -> None:
+    import wandb
+
+    tracker.log({"videos": wandb.Video(str(video), format="mp4"), "global_step": step})

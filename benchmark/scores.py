@@ -11,10 +11,11 @@ from cleanrl_utils import stats
 from cleanrl_utils.figures import Line, draw
 from cleanrl_utils.folders import file_name
 from cleanrl_utils.report import show
-from cleanrl_utils.tables import markdown_table
+from cleanrl_utils.tables import counted, markdown_table, table_of_markdown
 
 HERE = Path(__file__).parent
 CLEANRL = "https://github.com/vwxyzjn/cleanrl/blob/fe8d8a0"
+COLUMNS = ["Script", "Environment", "Steps", "Seeds", "Training", "Evaluation", "CleanRL's training"]
 
 
 def read_table(name: str) -> list[dict[str, str]]:
@@ -34,27 +35,46 @@ def scores_of(results: list[Result]) -> np.ndarray:
 
 
 def spread(values: list[str]) -> str:
-    numbers = np.array(values if all(values) else [], float)
-    return " ± ".join(f"{f(numbers):,.1f}" for f in (np.mean, np.std)[: len(numbers)])
+    """The mean and standard deviation, or nothing unless every seed has a value."""
+    if not values or not all(values):
+        return ""
+    numbers = np.array(values, float)
+    if len(numbers) == 1:
+        return f"{numbers[0]:,.1f}"
+    return f"{numbers.mean():,.1f} ± {numbers.std():,.1f}"
+
+
+def our_cells(results: list[Result]) -> dict[str, str]:
+    if not results:
+        return {"Training": "not run"}
+    return {
+        "Steps": f"{results[0].steps:,}",
+        "Seeds": str(len(results)),
+        "Training": spread([result.score for result in results]),
+        "Evaluation": spread([result.evaluation for result in results]),
+    }
+
+
+def published_cell(row: dict[str, str]) -> str:
+    figure = f"{float(row['mean']):,.1f} ± {float(row['std']):,.1f}"
+    return f"[{figure}]({CLEANRL}/{row['page']}) at {int(row['steps']) / 1e6:g}M"
 
 
 def scores(*experiments: str) -> str:
     """Ours beside those of CleanRL. Empty columns are left out."""
-    lines = []
+    rows = []
     for experiment in experiments:
         published = {row["environment"]: row for row in read_table("published.csv") if row["experiment"] == experiment}
         ours = by_environment(experiment)
         for environment in ours | published:
-            own, theirs = ours.get(environment, []), published.get(environment)
-            cells = [f"{own[0].steps:,}", str(len(own)), spread([r.score for r in own])] if own else ["", "", "not run"]
-            cells.append(spread([r.evaluation for r in own]))
-            if theirs:
-                figure = f"{float(theirs['mean']):,.1f} ± {float(theirs['std']):,.1f}"
-                cells.append(f"[{figure}]({CLEANRL}/{theirs['page']}) at {int(theirs['steps']) / 1e6:g}M")
-            lines.append([f"`{experiment}.py`", environment, *cells, ""][:7])
-    header = ["Script", "Environment", "Steps", "Seeds", "Training", "Evaluation", "CleanRL's training"]
-    kept = [i for i in range(7) if any(line[i] for line in lines) and (i or len(experiments) > 1)]
-    return "\n".join(f"| {' | '.join(line[i] for i in kept)} |" for line in [header, ["---"] * 7, *lines])
+            cells = {"Environment": environment} | our_cells(ours.get(environment, []))
+            if len(experiments) > 1:
+                cells["Script"] = f"`{experiment}.py`"
+            if environment in published:
+                cells["CleanRL's training"] = published_cell(published[environment])
+            rows.append(cells)
+    header = [column for column in COLUMNS if any(row.get(column) for row in rows)]
+    return table_of_markdown(header, [[row.get(column, "") for column in header] for row in rows])
 
 
 def curves(images: Path | None, name: str, *experiments: str) -> str:
@@ -64,7 +84,7 @@ def curves(images: Path | None, name: str, *experiments: str) -> str:
         lines, stem = [], f"{name}-{file_name(environment)}"
         for number, experiment in enumerate(experiments):
             if own := by_environment(experiment).get(environment):
-                label = f"{experiment}, {len(own)} seed{'s' * (len(own) > 1)}"
+                label = f"{experiment}, {counted(len(own), 'seed')}"
                 lines.append(Line(number, label, *stats.curve([result.points() for result in own])))
         if images:
             draw(lines, environment, "steps", "episodic return", images / stem)
@@ -76,26 +96,34 @@ def curves(images: Path | None, name: str, *experiments: str) -> str:
 def change(baseline: str, variant: str, environments: list[str]) -> stats.Estimate:
     """In the interquartile mean, on a scale where random play is 0 and the baseline's mean is 1."""
     random = {row["environment"]: float(row["mean"]) for row in read_table("results/random.csv")}
-    theirs, ours = (
-        [scores_of(by_environment(e)[env]) - random[env] for env in environments] for e in (baseline, variant)
-    )
-    units = [stratum.mean() for stratum in theirs]
-    return stats.difference(stats.iqm, *([s / u for s, u in zip(side, units, strict=True)] for side in (ours, theirs)))
+    ours, theirs = [], []
+    for environment in environments:
+        base = scores_of(by_environment(baseline)[environment]) - random[environment]
+        changed = scores_of(by_environment(variant)[environment]) - random[environment]
+        ours.append(changed / base.mean())
+        theirs.append(base / base.mean())
+    return stats.difference(stats.iqm, ours, theirs)
 
 
 def clipping_verdict(low: float, high: float) -> str:
-    return "turn it off" if low > -0.05 else "clipping helps, and stays" if high < 0 else "inconclusive, so it stays"
+    if low > -0.05:
+        return "turn it off"
+    return "clipping helps, and stays" if high < 0 else "inconclusive, so it stays"
 
 
 def ablation(baseline: str, suffix: str, *environments: str) -> str:
     """The variant `baseline_suffix` against the baseline, once both have 10 seeds in all the environments."""
-    sides = [by_environment(experiment) for experiment in (baseline, f"{baseline}_{suffix}")]
+    variant = f"{baseline}_{suffix}"
+    sides = [by_environment(baseline), by_environment(variant)]
     if any(len(side.get(environment, [])) < 10 for side in sides for environment in environments):
         return f"For `{baseline}.py` it **has not been run**."
-    rows = [
-        [env, *(show(stats.estimate(stats.mean, [scores_of(side[env])])) for side in sides)] for env in environments
-    ]
-    difference = change(baseline, f"{baseline}_{suffix}", list(environments))
-    verdict = f" By the rule: **{clipping_verdict(*difference[1:])}**." * (suffix == "unclipped")
+    rows = []
+    for environment in environments:
+        means = [stats.estimate(stats.mean, [scores_of(side[environment])]) for side in sides]
+        rows.append([environment, *map(show, means)])
     table = markdown_table(["Environment", f"`{baseline}.py`", suffix.replace("_", " ").capitalize()], rows)
-    return f"{table}\n\nThe change in the normalised interquartile mean is {show(difference)}.{verdict}"
+    difference = change(baseline, variant, list(environments))
+    text = f"{table}\n\nThe change in the normalised interquartile mean is {show(difference)}."
+    if suffix == "unclipped":
+        text += f" By the rule: **{clipping_verdict(difference.low, difference.high)}**."
+    return text

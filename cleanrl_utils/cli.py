@@ -3,10 +3,10 @@
 import argparse
 import sys
 from collections.abc import Callable
+from fractions import Fraction
 
-
-class UserError(Exception):
-    """A problem whose message is all that the user needs."""
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.spelling import is_whole_power, respell_flags
 
 
 def new_parser(tool: str, description: str | None) -> argparse.ArgumentParser:
@@ -20,30 +20,17 @@ def new_parser(tool: str, description: str | None) -> argparse.ArgumentParser:
 
 def at_least(low: int) -> Callable[[str], int]:
     def integer(word: str) -> int:
-        if int(word) < low:
+        number = int(Fraction(word) if is_whole_power(word) else word)
+        if number < low:
             raise argparse.ArgumentTypeError(f"must be at least {low}, not {word}")
-        return int(word)
+        return number
 
     return integer
 
 
 def respell(argv: list[str], *switches: str) -> list[str]:
     """Accept what the scripts accept: `--env_ids`, and `--auto-tag False` for the named switches."""
-    words: list[str] = []
-    for arg in argv:
-        if arg.startswith("--"):
-            flag, equals, value = arg.partition("=")
-            flag = flag.replace("_", "-")
-            if not (equals and flag in switches):
-                words.append(flag + equals + value)
-                continue
-            words.append(flag)
-            arg = value
-        if not (words and words[-1] in switches and arg.lower() in ("true", "false")):
-            words.append(arg)
-        elif arg.lower() == "false":
-            words[-1] = "--no-" + words[-1][2:]
-    return words
+    return respell_flags(argv, switches)
 
 
 def run(main: Callable[[list[str]], int]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from cleanrl_utils.cli import UserError
-from cleanrl_utils.folders import text_hash
+from cleanrl_utils.folders import script_hash
 from cleanrl_utils.runs import Run, reaches
 
 
@@ -77,7 +77,7 @@ def group(runs: list[Run], unfinished: bool, notes: list[str]) -> list[Experimen
 
 def pick(experiments: list[Experiment], choice: str) -> Experiment:
     """The experiment with this label, or that ran this script file, or whose label alone has this as a part."""
-    script = text_hash(Path(choice)) if os.path.isfile(choice) else None
+    script = script_hash(Path(choice)) if os.path.isfile(choice) else None
     for matches in (
         [e for e in experiments if e.label == choice],
         [e for e in experiments if script and e.example.settings.get("script") == script],

@@ -7,13 +7,14 @@ import os
 import re
 import shlex
 import shutil
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 from cleanrl_utils.cli import UserError
-from cleanrl_utils.folders import LOG, file_name, is_finished, text_hash
+from cleanrl_utils.folders import LOG, file_name, is_finished, script_hash, text_hash
 
 PYTHON = re.compile(r"(.*/)?python[\d.]*")
 
@@ -22,7 +23,7 @@ PYTHON = re.compile(r"(.*/)?python[\d.]*")
 class Job:
     words: tuple[str, ...]
     folder: Path
-    scripts: tuple[tuple[Path, str], ...]  # each script that the command names, and the hash of its text at launch
+    scripts: tuple[tuple[Path, str], ...]  # each script that the command names, and its hash at launch
 
     def __str__(self) -> str:
         return f"CLEANRL_RUN_DIR={shlex.quote(str(self.folder))} {shlex.join(self.words)}"
@@ -36,7 +37,7 @@ class Job:
         return self.folder / LOG
 
     def edited_scripts(self) -> list[Path]:
-        return [path for path, text in self.scripts if not path.is_file() or text_hash(path) != text]
+        return [path for path, code in self.scripts if not path.is_file() or script_hash(path) != code]
 
     def last_lines(self, count: int = 15) -> list[str]:
         if not self.log.exists():
@@ -92,18 +93,52 @@ def named_scripts(words: list[str]) -> list[Path]:
     return [Path(path) for path in list(filter(None, found)) or on_path[:1]]
 
 
+def digest(words: list[str], env_id: str, hashes: Iterable[str]) -> str:
+    """The end of a folder's name. Changing this recipe would make later launches repeat every finished run."""
+    return hashlib.sha256(os.fsencode("\0".join([*words, env_id, *hashes]))).hexdigest()[:10]
+
+
+class Command:
+    """One of a launch's commands, with its scripts as they are now."""
+
+    def __init__(self, words: list[str]) -> None:
+        self.words = words
+        self.codes = {path: script_hash(path) for path in named_scripts(words)}
+        self.texts = {path: text_hash(path) for path in self.codes}
+        script = next(iter(self.codes), Path(words[0]))
+        self.name = file_name(script.parent.name if script.stem == "__main__" else script.stem)
+
+    def job(self, env_id: str, seed: int, runs_dir: Path, existing: dict[str, list[Path]]) -> Job:
+        stem = f"{file_name(env_id)}__{self.name}__{seed}"
+        folder = runs_dir / f"{stem}__{digest(self.words, env_id, self.codes.values())}"
+        if not is_finished(folder):
+            folder = next((old for old in existing.get(stem, []) if self.is_named_by_text(old, env_id)), folder)
+        return Job((*self.words, "--env-id", env_id, "--seed", str(seed)), folder, tuple(self.codes.items()))
+
+    def is_named_by_text(self, folder: Path, env_id: str) -> bool:
+        """Whether this is the run's folder under the name that version 0.1.0 gave it, from the scripts' text."""
+        if folder.name.endswith(digest(self.words, env_id, self.texts.values())):
+            return True
+        stored = folder / "script.py"
+        if not (is_finished(folder) and stored.is_file()):  # That version's scripts resume only with the same text.
+            return False
+        for path, code in self.codes.items():
+            texts_then = self.texts | {path: text_hash(stored)}
+            if folder.name.endswith(digest(self.words, env_id, texts_then.values())):
+                return script_hash(stored) == code
+        return False
+
+
+def folders_by_stem(runs_dir: Path) -> dict[str, list[Path]]:
+    """What is in `runs_dir`, by its name without the digest."""
+    found = defaultdict(list)
+    for folder in sorted(runs_dir.glob("*__*")):
+        found[folder.name.rpartition("__")[0]].append(folder)
+    return found
+
+
 def plan(commands: list[list[str]], env_ids: list[str], seeds: range, runs_dir: Path) -> list[Job]:
     """Seeds are the outer loop, so that a launch cut short has covered every command and environment alike."""
-    scripts = [tuple((path, text_hash(path)) for path in named_scripts(words)) for words in commands]
-    jobs = []
-    for seed in seeds:
-        for env_id in env_ids:
-            for words, texts in zip(commands, scripts, strict=True):
-                # Changing this recipe would make later launches repeat every finished run.
-                identity = "\0".join([*words, env_id, *(text for _, text in texts)])
-                digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:10]
-                script = texts[0][0] if texts else Path(words[0])
-                name = script.parent.name if script.stem == "__main__" else script.stem
-                folder = runs_dir / f"{file_name(env_id)}__{file_name(name)}__{seed}__{digest}"
-                jobs.append(Job((*words, "--env-id", env_id, "--seed", str(seed)), folder, texts))
-    return list(dict.fromkeys(jobs))
+    existing = folders_by_stem(runs_dir)
+    runs = product(seeds, env_ids, map(Command, commands))
+    return list(dict.fromkeys(command.job(env_id, seed, runs_dir, existing) for seed, env_id, command in runs))

@@ -7,21 +7,12 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import google_crc32c
 import numpy as np
-from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
-from tensorboard.util.tensor_util import make_ndarray
 
 from cleanrl_utils.cli import UserError
-from cleanrl_utils.folders import LOG, read_config, text_hash
+from cleanrl_utils.events import EVENTS, read_file
+from cleanrl_utils.folders import LOG, read_config, script_hash
 
-# TensorBoard's reader would spend half its time computing this checksum in Python.
-pywrap_tensorflow.crc32c = google_crc32c.value
-
-EVENTS = "events.out.tfevents.*"
-RECORD_FRAME = 16  # the bytes of length and checksums around each event
 RUN_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\w+")
 CLEANRL_BOOKKEEPING = re.compile(  # CleanRL's flags that do not shape training
     "track|wandb_.*|capture_video|save_model|upload_model|hf_entity|cuda|torch_deterministic"
@@ -66,28 +57,19 @@ def find(roots: list[Path]) -> list[Path]:
 
 
 def read_log(folder: Path, tag: str) -> Log:
-    points, tags, table, last_step, earlier = [], set(), {}, 0, 0.0
+    points, tags, table, last_step, earlier = [np.empty((3, 0))], set(), {}, 0, 0.0
     for path in sorted(folder.glob(EVENTS)):
-        size, start, seconds = 0, None, earlier
-        for record in RawEventFileLoader(str(path)).Load():
-            event, size = Event.FromString(record), size + len(record) + RECORD_FRAME
-            start = event.wall_time if start is None else start
-            seconds, last_step = earlier + event.wall_time - start, max(last_step, event.step)
-            for value in event.summary.value:
-                plain = value.HasField("simple_value")
-                if value.tag.startswith("hyperparameters"):
-                    text = b"".join(value.tensor.string_val).decode(errors="replace")
-                    table = dict(re.findall(r"^\|(\w+)\|(.*)\|$", text, re.MULTILINE)[1:])
-                elif plain or value.metadata.plugin_data.plugin_name == "scalars":
-                    tags.add(value.tag)
-                    if value.tag == tag:
-                        number = value.simple_value if plain else make_ndarray(value.tensor).item()
-                        points.append((event.step, seconds, number))
-        if size < path.stat().st_size:  # TensorBoard's reader stops at a bad record without a word.
-            raise UserError(f"{path.name} is half-written or damaged after byte {size}")
-        earlier = seconds
-    steps, times, values = np.reshape(points, (-1, 3)).T
-    return Log(steps, times, values, last_step, tags, table)
+        file = read_file(path)
+        if file.damaged_after is not None:
+            raise UserError(f"{path.name} is half-written or damaged after byte {file.damaged_after}")
+        if own := file.scalars.get(tag):
+            points.append(np.array([own.steps, earlier + own.wall_times - file.opened, own.values]))
+        tags |= set(file.scalars)
+        table |= dict(re.findall(r"^\|(\w+)\|(.*)\|$", file.hyperparameters, re.MULTILINE)[1:])
+        last_step = max([last_step, *(int(scalars.steps.max()) for scalars in file.scalars.values())])
+        earlier += file.closed - file.opened
+    steps, seconds, values = np.concatenate(points, axis=1)
+    return Log(steps, seconds, values, last_step, tags, table)
 
 
 def describe_ours(folder: Path, tag: str) -> tuple[dict[str, Any], bool]:
@@ -96,7 +78,7 @@ def describe_ours(folder: Path, tag: str) -> tuple[dict[str, Any], bool]:
     if tag.startswith("eval/"):
         names += ["eval_episodes", "eval_frequency", "eval_max_steps"]
     settings = {name: config["flags"].get(name) for name in names}
-    return settings | {"script": text_hash(folder / "script.py")}, (folder / "result.json").exists()
+    return settings | {"script": script_hash(folder / "script.py")}, (folder / "result.json").exists()
 
 
 def describe_cleanrls(folder: Path, log: Log) -> tuple[dict[str, Any], bool | None]:

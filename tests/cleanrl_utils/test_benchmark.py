@@ -35,7 +35,7 @@ def copy(tmp_path):
 
 
 def edit(script):
-    script.write_text(script.read_text() + "# edited\n")
+    script.write_text(script.read_text() + "edited = True\n")
 
 
 def test_no_workers_prints_the_commands_with_seeds_outermost(tmp_path):
@@ -52,7 +52,7 @@ def test_only_new_seeds_commands_and_texts_are_run(tmp_path, copy):
         return len(starts(tmp_path))
 
     assert [total(), total(), total("--num-seeds", 4), total(extra="--fail-seed 9")] == [3, 3, 4, 7]
-    copy.write_bytes(copy.read_bytes().replace(b"\n", b"\r\n"))
+    copy.write_bytes(copy.read_bytes().replace(b"\n", b"  # a comment\r\n"))
     assert total() == 7
     edit(copy)
     assert total() == 10
@@ -76,7 +76,7 @@ def test_a_scripts_text_is_found_however_it_is_started(tmp_path, monkeypatch, co
     Path(file).parent.mkdir(parents=True, exist_ok=True)
     Path(file).touch(0o755)
     names = []
-    for text in ("# one", "# two"):
+    for text in ("one", "two"):
         Path(file).write_text(text if "python" in command else f"#!/bin/sh\n{text}")
         names.append(jobs.plan([command.split()], ["A"], range(1), Path("runs"))[0].folder.name)
     assert names[0] != names[1]
@@ -92,6 +92,44 @@ def test_a_wrapper_cannot_hide_that_one_of_our_scripts_did_not_finish(tmp_path):
 def test_folder_names_stay_as_released():
     (job,) = jobs.plan([["train", "--fast"]], ["ALE/Pong-v5"], range(3, 4), Path("runs"))
     assert str(job.folder) == "runs/ALE_Pong-v5__train__3__e734418263"
+
+
+def folder_of(command):
+    (job,) = jobs.plan([command.split()], ["A"], range(1, 2), Path("runs"))
+    return job.folder
+
+
+@pytest.mark.parametrize(("file", "first_line"), [("idea.sh", ""), ("idea", "#!/bin/sh")])
+def test_a_shell_script_is_known_by_its_text_even_if_it_parses_as_python(tmp_path, monkeypatch, file, first_line):
+    monkeypatch.chdir(tmp_path)
+    Path(file).write_text(f"{first_line}\n'./train_one'")
+    before = folder_of(f"sh {file}")
+    Path(file).write_text(f"{first_line}\n'./train_two'")
+    assert folder_of(f"sh {file}") != before
+
+
+@pytest.mark.parametrize(
+    ("text", "finished", "found"),
+    [
+        ("x = 1 # teh\n", False, True),
+        ("x = 1 # the\n", True, True),
+        ("x = 1 # the\n", False, False),
+        ("x = 2", True, False),
+    ],
+)
+def test_folders_that_the_first_release_named_are_found(tmp_path, monkeypatch, text, finished, found):
+    monkeypatch.chdir(tmp_path)
+    released = Path("runs/A__idea__1__09eb80e34b")
+    released.mkdir(parents=True)
+    (released / "script.py").write_text("x = 1 # teh\n")
+    if finished:
+        (released / "result.json").write_text("{}")
+    Path("idea.py").write_text(text)
+    assert (folder_of("python idea.py") == released) == found
+
+
+def test_a_count_may_be_a_power_of_ten():
+    assert benchmark.parse_args(["--env-ids", "A", "--command", "true", "--num-seeds", "1e3"]).num_seeds == 1000
 
 
 def test_a_script_edited_while_runs_are_queued_is_not_run_under_the_old_name(tmp_path, copy):

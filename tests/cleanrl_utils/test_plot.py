@@ -13,7 +13,7 @@ from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from cleanrl_utils import plot, runs
+from cleanrl_utils import events, plot, runs
 from cleanrl_utils.cli import UserError
 
 TAG = "charts/episodic_return"
@@ -121,8 +121,8 @@ def test_one_seed_says_that_there_is_no_interval(add, compare):
     assert "with one seed there is no interval" in text
 
 
-def test_other_settings_or_another_text_make_another_experiment(add, compare, tmp_path):
-    add(1), add(2, 2, gamma=0.9), add(3, 3, script="edited"), add(1, 4, script="text\r\n")
+def test_other_settings_or_other_code_make_another_experiment(add, compare, tmp_path):
+    add(1), add(2, 2, gamma=0.9), add(3, 3, script="edited"), add(1, 4, script="text  # a comment\r\n")
     (tmp_path / "mine.py").write_text("edited")
     rows, _ = compare("--baseline", tmp_path / "mine.py")
     found = {row["score"]: row for (env_id, _), row in rows.items() if env_id == "A"}
@@ -144,8 +144,8 @@ def test_every_run_that_is_left_out_is_named(add, compare, tmp_path, capsys):
         (damaged := add(9, 6)): f"{damaged}/config.json is missing or damaged",
         (stillborn := tmp_path / "runs/A__ppo__7__abc"): "it has no event file",
     }
-    (events,) = cut.glob("events*")
-    events.write_bytes(events.read_bytes()[:-5])
+    (file,) = cut.glob("events*")
+    file.write_bytes(file.read_bytes()[:-5])
     (damaged / "config.json").write_text("{")
     stillborn.mkdir(), (stillborn / "log.txt").touch()
     rows, text = compare(tmp_path / "runs/0")
@@ -211,6 +211,29 @@ def test_scalars_written_as_tensors_are_read(tmp_path):
     with open(tmp_path / "events.out.tfevents.1", "wb") as file:
         RecordWriter(file).write(Event(step=3, summary=scalar_pb(TAG, 2.5)).SerializeToString())
     assert runs.read_log(tmp_path, TAG).values.tolist() == [2.5]
+
+
+def test_every_tag_is_read_over_all_starts(tmp_path):
+    write_events(tmp_path, [5, 6]), write_events(tmp_path, [7], first_step=3, clock=2000.0)
+    write_events(tmp_path, [8], tag="other", clock=3000.0)
+    found = {tag: np.array(scalars).tolist() for tag, scalars in events.read_scalars(tmp_path).items()}
+    assert found == {TAG: [[1, 2, 3], [1001, 1002, 2001], [5, 6, 7]], "other": [[1], [3001], [8]]}
+
+
+def test_reading_stops_at_a_flipped_bit(tmp_path):
+    write_events(tmp_path, [5, 6, 7])
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes().replace(np.float32(6).tobytes(), np.float32(4).tobytes()))
+    assert events.read_scalars(tmp_path)[TAG].values.tolist() == [5]
+
+
+def test_both_formats_plot_together(add, compare):
+    add(1)
+    newer = add(3, 2)
+    config = json.loads((newer / "config.json").read_text())
+    config["flags"]["num_seeds"] = 10
+    (newer / "config.json").write_text(json.dumps(config | {"format": 2}))
+    assert numbers(compare()[0]["A", "ppo"], "seeds score") == [2, 2]
 
 
 def test_nothing_to_plot_is_an_error_and_writes_nothing(add, compare, tmp_path):

@@ -15,6 +15,7 @@ import numpy as np
 
 from cleanrl import ppg_procgen as ppg
 from cleanrl import td3_continuous_action as td3
+from cleanrl_utils.harness.device import jit_convolutions, run_once
 
 
 def td3_speeds(buffer_size: int) -> Iterator[float]:
@@ -22,7 +23,7 @@ def td3_speeds(buffer_size: int) -> Iterator[float]:
     args = td3.Args(buffer_size=buffer_size, learning_starts=0)
     envs = td3.UnitEnvs(args, [1])
     actor = td3.Actor(envs.num_actions)
-    state, env_state = td3.run_once(partial(td3.begin, args, actor, envs))
+    state, env_state = run_once(partial(td3.initialise, args, actor, envs))
     rows = jax.tree.map(lambda x: jnp.array(np.random.default_rng(0).random(x.shape), x.dtype), state.buffer.rows)
     state = state._replace(buffer=td3.ReplayBuffer(rows, jnp.int32(buffer_size)))
     compiled = jax.jit(partial(td3.play_and_learn, args, actor, envs), donate_argnums=0)
@@ -38,8 +39,8 @@ def ppg_peak_gigabytes() -> float:
     envs, agent = ppg.ScaledEnvs(args, list(range(args.num_envs))), ppg.Agent(15)
     rollouts = ppg.Rollouts.empty(args, envs.first_obs)
     rollouts.obs.fill(1)
-    state = ppg.run_once(partial(ppg.first_phasic_state, args, agent, envs.first_obs))
-    env_state, iterate = envs.begin(state.moments), ppg.jit_convolutions(partial(ppg.iterate_policy, args, agent, envs))
+    state = run_once(partial(ppg.initialise, args, agent, envs))
+    env_state, iterate = envs.begin(state.moments), jit_convolutions(partial(ppg.iterate, args, agent, envs))
     for i in range(2):
         state, env_state, _, metrics, new = iterate(state, env_state, 1.0)
         rollouts.store(i, new)

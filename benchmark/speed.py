@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tyro
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmark.tasks import PEER_PACKAGES, RIVALS, TASKS
 from benchmark.timing import timed
+from cleanrl_utils.events import read_scalars
 
 HERE = Path(__file__).resolve().parent
 
@@ -57,9 +57,8 @@ def peer_python(folder: Path, peer: str) -> str:
 
 def read_clock(folder: Path, output: str) -> list[tuple[int, float]]:
     """(step, time) pairs, which the peers print and our scripts log."""
-    if any(folder.glob("events.out.tfevents.*")):
-        events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
-        return [(event.step, event.wall_time) for event in events.Scalars("charts/SPS")]
+    if points := read_scalars(folder).get("charts/SPS"):
+        return list(zip(points.steps, points.wall_times, strict=True))
     lines = [line.split() for line in output.splitlines() if line.startswith("clock ")]
     return [(int(step), float(seconds)) for _, step, seconds in lines]
 

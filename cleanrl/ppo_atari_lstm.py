@@ -213,9 +213,10 @@ class Agent(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array, resetting: Array, memory: Memory) -> tuple[Policy, Array, Memory]:
+        to_gates = dense(4 * 128, gain=1.0)
         # All that does not depend on the memory runs once, outside the loop over time.
         features = nature_cnn(lax.collapse(obs, 0, 2))
-        inputs = dense(4 * 128, gain=1.0)(features).reshape(*resetting.shape, -1)
+        inputs = to_gates(features).reshape(*resetting.shape, -1)
         kernel = self.param("recurrent", nn.initializers.orthogonal(), (128, 4 * 128))
         memory, hidden = lax.scan(partial(remember, kernel), memory, (inputs, resetting))
         hidden = lax.collapse(hidden, 0, 2)

@@ -32,9 +32,11 @@ def main(argv: list[str]) -> int:
     # With --eval-only, a script reads its training flags from the folder itself.
     flags = [f"--{name}={saved[name]}" for name in ("eval_max_steps", "cuda", "deterministic") if name in saved]
     flags += [f"--run-dir={args.run_dir}", "--eval-only", f"--eval-episodes={args.episodes}"]
-    flags += ["--capture-video"] * bool(args.capture_video)
-    path = os.pathsep.join(filter(None, [os.getcwd(), os.getenv("PYTHONPATH")]))  # for the user's own modules
-    os.execve(sys.executable, [sys.executable, str(script), *flags, *others], os.environ | {"PYTHONPATH": path})
+    if args.capture_video:
+        flags.append("--capture-video")
+    # First the run's own harness, and then the user's own modules.
+    path = os.pathsep.join(filter(None, [str(script.parent), os.getcwd(), os.getenv("PYTHONPATH")]))
+    os.execve(sys.executable, [sys.executable, "-B", str(script), *flags, *others], os.environ | {"PYTHONPATH": path})
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import google_crc32c
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.util.tensor_util import make_ndarray
+
+from cleanrl_utils.harness.events import masked_crc
 
 EVENTS = "events.out.tfevents.*"
 HEAD = struct.Struct("<Q4x")  # before each event: its length, and a checksum of that
@@ -43,9 +44,7 @@ def records(data: bytes) -> Iterator[tuple[bytes, int]]:
         if end > len(data):
             return
         record = data[start : start + length]
-        crc = google_crc32c.value(record)
-        masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF  # as the TFRecord format defines it
-        if (masked,) != TAIL.unpack_from(data, start + length):
+        if masked_crc(record) != data[start + length : end]:
             return
         yield record, end
 

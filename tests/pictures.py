@@ -1,14 +1,13 @@
 """Stand-ins for the emulators, which show a probe as the smallest pictures that a script's network takes."""
 
 from functools import partial
-from types import SimpleNamespace
 
-import envpool
-import gymnasium as gym
 import numpy as np
 from scripts import is_procgen, name
 
-from cleanrl import ppo
+from cleanrl_utils.harness import atari, procgen
+from cleanrl_utils.harness.envs import Outcome
+from cleanrl_utils.harness.python_envs import gymnasium_simulator
 
 
 def paint(script, obs):
@@ -20,31 +19,18 @@ def paint(script, obs):
     return picture[:, None].repeat(1 if "lstm" in name(script) else 4, axis=1)
 
 
-def as_game(script, obs, reward, terminated, truncated, _):
-    return paint(script, obs), reward, terminated, truncated, {"reward": reward, "terminated": terminated}
-
-
-def open_envpool(script, env_id, seeds, kwargs):
-    pool, obs, _, probe_step = ppo.open_gymnasium(kwargs["probe"], seeds, kwargs["kwargs"])
+def painted_simulator(script, env_id, seeds, kwargs, on_host=False):
+    probe = gymnasium_simulator(kwargs["probe"], seeds, kwargs["kwargs"])
 
     def step(handle, action):
-        return handle, as_game(script, *probe_step(None, action)[1])
+        outcome = Outcome(*probe.pool.step(action)) if on_host else probe.step(None, action)[1]
+        info = {"reward": outcome.reward, "terminated": outcome.terminated}
+        return handle, outcome._replace(obs=paint(script, outcome.obs), info=info)
 
-    return pool, paint(script, obs), np.zeros(1), step
-
-
-def make(script, *_, seed, probe, kwargs, **options):
-    pool = gym.make_vec(probe, len(seed), "sync", **kwargs)
-    return SimpleNamespace(
-        reset=lambda: (paint(script, pool.reset(seed=seed)[0]), {}),
-        step=lambda action: as_game(script, *pool.step(action)),
-        single_action_space=pool.single_action_space,
-        close=pool.close,
-    )
+    return probe._replace(first_obs=paint(script, probe.first_obs), handle=None if on_host else np.zeros(1), step=step)
 
 
 def show_as_pictures(script, monkeypatch):
-    if hasattr(script, "open_envpool"):
-        monkeypatch.setattr(script, "open_envpool", partial(open_envpool, script))
-    else:
-        monkeypatch.setattr(envpool, "make", partial(make, script))
+    monkeypatch.setattr(
+        procgen if is_procgen(script) else atari, "envpool_simulator", partial(painted_simulator, script)
+    )

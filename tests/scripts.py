@@ -1,13 +1,15 @@
 """The scripts under test, and ways to run them and to read what they wrote."""
 
 import importlib
+import importlib.util
 import json
 import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
-from collections import defaultdict
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -15,9 +17,12 @@ import jax
 import numpy as np
 import pytest
 from flax import serialization
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from cleanrl import ppo
+from cleanrl_utils.events import read_scalars
+from cleanrl_utils.harness.evaluation import Player
+from cleanrl_utils.harness.flags import parse_flags
+from cleanrl_utils.harness.run import TrainingRun
 
 ROOT = Path(__file__).parents[1]
 PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
@@ -56,17 +61,38 @@ def each(scripts):
 each_replay = each(filter(has_replay, SCRIPTS))
 
 
+DDPG = "qf1_values qf1_loss qf_loss actor_loss"
+TD3 = f"{DDPG} qf2_values qf2_loss"
+PPO = "loss policy_loss value_loss entropy old_approx_kl approx_kl clipfrac values explained_variance"
+LOSSES = {
+    "ppo": PPO,
+    "ppg": f"{PPO} aux/kl_loss aux/aux_value_loss aux/real_value_loss",
+    "ddpg": DDPG,
+    "td3": TD3,
+    "sac": f"{TD3} alpha alpha_loss",
+    "dqn": "td_loss q_values",
+    "c51": "loss q_values",
+}
+
+
+def tags(script):
+    losses = {f"losses/{tag}" for tag in LOSSES[name(script).split("_")[0]].split()}
+    return losses | {"charts/SPS", "charts/SPS_update"} | (set() if has_replay(script) else {"charts/learning_rate"})
+
+
+# For four iterations of 32 steps, each of which learns.
+QUICK = {"num_envs": 2, "num_steps": 16, "total_timesteps": 128, "eval_episodes": 0}
+QUICK |= {"learning_starts": 15, "batch_size": 8, "buffer_size": 5000, "num_minibatches": 2, "update_epochs": 1}
+QUICK |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1}
+
+
 def quick_flags(script):
-    """For four iterations of 32 steps, each of which learns."""
-    flags = {"num_envs": 2, "num_steps": 16, "total_timesteps": 128, "eval_episodes": 0}
-    flags |= {"learning_starts": 15, "batch_size": 8, "buffer_size": 5000, "num_minibatches": 2, "update_epochs": 1}
-    flags |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1}
-    return [word for flag, value in offered(script, flags).items() for word in (f"--{flag}", str(value))]
+    return [word for flag, value in offered(script, QUICK).items() for word in (f"--{flag}", str(value))]
 
 
 def offered(script, flags):
     """Those of the flags that this script has."""
-    return {flag: value for flag, value in respelt(script, flags).items() if flag in script.Args.__annotations__}
+    return {flag: value for flag, value in respelt(script, flags).items() if flag in script.Args.__dataclass_fields__}
 
 
 def respelt(script, flags):
@@ -74,22 +100,43 @@ def respelt(script, flags):
 
 
 def quick(script, folder, **flags):
-    return script.Args(
-        **vars(script.parse_args([*quick_flags(script), "--run-dir", str(folder)])) | respelt(script, flags)
-    )
+    return script.Args(**offered(script, QUICK) | {"run_dir": str(folder)} | respelt(script, flags))
 
 
-def network(script, args, envs):
-    """The network that the `train` of a script with a replay buffer builds."""
-    if is_continuous(script):
-        return (
-            script.GaussianActor(envs.high / 2 - envs.low / 2)
-            if "sac" in name(script)
-            else script.Actor(envs.num_actions)
-        )
-    if name(script) == "c51":
-        return script.CategoricalQNetwork(envs.num_actions, script.make_atoms(args))
-    return (script.NatureQNetwork if is_atari(script) else script.QNetwork)(envs.num_actions)
+def parse(script, words):
+    return parse_flags(script.Args, list(map(str, words)))
+
+
+def evaluate(script, args, state, step):
+    return Player(script.Envs, script.act).evaluate(args, state, step).ravel().tolist()
+
+
+def edited_copy(script, folder, edits):
+    """A user's copy of the script with these replacements, imported."""
+    text = Path(script.__file__).read_text()
+    for old, new in edits.items():
+        assert old in text
+        text = text.replace(old, new)
+    (folder / "idea.py").write_text(text)
+    spec = importlib.util.spec_from_file_location("idea", folder / "idea.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def stop_at(step, monkeypatch):
+    """The run inside gets a SIGTERM at this step, and must obey it."""
+    record = TrainingRun.record
+
+    def record_and_signal(run, *results):
+        record(run, *results)
+        if run.step == step:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(TrainingRun, "record", record_and_signal)
+        yield
 
 
 def same(a, b):
@@ -119,6 +166,16 @@ def start(*words, cwd, prefix=(), **variables):
     return subprocess.Popen(command, cwd=cwd, env=env | variables, stdout=output, stderr=subprocess.STDOUT, text=True)
 
 
+def without_the_package(*words, cwd):
+    """Python with the third-party libraries, but with neither the checkout nor what points to it from among them."""
+    libraries = cwd / ".libraries"
+    libraries.mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if "cleanrl" not in path.name:
+            (libraries / path.name).symlink_to(path)
+    return start("-S", *words, cwd=cwd, PYTHONPATH=str(libraries))
+
+
 def finish(process, status=0):
     """The output of a process, which must exit with this status."""
     try:
@@ -145,12 +202,7 @@ def kill_after_a_checkpoint(process, folder, number, later_than=0):
 
 def curves(folder):
     """Tag -> array of (step, value) rows, as written."""
-    found = defaultdict(list)
-    for path in sorted(folder.glob("events.out.tfevents.*")):
-        for event in LegacyEventFileLoader(str(path)).Load():
-            for value in event.summary.value:
-                found[value.tag].append((event.step, value.simple_value))
-    return {tag: np.array(points) for tag, points in found.items()}
+    return {tag: np.c_[points.steps, points.values] for tag, points in read_scalars(folder).items()}
 
 
 def result(folder):

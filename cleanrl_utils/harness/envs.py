@@ -61,7 +61,7 @@ class Simulator(NamedTuple):
     pool: Any  # has `single_observation_space`, `single_action_space` and `close`
     first_obs: Any
     handle: Any
-    step: Callable[[Any, Array], tuple[Any, Outcome]]  # of the handle and the actions; it can be jitted
+    step: Callable[[Any, Any], tuple[Any, Outcome]]  # of the handle and the actions; it can be jitted
     render: Callable[[int], Any]  # a picture of one copy
 
 

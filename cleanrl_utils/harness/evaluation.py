@@ -49,7 +49,7 @@ class Player(NamedTuple):
         seeds = all_env_seeds(args, "eval", step, args.eval_episodes)
         envs = self.make_envs(args, seeds)
         stretch = STRETCH if envs.handle is not None and not videos else 1
-        first_seeds = np.uint32(seeds[:: args.eval_episodes]).squeeze()
+        first_seeds = np.array(seeds[:: args.eval_episodes], np.uint32).squeeze()
         table = jax.jit(for_each_seed(args.num_seeds, self.sit_down, envs))(first_seeds)
         play = jax.jit(for_each_seed(args.num_seeds, self.play, args, envs, stretch))
 

@@ -11,6 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 
 def masked_crc(data: bytes) -> bytes:
+    """The checksum that the TFRecord format defines."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 

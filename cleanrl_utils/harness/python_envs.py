@@ -29,8 +29,8 @@ def gymnasium_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -
 def vector_simulator(pool: Any, seeds: list[int], info_types: dict[str, type]) -> Simulator:
     """For one of Gymnasium's vector environments. Of its infos, the keys of `info_types` are passed on."""
     first_obs, _ = pool.reset(seed=seeds)
-    flags = np.zeros(len(seeds), bool)
-    info = {key: flags.astype(kind) for key, kind in info_types.items()}
+    flags: Any = np.zeros(len(seeds), bool)
+    info: dict[str, Any] = {key: flags.astype(kind) for key, kind in info_types.items()}
     example = Outcome(first_obs, flags.astype(float), flags, flags, info)
 
     def host_step(action: np.ndarray) -> Outcome:

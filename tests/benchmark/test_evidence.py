@@ -9,7 +9,7 @@ from pathlib import Path
 import envpool
 import numpy as np
 import pytest
-from scripts import ROOT, SCRIPTS, curves, name, quick
+from scripts import ROOT, SCRIPTS, curves, name, parse, quick
 
 from benchmark import flag_tables, publish, record, scores
 from benchmark.tasks import TASKS
@@ -32,7 +32,7 @@ def test_every_command_parses_and_names_real_environments(tmp_path):
                 assert (tmp_path / file).exists()
                 script = importlib.import_module(f"cleanrl.{Path(file).stem.removesuffix('_no_bootstrap')}")
                 for env_id in launch.env_ids:
-                    args = script.parse_args([*flags, "--env-id", env_id, "--seed", "1"])
+                    args = parse(script, [*flags, "--env-id", env_id, "--seed", "1"])
                     if env_id not in envpool.list_all_envs() and (script, env_id) not in tried:
                         script.Envs(args, [1]).pool.close()
                     tried.add((script, env_id))
@@ -87,7 +87,8 @@ def test_the_rule_for_value_clipping(monkeypatch, variant, verdict):
 
 
 def test_the_flag_tables_miss_no_flag(script):
-    assert list(flag_tables.fields(name(script))) == [f"`--{flag.replace('_', '-')}`" for flag in vars(script.Args())]
+    assert set(flag_tables.fields(name(script))) == {f"`--{flag.replace('_', '-')}`" for flag in vars(script.Args())}
+    assert all(flag.meaning for flag in flag_tables.fields(name(script)).values())
 
 
 def test_the_docs_tables_are_current():

@@ -12,6 +12,7 @@ from scripts import same
 from cleanrl import ddpg_continuous_action as ddpg
 from cleanrl import sac_continuous_action as sac
 from cleanrl import td3_continuous_action as td3
+from cleanrl_utils.harness.device import run_once
 
 HALF_WIDTH, KEY = np.float32([1, 20]), jax.random.PRNGKey(3)
 
@@ -21,7 +22,7 @@ def prepare(script, **flags):
     args, rng = script.Args(buffer_size=1, gamma=0.9, **flags), np.random.default_rng(0)
     (obs, next_obs), action = rng.normal(size=(2, 16, 3)), rng.uniform(-1, 1, (16, 2))
     actor = sac.GaussianActor(HALF_WIDTH) if script is sac else script.Actor(2)
-    state = jax.device_get(script.run_once(lambda: script.TrainState.initial(args, actor, np.float32(obs))))
+    state = jax.device_get(run_once(lambda: script.TrainState.initial(args, actor, np.float32(obs))))
     actor_weights, critics = (w._replace(target=jax.tree.map(lambda x: -2 * x, w.target)) for w in state[:2])
     batch = script.Experience(obs, action, rng.normal(size=16), next_obs, np.arange(16) < 4)
     return args, actor, batch, state._replace(actor=actor_weights, critics=critics)

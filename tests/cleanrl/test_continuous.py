@@ -1,13 +1,11 @@
 """What continuous actions add: the Gaussian, the bounds, the normalisers and the MuJoCo backends."""
 
-import inspect
-
 import jax
 import numpy as np
 import pytest
 from jax import lax
 from scipy.stats import norm
-from scripts import SCRIPTS, checkpoint, is_continuous, play, quick, result
+from scripts import checkpoint, evaluate, play, quick, result
 
 from cleanrl import ppo_continuous_action as ppo
 
@@ -15,10 +13,6 @@ from cleanrl import ppo_continuous_action as ppo
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # MuJoCo writes its warnings to a file in the current folder.
-
-
-def test_the_scripts_open_their_environments_alike():
-    assert len({inspect.getsource(script.Envs) for script in SCRIPTS if is_continuous(script)}) == 1
 
 
 def test_the_gaussian_equals_scipys():
@@ -100,6 +94,6 @@ def test_the_normaliser_is_saved_and_used(tmp_path, capsys):
     state = ppo.train(args)
     assert "RescaleAction" not in capsys.readouterr().out
     assert checkpoint(tmp_path)["state"]["normaliser"]["obs"]["seen"] == 128 + 2
-    assert ppo.evaluate(args, ppo.train(args), 128) == result(tmp_path)["eval_returns"]
+    assert evaluate(ppo, args, ppo.train(args), 128) == result(tmp_path)["eval_returns"]
     fresh = state._replace(normaliser=state.normaliser._replace(obs=ppo.Moments.initial((17,))))
-    assert ppo.evaluate(args, fresh, 128) != result(tmp_path)["eval_returns"]
+    assert evaluate(ppo, args, fresh, 128) != result(tmp_path)["eval_returns"]

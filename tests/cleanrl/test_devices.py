@@ -18,9 +18,10 @@ from cleanrl import ppo_atari_multigpu as multi
 REPORT_WEIGHTS = """
 import sys, jax
 from cleanrl import ppo_atari_multigpu as multi
-weights = jax.tree.leaves(multi.train(multi.parse_args(sys.argv[1:])).params)
+from cleanrl_utils.harness import checkpoints, flags
+weights = jax.tree.leaves(multi.train(flags.parse_flags(multi.Args, sys.argv[1:])).params)
 for device in range(jax.local_device_count()):
-    print("weights", sum(multi.checksums([x.addressable_data(device) for x in weights])))
+    print("weights", sum(checkpoints.checksums([x.addressable_data(device) for x in weights])))
 """
 
 
@@ -31,7 +32,7 @@ def update_on_two_devices(rollout, advantage, **flags):
     state = jax.device_get(multi.TrainState(params, multi.optimiser(args, 1.0).init(params), jax.random.PRNGKey(0)))
 
     def update(rollout, advantage):
-        results = multi.update_together(args, agent, state, rollout, advantage, 1.0, state.key)
+        results = multi.update(args, agent, state, rollout, advantage, 1.0, state.key)
         return jax.tree.map(lambda x: x[None], results)
 
     mesh, by_env = Mesh(jax.devices("cpu"), ("devices",)), jax.P(None, "devices")

@@ -2,10 +2,12 @@
 
 import ast
 import json
+import re
+from functools import cache
 from pathlib import Path
 
 import pytest
-from scripts import ROOT, SCRIPTS, each, each_replay, finish, has_replay, name, quick, quick_flags, start
+from scripts import ROOT, SCRIPTS, each, each_replay, finish, has_replay, name, parse, quick, start
 
 from cleanrl import c51, dqn, dqn_atari, ppo, ppo_atari
 from cleanrl import ppg_procgen as ppg
@@ -15,6 +17,8 @@ from cleanrl import ppo_atari_multigpu as multigpu
 from cleanrl import ppo_continuous_action as continuous
 from cleanrl import ppo_pettingzoo_ma_atari as pettingzoo
 from cleanrl import sac_continuous_action as sac
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.flags import TaskArgs
 
 CLEANRL = json.loads((ROOT / "tests/data/cleanrl_flags.json").read_text())
 
@@ -26,16 +30,26 @@ def test_the_defaults_are_cleanrls(script):
         expected.pop(flag, None)
     if script is atari:  # CleanRL's script says True, and never reads it.
         expected["clip_vloss"] = False
-    assert expected.items() <= vars(script.parse_args([])).items()
+    assert expected.items() <= vars(parse(script, [])).items()
+
+
+@cache
+def flags_read(path):
+    """The attributes of `args` that this file reads, other than to check them."""
+    body = ast.parse(path.read_text()).body
+    parts = [part for part in body if not re.fullmatch(r"\w*Args|check_\w+", getattr(part, "name", ""))]
+    nodes = [node for part in parts for node in ast.walk(part) if isinstance(node, ast.Attribute)]
+    return {node.attr for node in nodes if ast.unparse(node.value).endswith("args")}
 
 
 def test_every_flag_is_read(script):
-    body = ast.parse(Path(script.__file__).read_text()).body
-    checks = {"Args", "check_run_args", "check_replay_args", "check_procgen_args"}
-    nodes = [node for part in body if getattr(part, "name", "") not in checks for node in ast.walk(part)]
-    read = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("args")}
-    # PPG's --v-value exists to refuse all but 1.
-    assert set(vars(script.Args())) - {"v_value"} <= read
+    harness = (ROOT / "cleanrl_utils/harness").glob("*.py")
+    by_harness = set().union(*map(flags_read, harness))
+    own = set(vars(script.Args())) - set(TaskArgs.__dataclass_fields__)
+    # These go to the harness as they are. PPG's --v-value exists to refuse all but 1.
+    handed_on = {"distribution_mode", "num_devices", "coordinator", "num_processes", "process_id"}
+    assert own - handed_on - {"v_value"} <= flags_read(Path(script.__file__))
+    assert handed_on | set(TaskArgs.__dataclass_fields__) <= by_harness
 
 
 @pytest.mark.parametrize(
@@ -57,17 +71,17 @@ def test_every_flag_is_read(script):
     ],
 )
 def test_spellings(line, expected):
-    assert ppo.parse_args(line.split()) == ppo.Args(**expected)
+    assert parse(ppo, line.split()) == ppo.Args(**expected)
 
 
 @pytest.mark.parametrize("line", ["--total-timesteps 1.5e0", "--upload-model", "--env-kwargs {a:1}", "--cuda maybe"])
 def test_the_parser_refuses(line):
     with pytest.raises(SystemExit, match="2"):
-        ppo.parse_args(line.split())
+        parse(ppo, line.split())
 
 
 def assert_refused(script, folder, flags, message):
-    with pytest.raises(script.UserError, match=message) as error:
+    with pytest.raises(UserError, match=message) as error:
         script.train(quick(script, folder / "run", **flags))
     assert len(str(error.value).splitlines()) <= 2
     assert not any(folder.iterdir())
@@ -147,17 +161,15 @@ def test_the_replay_buffer_must_fit_and_be_used(script, tmp_path, flags, message
         (pettingzoo, {"num_envs": 3}, "must be even"),
         (pettingzoo, {"env_id": "warlords_v3"}, "4 players"),
         (atari, {"env_id": "CartPole-v1"}, "read like Breakout-v5"),
-        (atari, {"env_id": "PongNoFrameskip-v4"}, "read like Breakout-v5"),
     ],
 )
 def test_an_unsuitable_environment_or_setting_is_named(script, tmp_path, flags, message):
     assert_refused(script, tmp_path, flags, message)
 
 
-@each([ppo, sac, ppg])
-def test_a_missing_system_library_comes_with_its_cure(script, tmp_path):
+def test_a_missing_system_library_comes_with_its_cure(tmp_path):
     (tmp_path / "envpool.py").write_text("raise ImportError('libEGL.so.1: cannot open shared object file')")
-    output = finish(start(script.__file__, *quick_flags(script), cwd=tmp_path, PYTHONPATH=str(tmp_path)), status=1)
+    output = finish(start(ppo.__file__, cwd=tmp_path, PYTHONPATH=f"{tmp_path}:{ROOT}"), status=1)
     assert "libEGL.so.1" in output
     assert "apt-get install libegl1" in output
     assert "Traceback" not in output

@@ -30,8 +30,8 @@ def test_the_memory_spans_rollouts_and_the_final_observation_but_no_two_episodes
     # Each episode has 3 rows: A, B, and the final B that only resets. The rollouts of 4 rows cut through them.
     args = probe("AB", num_steps=4, num_minibatches=1, learning_rate=0.0, gamma=0.9, gae_lambda=0.0, norm_adv=False)
     envs, agent = lstm.Envs(args, [1, 2]), lstm.Agent(2)
-    state, start = jax.jit(partial(lstm.initialise_lstm, args, agent, envs))()
-    collect, values = jax.jit(partial(lstm.collect_lstm, args, agent, envs)), []
+    state, start = jax.jit(partial(lstm.initialise, args, agent, envs))()
+    collect, values = jax.jit(partial(lstm.collect, args, agent, envs)), []
     for _ in range(4):
         start, (rollout, _) = collect(state.params, start, state.key)
         values += rollout.value[:, 0].tolist()
@@ -41,7 +41,7 @@ def test_the_memory_spans_rollouts_and_the_final_observation_but_no_two_episodes
     assert min(abs(final_b - b), abs(final_b - fresh_b), abs(b - fresh_b)) > 1e-3
 
     # The next rollout is B, final B, A, B. Replayed from its first memory, every probability ratio is 1.
-    metrics = jax.jit(partial(lstm.iterate_lstm, args, agent, envs))(state, start, 1.0)[3]
+    metrics = jax.jit(partial(lstm.iterate, args, agent, envs))(state, start, 1.0)[3]
     assert abs(metrics["losses/old_approx_kl"]) < 1e-7
     errors = np.array([1 + 0.9 * final_b - b, 0.9 * b - a, 1 + 0.9 * final_b - b])
     assert metrics["losses/value_loss"] == pytest.approx(0.5 * np.mean(errors**2), rel=1e-5)

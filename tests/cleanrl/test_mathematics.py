@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cleanrl import ppo
+from cleanrl_utils.harness.seeds import env_seeds
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 
@@ -101,6 +102,6 @@ def test_explained_variance():
 
 def test_runs_resumes_and_evaluations_share_no_environment_seed():
     occasions = [(seed, use, step) for seed in range(1, 11) for use in ("train", "eval") for step in (0, 1, 512)]
-    seeds = [seed for occasion in occasions for seed in ppo.env_seeds(*occasion, 8)]
+    seeds = [seed for occasion in occasions for seed in env_seeds(*occasion, 8)]
     assert len(set(seeds)) == 8 * len(occasions)
     assert 0 <= min(seeds) < max(seeds) < 2**31

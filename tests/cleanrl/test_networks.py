@@ -4,11 +4,13 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from scripts import each, each_replay, is_continuous, network
+from scripts import each, each_replay, is_continuous
 
 from cleanrl import dqn_atari, ppo
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl import ppo_continuous_action as continuous
+from cleanrl_utils.harness import convolutions
+from cleanrl_utils.harness.device import jit_convolutions, run_once
 
 
 def first_weights(script):
@@ -40,7 +42,7 @@ def test_weights_start_orthogonal_with_the_published_gains(script):
 def test_weights_and_biases_start_uniform_as_in_pytorch(script):
     args = script.Args(buffer_size=2)
     envs = script.Envs(args, [0])
-    state, _ = script.run_once(lambda: script.begin(args, network(script, args, envs), envs))
+    state, _ = run_once(lambda: script.initialise(args, script.make_network(args, envs), envs))
     networks = [state.actor.params, *state.critics.params] if is_continuous(script) else [state.q.params]
     layers = [layer for params in jax.device_get(networks) for layer in params["params"].values()]
     for part in ("kernel", "bias"):
@@ -57,8 +59,8 @@ def test_weights_and_biases_start_uniform_as_in_pytorch(script):
 def test_cpu_convolve_has_the_gradients_of_the_plain_convolution(side, size, stride):
     rng = np.random.default_rng(0)
     x, kernel = rng.normal(size=(3, side, side + 1, 4)), rng.normal(size=(size, size, 4, 5))
-    y, plain = jax.vjp(lambda *inputs: atari.convolve(*inputs, stride), x, kernel)
-    same_y, fast = jax.vjp(lambda *inputs: atari.cpu_convolve(*inputs, stride), x, kernel)
+    y, plain = jax.vjp(lambda *inputs: convolutions.convolve(*inputs, stride), x, kernel)
+    same_y, fast = jax.vjp(lambda *inputs: convolutions.cpu_convolve(*inputs, stride), x, kernel)
     dy = rng.normal(size=y.shape).astype(np.float32)
     for ours, theirs in zip((same_y, *fast(dy)), (y, *plain(dy)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
@@ -82,6 +84,6 @@ def test_the_atari_agent_equals_a_plain_nature_cnn_with_its_gradients(batch):
         outputs, backward = jax.vjp(lambda params: network(params, obs), params)
         return jax.tree.leaves((outputs, backward(outputs)))
 
-    fast = atari.jit_convolutions(lambda: with_gradients(agent.apply))()
+    fast = jit_convolutions(lambda: with_gradients(agent.apply))()
     for ours, theirs in zip(fast, jax.jit(lambda: with_gradients(plain))(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())

@@ -1,24 +1,32 @@
 """Phasic Policy Gradient: its first weights, what each phase may change, and stopping inside a phase."""
 
-import signal
 from functools import cache, partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import optax
 import pytest
-from scripts import checkpoint, curves, same
+from scripts import checkpoint, curves, same, stop_at
 
 from cleanrl import ppg_procgen as ppg
 
 OBS = np.random.default_rng(0).integers(256, size=(4, 8, 8, 8, 3), dtype=np.uint8)  # 4 rollouts of 8 steps
 
 
+def first_state(args, agent, obs):
+    return ppg.initialise(args, agent, SimpleNamespace(first_obs=obs))
+
+
 @cache
 def prepare(actions=3, **flags):
     args = ppg.Args(num_envs=2, num_steps=8, n_iteration=2, num_aux_rollouts=2, num_minibatches=1, **flags)
     agent = ppg.Agent(actions, args.dual_network)
-    return args, agent, jax.device_get(jax.jit(partial(ppg.first_phasic_state, args, agent))(OBS[0]))
+    return (
+        args,
+        agent,
+        jax.device_get(jax.jit(partial(first_state, args, agent))(OBS[0])),
+    )
 
 
 def test_the_weights_into_each_output_unit_have_the_published_norm():
@@ -45,7 +53,7 @@ def test_the_stored_targets_bootstrap_at_a_time_limit_alone(script, probe, termi
     envs, (_, agent, state) = ppg.ScaledEnvs(args, [1, 2]), prepare(actions=2)
     always_5 = (np.zeros((256, 1), np.float32), np.float32([5]))
     state = state._replace(params={"params": state.params["params"] | {"value": always_5}})
-    iterate = partial(ppg.iterate_policy, args, agent, envs)
+    iterate = partial(ppg.iterate, args, agent, envs)
     stored = jax.jit(lambda *inputs: iterate(*inputs)[-1])(state, envs.begin(state.moments), 1.0)
     assert stored.valid[:, 0].tolist() == [True, True, False, True, True]
     assert stored.target.T[stored.valid.T].tolist() == pytest.approx([0.9 * 5, last] * 4)
@@ -69,12 +77,13 @@ def test_the_auxiliary_phase_lowers_the_value_error_and_keeps_the_policy():
     assert metrics["losses/aux/aux_value_loss"] < 0.2 * at_first
     assert metrics["losses/aux/real_value_loss"] < 0.5 * at_first
     assert 0 < metrics["losses/aux/kl_loss"] < 0.02
-    assert (after.opt_state.count, after.aux_opt_state.count, after.aux_head_opt_state.count) == (0, 40, 40)
+    optimisers = after.opt_state, after.aux_opt_state, after.aux_head_opt_state
+    assert [optax.tree.get(opt_state, "count") for opt_state in optimisers] == [0, 40, 40]
 
     # With momentum in its optimiser, the auxiliary head still stands still in a policy phase.
     zeros, valid = np.zeros((8, 2), np.float32), np.ones((8, 2), bool)
     rollout = ppg.Transition(OBS[:2].swapaxes(0, 1), np.int32(zeros), zeros - 1, zeros, zeros, ~valid, ~valid, valid)
-    later, _ = jax.jit(partial(ppg.update_policy, args, agent))(after, rollout, rollouts.target[:2].T, 1.0, after.key)
+    later, _ = jax.jit(partial(ppg.update, args, agent))(after, rollout, rollouts.target[:2].T, 1.0, after.key)
     assert not same(later.params, after.params)
     assert same(later[-3:], after[-3:])
 
@@ -83,7 +92,7 @@ def test_accumulating_the_auxiliary_gradient_takes_less_memory():
     def memory(parts):
         args, agent = ppg.Args(n_aux_grad_accum=parts), ppg.Agent(3)
         minibatch = ppg.Rollouts(np.zeros((2, 15, 64, 64, 3), np.uint8), np.zeros((2, 15)), np.ones((2, 15), bool))
-        state = jax.eval_shape(partial(ppg.first_phasic_state, args, agent), minibatch.obs[0])
+        state = jax.eval_shape(partial(first_state, args, agent), minibatch.obs[0])
         step = ppg.AuxiliaryPhase(args, agent).step.lower(state, minibatch, np.zeros((2, 15, 3)), 0.1)
         return step.compile().memory_analysis().temp_size_in_bytes
 
@@ -100,19 +109,13 @@ def test_the_buffer_holds_whole_rollouts_of_bytes():
 
 @pytest.mark.parametrize("script", [ppg])
 def test_a_run_stopped_inside_a_phase_repeats_that_phase(script, probe, tmp_path, monkeypatch, capsys):
-    args, record = probe("Count", total_timesteps=170, anneal_lr=True, checkpoint_interval=0.0), ppg.Run.record
-
-    def record_and_signal(run, *results):
-        record(run, *results)
-        run.signal = signal.SIGTERM * (run.step == 96)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(ppg.Run, "record", record_and_signal)
+    args = probe("Count", total_timesteps=170, anneal_lr=True, checkpoint_interval=0.0)
+    with stop_at(96, monkeypatch):
         ppg.train(args)
-    assert "Stopped inside a phase, at step 96. To go on from step 64" in capsys.readouterr().out
+    assert "Stopped at step 96. To go on from step 64" in capsys.readouterr().out
     assert checkpoint(tmp_path)["step"] == 64
     ppg.train(args)
-    assert "Resuming at step 64, the start of phase 2." in capsys.readouterr().out
+    assert "Resuming at step 64." in capsys.readouterr().out
     rates = [[32 * (i + 1), args.learning_rate * (1 - i / 4)] for i in range(4)]  # over the run, not within a phase
     np.testing.assert_allclose(curves(tmp_path)["charts/learning_rate"], rates, rtol=1e-6)
     assert curves(tmp_path)["losses/aux/kl_loss"][:, 0].tolist() == [64, 128]

@@ -10,10 +10,10 @@ from scripts import (
     checkpoint,
     curves,
     each,
+    evaluate,
     finish,
     has_replay,
     is_continuous,
-    network,
     offered,
     quick,
     quick_flags,
@@ -28,6 +28,8 @@ from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl import ppo_atari_lstm as lstm
 from cleanrl import ppo_atari_multigpu as multigpu
 from cleanrl import ppo_continuous_action as continuous
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.seeds import env_seeds
 
 # Two of those left out share the XLA script's network and iteration, and a test shows that the third learns as it does.
 PROBED = [script for script in SCRIPTS if script not in (ppo_atari, ppo_pettingzoo_ma_atari, host)]
@@ -50,7 +52,7 @@ def state_values(script, args, envs, state, obs):
         return script.Agent(envs.num_actions).apply(state.params, obs)[1]
     if is_continuous(script):
         return script.q_values(state.critics.params, obs, script.act(args, envs, state, obs, state.key))[0]
-    return network(script, args, envs).apply(state.q.params, obs).max(axis=1)
+    return script.make_network(args, envs).apply(state.q.params, obs).max(axis=1)
 
 
 def values_of_a_and_b(script, probe, terminate):
@@ -88,8 +90,8 @@ def test_every_episode_is_logged_and_evaluated_without_its_reset_step(script, pr
         assert logged["charts/avg_episodic_return"].tolist() == [[step, 3] for step in range(16, 65, 8)]
 
     # An evaluation takes the first episode of each copy, however long.
-    expected = [first_lottery(seed) for seed in script.env_seeds(args.seed, "eval", 128, 12)]
-    assert script.evaluate(probe("Lottery", eval_episodes=12), state, 128) == expected
+    expected = [first_lottery(seed) for seed in env_seeds(args.seed, "eval", 128, 12)]
+    assert evaluate(script, probe("Lottery", eval_episodes=12), state, 128) == expected
 
 
 def first_lottery(seed):
@@ -134,7 +136,7 @@ def test_the_best_action_of_a_skewed_box_is_found(script, tmp_path, optimised):
 @each([ppo, continuous, ppo_procgen, dqn])
 def test_a_nan_reward_stops_the_run_and_spares_the_checkpoint(script, probe, tmp_path):
     flags = {"learning_starts": 1900} if has_replay(script) else {}
-    with pytest.raises(script.UserError, match="the reward is not finite at step 1999"):
+    with pytest.raises(UserError, match="the reward is not finite at step 1999"):
         script.train(probe("Poison", total_timesteps=4000, checkpoint_interval=0.0, **flags))
     assert checkpoint(tmp_path)["step"] == 1984
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(checkpoint(tmp_path)["state"]))
@@ -143,7 +145,7 @@ def test_a_nan_reward_stops_the_run_and_spares_the_checkpoint(script, probe, tmp
 
 @each([ppo, atari, dqn])
 def test_an_infinite_loss_is_named(script, probe, tmp_path):
-    with pytest.raises(script.UserError, match=r"not finite at step 32: .*losses/(value|td)_loss"):
+    with pytest.raises(UserError, match=r"not finite at step 32: .*losses/(value|td)_loss"):
         script.train(probe("Count", {"pay": 1e30}, checkpoint_interval=0.0))
     assert not (tmp_path / "checkpoints").exists()
 

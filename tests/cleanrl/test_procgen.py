@@ -1,16 +1,20 @@
 """What the Procgen scripts add: the games, the IMPALA network, scaled rewards and gradients in parts."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scripts import assert_close, curves, play, quick, random_rollout, result
+from scripts import assert_close, curves, play, random_rollout, result
 
 from cleanrl import ppo
 from cleanrl import ppo_procgen as procgen
+from cleanrl_utils.harness import convolutions
+from cleanrl_utils.harness.device import jit_convolutions
+from cleanrl_utils.harness.evaluation import Player
 
 GAMES = "bigfish bossfight caveflyer chaser climber coinrun dodgeball fruitbot heist jumper leaper maze miner ninja"
 STAND_STILL = 4
@@ -45,17 +49,6 @@ def test_the_seeds_choose_the_levels_and_held_out_ones_are_others():
     assert set(levels(args, list(range(40)))) == {10, 11, 12}
     assert min(levels(procgen.held_out(args), list(range(40)))) > 12
     assert procgen.held_out(args).start_level == 13
-
-
-def test_an_evaluation_reports_both_kinds_of_level(tmp_path, monkeypatch):
-    monkeypatch.setattr(procgen, "evaluate", lambda args, *_: [float(args.start_level)])
-    args = quick(procgen, tmp_path, start_level=2, num_levels=3, eval_episodes=1)
-    with procgen.ProcgenRun(args) as run:
-        run.start(np.zeros(1), procgen.Envs(args, [1]))
-        for _ in run.iterations(128):
-            run.step = 128
-    assert (result(tmp_path)["eval_returns"], result(tmp_path)["held_out_returns"]) == ([2], [5])
-    assert curves(tmp_path)["eval/held_out_return"].tolist() == [[128, 5]]
 
 
 @pytest.mark.parametrize("script", [procgen])
@@ -97,7 +90,7 @@ def test_the_impala_network_equals_a_plain_one_with_its_gradients():
         outputs, backward = jax.vjp(lambda params: apply(params, obs), params)
         return jax.tree.leaves((outputs, backward(outputs)))
 
-    fast = procgen.jit_convolutions(lambda: with_gradients(network.apply))()
+    fast = jit_convolutions(lambda: with_gradients(network.apply))()
     for ours, theirs in zip(fast, jax.jit(lambda: with_gradients(plain))(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
 
@@ -105,13 +98,21 @@ def test_the_impala_network_equals_a_plain_one_with_its_gradients():
 def test_pooling_sends_the_gradient_of_a_tie_where_the_plain_one_does():
     x = np.random.default_rng(0).integers(3, size=(2, 8, 6, 2)).astype(np.float32)
     plain = partial(nn.max_pool, window_shape=(3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
-    assert_close(*(jax.jit(jax.grad(lambda x, f=f: jnp.sum(f(x) ** 2)))(x) for f in (procgen.max_pool, plain)))
+    assert_close(*(jax.jit(jax.grad(lambda x, f=f: jnp.sum(f(x) ** 2)))(x) for f in (convolutions.max_pool, plain)))
 
 
 @pytest.mark.parametrize("norm_adv", [True, False])
 def test_an_update_in_parts_equals_ppos(norm_adv):
     args = procgen.Args(num_envs=4, num_steps=35, num_minibatches=2, norm_adv=norm_adv, learning_rate=0.01)
     agent, (rollout, advantage) = ppo.Agent(3), random_rollout(35, 4)  # 70 samples leave the third part short
-    state = jax.jit(partial(procgen.first_state, args, agent))(rollout.obs[0])
-    updates = [jax.jit(partial(update, args, agent)) for update in (procgen.update_ppo, ppo.update)]
+    state = jax.jit(lambda obs: procgen.initialise(args, agent, SimpleNamespace(first_obs=obs)))(rollout.obs[0])
+    updates = [jax.jit(partial(update, args, agent)) for update in (procgen.update, ppo.update)]
     assert_close(*(update(state, rollout, advantage, 1.0, state.key) for update in updates))
+
+
+@pytest.mark.parametrize("script", [procgen])
+def test_an_evaluation_reports_both_kinds_of_level(script, probe, tmp_path, monkeypatch):
+    monkeypatch.setattr(Player, "evaluate", lambda _, args, *others: np.full((1, 1), args.start_level))
+    procgen.train(probe("Count", start_level=2, num_levels=3, eval_episodes=1))
+    assert (result(tmp_path)["eval_returns"], result(tmp_path)["held_out_returns"]) == ([2], [5])
+    assert curves(tmp_path)["eval/held_out_return"].tolist() == [[128, 5]]

@@ -5,14 +5,16 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
-from scripts import each, each_replay, is_atari, is_continuous, name, network, quick
+from scripts import each, each_replay, is_atari, is_continuous, name, quick
 
 from cleanrl import dqn, dqn_atari
 from cleanrl import td3_continuous_action as td3
+from cleanrl_utils.harness.device import run_once
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 
@@ -105,8 +107,8 @@ def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, t
     args = quick(script, tmp_path, num_envs=4, learning_starts=21, buffer_size=10**4 if is_atari(script) else 10**6)
     args = script.Args(**vars(args) | flags)
     envs = script.Envs(args, [7] * 4)
-    module = network(script, args, envs)
-    state, env_state = script.run_once(partial(script.begin, args, module, envs))
+    module = script.make_network(args, envs)
+    state, env_state = run_once(partial(script.initialise, args, module, envs))
     if is_atari(script):
         state = state._replace(buffer=script.FrameBuffer.empty(args, envs.first_obs))
     compiled = jax.jit(partial(script.play_and_learn, args, module, envs), donate_argnums=0)
@@ -118,13 +120,13 @@ def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, t
 
     every, thirds = len(range(22, 64)), len(range(24, 64, 3))
     if is_continuous(script):
-        assert state.critics.opt_state.count == every
-        assert state.actor.opt_state.count == (3 * thirds if "sac" in name(script) else thirds)
+        assert optax.tree.get(state.critics.opt_state, "count") == every
+        assert optax.tree.get(state.actor.opt_state, "count") == (3 * thirds if "sac" in name(script) else thirds)
         keys, steps = jax.random.split(state.key, 4), np.array([20, 20, 21, 21])  # two random, and two by the actor
         actions = jax.jit(partial(script.explore, args, module))(state, envs.first_obs, steps, keys)
         assert len(np.unique(actions, axis=0)) == 4
     else:
-        assert state.q.opt_state.count == thirds
+        assert optax.tree.get(state.q.opt_state, "count") == thirds
         actions = state.buffer.action[:5] if is_atari(script) else state.buffer.rows.action[:20].reshape(5, 4)
         assert len(np.unique(actions, axis=1).T) > 2
 

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from scripts import curves, play, quick, result
 
 from cleanrl import ppo_pettingzoo_ma_atari as zoo
+from cleanrl_utils.harness.errors import UserError
 
 
 class Sides:
@@ -61,5 +62,5 @@ def test_the_real_games(env_id):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pettingzoo", None)
-    with pytest.raises(zoo.UserError, match=r"pip install 'pettingzoo\[atari\]'"):
+    with pytest.raises(UserError, match=r"pip install 'pettingzoo\[atari\]'"):
         zoo.open_game(zoo.Args())

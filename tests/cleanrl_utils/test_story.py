@@ -52,7 +52,8 @@ def test_edit_launch_kill_resume_compare_and_replay(tmp_path):
 def test_enjoy_runs_the_saved_script_and_names_a_bad_checkpoint(tmp_path):
     folder = tmp_path / "a $b's"
     ppo.train(quick(ppo, folder, env_id="Acrobot-v1", eval_max_steps=7))
-    (folder / "script.py").write_text((folder / "script.py").read_text().replace("evaluation at", "saved script at"))
+    stored = folder / "cleanrl_utils/harness/run.py"
+    stored.write_text(stored.read_text().replace("evaluation at", "saved script at"))
     assert "saved script at step 128: mean -7.00" in finish(tool("enjoy", folder, cwd=tmp_path))
 
     checkpoint = folder / "checkpoints/latest.msgpack"

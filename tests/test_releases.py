@@ -1,0 +1,184 @@
+"""The two promises: programs written against a release keep working, and its run folders keep opening.
+
+data/release-0.1.0.tar.xz has that release's `cleanrl` and `cleanrl_utils`, and three small run folders that it made.
+"""
+
+import ast
+import csv
+import importlib
+import importlib.util
+import inspect
+import json
+import shutil
+import tarfile
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from flax import serialization
+from launches import tool
+from scripts import (
+    ROOT,
+    checkpoint,
+    contents,
+    curves,
+    each,
+    finish,
+    has_replay,
+    is_procgen,
+    name,
+    offered,
+    parse,
+    quick,
+    result,
+    same,
+    start,
+)
+
+from cleanrl import dqn, ppo, ppo_continuous_action
+from cleanrl_utils import plot
+from cleanrl_utils.harness.checkpoints import restore_state
+from cleanrl_utils.harness.errors import UserError
+
+ARCHIVE = ROOT / "tests/data/release-0.1.0.tar.xz"
+with tarfile.open(ARCHIVE) as archive:
+    MODULES = [path[:-3] for path in archive.getnames() if path.startswith("cleanrl") and path.endswith(".py")]
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture
+def runs(release, tmp_path):
+    return shutil.copytree(release / "runs", tmp_path / "runs")
+
+
+def released(release, module):
+    spec = importlib.util.spec_from_file_location("released", release / f"{module}.py")
+    loaded = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(loaded)
+    return loaded
+
+
+def assert_takes_the_same(old, new):
+    before, after = (list(inspect.signature(f).parameters.values()) for f in (old, new))
+    by_position = [p for p in before if p.kind is p.POSITIONAL_OR_KEYWORD]
+    assert [(p.name, p.kind) for p in after[: len(by_position)]] == [(p.name, p.kind) for p in by_position], old
+    assert {p.name for p in before} <= {p.name for p in after}, old
+    required = [{p.name for p in own if p.default is p.empty} for own in (before, after)]
+    assert required[1] <= required[0], old
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_every_released_function_and_class_imports_and_takes_the_same_arguments(release, module):
+    old, new = released(release, module), importlib.import_module(module.replace("/", ".").removesuffix(".__init__"))
+    for node in ast.parse((release / f"{module}.py").read_text()).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name != "UserError":
+            assert_takes_the_same(getattr(old, node.name), getattr(new, node.name))
+    assert getattr(new, "UserError", None) is UserError or "class UserError" not in inspect.getsource(old)
+    if hasattr(old, "Args"):
+        flags = vars(old.Args())
+        assert flags.items() <= vars(new.Args()).items()
+        assert new.Args(*flags.values()) == new.Args()
+
+
+def own_loop(script, folder):
+    """A user's program, written against the release."""
+    flags = "--num-envs 2 --num-steps 16 --total-timesteps 64 --eval-episodes 2 --eval-max-steps 30".split()
+    flags += "--learning-starts 15 --batch-size 8".split() if hasattr(script, "begin") else []
+    args = script.parse_args([*flags, "--run-dir", str(folder)])
+    with script.Run(args) as run:
+        envs = script.Envs(args, script.env_seeds(args.seed, "train", run.step, args.num_envs))
+        if hasattr(script, "begin"):
+            network, begin, iterate = script.QNetwork(envs.num_actions), script.begin, script.play_and_learn
+        else:
+            network, begin, iterate = script.Agent(envs.num_actions), script.initialise, script.iterate
+        state, env_state = script.run_once(partial(begin, args, network, envs))
+        state = run.start(state, envs)
+        compiled = jax.jit(partial(iterate, args, network, envs))
+        for remaining in run.iterations(32):
+            if hasattr(script, "begin"):
+                state, env_state, episodes, totals = compiled(state, env_state, run.step)
+                metrics = script.means(totals)
+            else:
+                state, env_state, episodes, metrics = compiled(state, env_state, remaining)
+            run.record(state, episodes, metrics)
+            run.log(run.step, {"charts/mine": len(run.recent)})
+    logged = {tag: points for tag, points in curves(folder).items() if "SPS" not in tag}
+    return jax.tree.leaves(state), logged, script.evaluate(args, state, 7)
+
+
+@each([ppo, dqn])
+def test_a_program_written_against_the_release_gets_the_same_results(script, release, tmp_path):
+    before = own_loop(released(release, f"cleanrl/{name(script)}"), tmp_path / "before")
+    jax.tree.map(
+        partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), own_loop(script, tmp_path / "after"), before
+    )
+
+
+def test_a_released_learn_still_works_in_todays_loop(release, tmp_path, monkeypatch):
+    monkeypatch.setattr(dqn, "learn", dqn.learn)
+    exec(inspect.getsource(released(release, "cleanrl/dqn").learn), vars(dqn))
+    dqn.train(quick(dqn, tmp_path))
+    assert len(curves(tmp_path)["losses/td_loss"]) == 4
+
+
+def test_format_1_resumes_with_its_own_script(runs):
+    folder = runs / "ppo_stopped"
+    flags = "--num-envs 2 --num-steps 16 --total-timesteps 128 --num-minibatches 2 --update-epochs 1".split()
+    with pytest.raises(UserError, match=f"differs from {folder}/script.py: use that"):
+        ppo.train(parse(ppo, [*flags, "--run-dir", folder]))
+    finish(start(folder / "script.py", *flags, "--eval-episodes", 0, "--run-dir", folder, cwd=runs))
+    assert curves(folder)["charts/SPS"][:, 0].tolist() == [32, 64, 96, 128]
+
+
+def test_format_1_replays(runs):
+    output = finish(tool("enjoy", runs / "ppo_finished", "--episodes", 2, cwd=runs))
+    assert f"of {result(runs / 'ppo_finished')['eval_returns']}" in output
+
+
+@pytest.mark.parametrize(("script", "run"), [(ppo, "ppo_finished"), (dqn, "dqn_stopped")], ids=["ppo", "dqn"])
+def test_format_1_evaluates_with_todays_script_and_opens_whole(script, runs, run, capsys):
+    before = contents(runs)
+    flags = ["--eval-only", "--eval-episodes", 2, "--eval-max-steps", 30, "--run-dir", runs / run]
+    state = script.train(parse(script, flags))
+    assert same(jax.tree.leaves(serialization.to_state_dict(state)), jax.tree.leaves(checkpoint(runs / run)["state"]))
+    assert f"of {result(runs / run)['eval_returns'] if script is ppo else '['}" in capsys.readouterr().out
+    assert contents(runs) == before
+
+
+def test_every_scripts_released_state_opens_whole(script, release, tmp_path):
+    old = released(release, f"cleanrl/{name(script)}")
+    args = quick(script, tmp_path, **offered(script, {"separate_optimisers": True}))
+    envs = script.Envs(args, [1, 2])
+    network = (script.make_network if has_replay(script) else script.make_agent)(args, envs)
+    today = jax.eval_shape(partial(script.initialise, args, network, envs))
+    names = ["first_phasic_state", "first_state", "initialise_lstm", "initialise", "begin"]
+    first = next(getattr(old, function) for function in names if hasattr(old, function))
+    then = jax.eval_shape(
+        partial(first, args, old_network(old, network), envs.first_obs if is_procgen(script) else envs)
+    )
+    if not is_procgen(script):
+        today, then = today[0], then[0]
+    if script is ppo_continuous_action:
+        then = then._replace(normaliser=jax.eval_shape(partial(old.Normaliser.initial, 17)))
+    assert restore_state(today, serialization.to_state_dict(then)) == today  # the same names, shapes and types
+
+
+def old_network(old, network):
+    fields = {field: value for field, value in vars(network).items() if field in inspect.get_annotations(type(network))}
+    return getattr(old, type(network).__name__)(**fields)
+
+
+def test_format_1_plots_beside_format_2(runs, tmp_path):
+    ppo.train(quick(ppo, runs / "new", exp_name="today", total_timesteps=512))
+    assert [json.loads((runs / run / "config.json").read_text())["format"] for run in ("ppo_finished", "new")] == [1, 2]
+    plot.main([str(runs), "--out", str(tmp_path / "out")])
+    with open(tmp_path / "out/runs.csv") as file:
+        assert {row["experiment"] for row in csv.DictReader(file)} == {"ppo", "today"}

@@ -16,10 +16,12 @@ validation:
   anchors: warn
 nav:
   - Get started: index.md
+  - Script, harness and tools: design.md
   - Guides:
       - Test an idea: idea.md
       - Environments: environments.md
       - Runs and flags: runs.md
+      - Many seeds: seeds.md
       - Launch many runs: launch.md
       - Compare runs: compare.md
       - Replay an agent: replay.md

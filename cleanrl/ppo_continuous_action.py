@@ -410,7 +410,7 @@ def train(args: Args) -> TrainState:
         state, env_state = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
         warn_of_scale(envs.low, envs.high)
-        handle, obs = run.jit(NormalisedEnvs.begin, envs)(state.normaliser)
+        handle, obs = run.once(NormalisedEnvs.begin, envs, state.normaliser)
         env_state = env_state._replace(handle=handle, obs=obs)
         compiled_iterate = run.jit(iterate, args, agent, envs)
         for remaining in run.iterations(args.batch_size):

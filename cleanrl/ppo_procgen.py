@@ -447,7 +447,7 @@ def train(args: Args) -> TrainState:
         envs = ScaledEnvs(args, run.env_seeds(args.num_envs))
         agent = make_agent(args, envs)
         state = run.start(run.once(initialise, args, agent, envs), envs)
-        env_state = run.jit(ScaledEnvs.begin, envs)(state.moments)
+        env_state = run.once(ScaledEnvs.begin, envs, state.moments)
         compiled_iterate = run.jit(iterate, args, agent, envs, convolutions=True)
         for remaining in run.iterations(args.batch_size):
             state, env_state, episodes, metrics = compiled_iterate(state, env_state, remaining)

@@ -118,7 +118,11 @@ def edited_copy(script, folder, edits):
         assert old in text
         text = text.replace(old, new)
     (folder / "idea.py").write_text(text)
-    spec = importlib.util.spec_from_file_location("idea", folder / "idea.py")
+    return import_file(folder / "idea.py")
+
+
+def import_file(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -6,7 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from scripts import ROOT, result
+import numpy as np
+import pytest
+from scripts import ROOT, checkpoint, curves, import_file, quick, result, same
+
+from cleanrl import ppo
 
 
 def follow(guide, folder, smaller=None):
@@ -30,7 +34,41 @@ def test_own_environments_and_masks(tmp_path):
     assert locked["final_return"] > 1.3  # Random choice between the open doors earns 1.
 
 
-def test_from_an_edit_to_a_figure(tmp_path):
-    smaller = {r"(python \S+\.py)": r"\1 --total-timesteps 2048", "--num-seeds 10": "--num-seeds 1", " CartPole-v1": ""}
-    assert "ppo_no_bootstrap and ppo cannot be told apart" in follow("idea.md", tmp_path, smaller)
-    assert (tmp_path / "results/Acrobot-v1-steps.png").exists()
+@pytest.fixture(scope="module")
+def idea(tmp_path_factory):
+    """The folder in which "Test an idea" was followed, and what it printed."""
+    folder = tmp_path_factory.mktemp("idea")
+    smaller = {
+        r"(python \S+\.py)": r"\1 --total-timesteps 2048",
+        "--num-seeds 10": "--num-seeds 2",
+        " Acrobot-v1 --n": " --n",
+    }
+    return folder, follow("idea.md", folder, smaller)
+
+
+def test_the_guide_ends_in_a_verdict_on_both_versions_and_a_figure(idea):
+    folder, output = idea
+    assert re.search(r"On CartPole-v1.* ppo_no_bootstrap .* ppo\b", output)
+    assert (folder / "results/CartPole-v1-steps.png").exists()
+
+
+def test_the_first_patch_counts_a_time_limit_as_a_termination(idea):
+    folder, _ = idea
+    patched = import_file(folder / "ppo_no_bootstrap.py")
+    one = np.ones(1)
+    rollout = ppo.Transition(None, None, None, 0 * one, one, terminated=one < 0, truncated=one > 0, valid=None)
+    assert [script.gae(rollout, 2 * one, 0.5, 1.0).item() for script in (ppo, patched)] == [2, 1]
+
+
+def test_the_second_patch_keeps_its_counts_and_draws_their_curve(idea):
+    folder, _ = idea
+    visits, logged = checkpoint(folder / "bonus")["state"]["visits"], curves(folder / "bonus")
+    assert 0 <= visits.sum() - (2048 - len(logged["charts/episodic_return"])) <= 4  # all steps but the resets
+    assert logged["charts/states_seen"][0, 1] < logged["charts/states_seen"][-1, 1] == (visits > 0).sum()
+
+
+def test_the_second_patch_learns_from_its_bonus(idea, tmp_path):
+    folder, _ = idea
+    patched = import_file(folder / "ppo_bonus.py")
+    plain = ppo.train(quick(ppo, tmp_path / "a", env_id="FrozenLake-v1"))
+    assert not same(plain.params, patched.train(quick(patched, tmp_path / "b", env_id="FrozenLake-v1")).params)

@@ -6,7 +6,6 @@ data/release-0.1.0.tar.xz has that release's `cleanrl` and `cleanrl_utils`, and 
 import ast
 import csv
 import importlib
-import importlib.util
 import inspect
 import json
 import shutil
@@ -26,6 +25,7 @@ from scripts import (
     each,
     finish,
     has_replay,
+    import_file,
     is_procgen,
     name,
     offered,
@@ -60,10 +60,7 @@ def runs(release, tmp_path):
 
 
 def released(release, module):
-    spec = importlib.util.spec_from_file_location("released", release / f"{module}.py")
-    loaded = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(loaded)
-    return loaded
+    return import_file(release / f"{module}.py")
 
 
 def assert_takes_the_same(old, new):

@@ -13,12 +13,17 @@ from cleanrl_utils.harness.envpool_envs import envpool_families, envpool_simulat
 from cleanrl_utils.harness.envs import Simulator
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs, TaskArgs
+from cleanrl_utils.harness.jax_envs import jax_simulator
+from cleanrl_utils.harness.jax_tasks import JAX_LIBRARIES
 from cleanrl_utils.harness.python_envs import gymnasium_simulator
 
 
 def open_simulator(args: TaskArgs, seeds: list[int]) -> Simulator:
     """One copy of the environment for each of `seeds`."""
     env_id, backend = locate(args)
+    if backend == "jax":
+        require(not args.capture_video, "an environment written in JAX cannot be filmed: drop --capture-video")
+        return jax_simulator(env_id, seeds, args.env_kwargs)
     if backend == "gymnasium":
         return gymnasium_simulator(env_id, seeds, env_options(args))
     # Handing small environments to several threads costs more than it saves.
@@ -40,6 +45,8 @@ def locate(args: TaskArgs) -> tuple[str, str]:
     prepare_mujoco(env_id, args.capture_video)
     if args.env_backend != "auto":
         return env_id, args.env_backend
+    if env_id.partition("/")[0] in JAX_LIBRARIES:
+        return env_id, "jax"
     prefer_gymnasium = env_id in gym.registry and (args.env_kwargs or sys.platform != "linux")
     return env_id, "envpool" if env_id in envpool_families() and not prefer_gymnasium else "gymnasium"
 

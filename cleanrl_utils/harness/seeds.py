@@ -40,12 +40,16 @@ def for_each_seed(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
 
 
 def seeds_view(x: Any, index: Array, num_seeds: int) -> Any:
-    """Flags with one seed's `seed`, and environments with its copies alone. All else is the same for every seed."""
+    """Flags with one seed's `seed`, environments with its copies alone, or its part of a state. All else is shared."""
     if isinstance(x, RunArgs):
         args = copy.copy(x)
         object.__setattr__(args, "seed", jnp.uint32(x.seed) + index.astype(jnp.uint32))
         return args
-    return x.share(index, num_seeds) if isinstance(x, VectorEnvs) else x
+    if isinstance(x, VectorEnvs):
+        return x.share(index, num_seeds)
+    if isinstance(x, tuple):
+        return jax.tree.map(lambda stacked: jnp.asarray(stacked)[index], x)
+    return x
 
 
 def take_seed(stacked: Any, index: int, num_seeds: int) -> Any:

@@ -33,7 +33,7 @@ def update_on_two_devices(rollout, advantage, **flags):
 
     def update(rollout, advantage):
         results = multi.update(args, agent, state, rollout, advantage, 1.0, state.key)
-        return jax.tree.map(lambda x: x[None], results)
+        return jax.tree.map(lambda x: jax.numpy.asarray(x)[None], results)
 
     mesh, by_env = Mesh(jax.devices("cpu"), ("devices",)), jax.P(None, "devices")
     on_each = jax.shard_map(update, mesh=mesh, in_specs=by_env, out_specs=multi.SPLIT, check_vma=False)

@@ -113,7 +113,7 @@ class VectorEnvs:
 
 
 def by_seed(rows: Array, num_seeds: int) -> Array:
-    return jnp.reshape(rows, (num_seeds, len(rows) // num_seeds, *rows.shape[1:]))
+    return jnp.asarray(rows).reshape(num_seeds, len(rows) // num_seeds, *rows.shape[1:])
 
 
 def step_together(step: Callable, num_seeds: int, handle_has_rows: bool) -> Callable:

@@ -25,7 +25,7 @@ from cleanrl_utils.harness.loops import Metrics, Total
 from cleanrl_utils.harness.memory import describe_memory
 from cleanrl_utils.harness.places import run_folders, run_place
 from cleanrl_utils.harness.progress import ProgressBar, say
-from cleanrl_utils.harness.seeds import all_env_seeds, for_each_seed, stack_seeds, take_seed
+from cleanrl_utils.harness.seeds import all_env_seeds, for_each_seed, one_by_one, stack_seeds, take_seed
 from cleanrl_utils.harness.video import prepare_to_film
 
 
@@ -67,7 +67,7 @@ class TrainingRun(ExitStack):
 
     def once(self, f: Callable, *fixed: Any) -> Any:
         """`f(*fixed)` for each seed, compiled for a single use."""
-        for_all = for_each_seed(self.args.num_seeds, f, *fixed)
+        for_all = one_by_one(self.args.num_seeds, f, *fixed)
         if os.environ.get("CLEANRL_DESCRIBE"):
             first_obs = [x.first_obs for x in fixed if hasattr(x, "first_obs")]
             describe_memory(self.args, jax.eval_shape(for_all), first_obs)

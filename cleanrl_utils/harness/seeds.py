@@ -8,9 +8,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from cleanrl_utils.harness.envs import VectorEnvs
+from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.flags import RunArgs
 
 
@@ -37,6 +38,24 @@ def for_each_seed(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
         return jax.vmap(for_one, (0, *axes))(jnp.arange(num_seeds), *arguments)
 
     return for_all
+
+
+def one_by_one(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
+    """The same in a loop, for an `f` that takes no more. Under `vmap`, orthogonal initialisers can deadlock a CPU."""
+    if num_seeds == 1:
+        return partial(f, *fixed)
+
+    def refuse(*_: Any) -> None:
+        raise UserError("with --num-seeds, environments are stepped under `run.jit`, and not under `run.once`")
+
+    def for_one(index: Array) -> Any:
+        views = [seeds_view(x, index, num_seeds) for x in fixed]
+        for view in views:
+            if isinstance(view, VectorEnvs):
+                view.raw_step = refuse  # type: ignore[assignment]
+        return f(*views)
+
+    return partial(lax.map, for_one, jnp.arange(num_seeds))
 
 
 def seeds_view(x: Any, index: Array, num_seeds: int) -> Any:

@@ -198,15 +198,15 @@ class TrainState(NamedTuple):
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
     """DQN's updates that are due after one step of one environment."""
 
-    def update(state: TrainState) -> tuple[TrainState, Metrics]:
-        batch = state.buffer.sample(jax.random.fold_in(key, 0), args.batch_size)
+    def update(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
+        batch = state.buffer.sample(key, args.batch_size)
         grads, metrics = jax.grad(dqn_loss, has_aux=True)(state.q.params, state.q.target, args, network, batch)
         return state._replace(q=state.q.descend(grads, args.learning_rate)), metrics
 
     def move_target(state: TrainState) -> tuple[TrainState, Metrics]:
         return state._replace(q=state.q.move_target(args.tau)), {}
 
-    state, metrics = every(args.train_frequency, step, update, state)
+    state, metrics = every(args.train_frequency, step, update, state, key)
     state, _ = every(args.target_network_frequency, step, move_target, state)
     return state, metrics
 

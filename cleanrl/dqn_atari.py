@@ -277,8 +277,8 @@ class TrainState(NamedTuple):
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
     """DQN's updates that are due after one step of one environment, once the buffer has filled."""
 
-    def update(state: TrainState) -> tuple[TrainState, Metrics]:
-        batch = state.buffer.sample(jax.random.fold_in(key, 0), args.batch_size)
+    def update(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
+        batch = state.buffer.sample(key, args.batch_size)
         grads, metrics = jax.grad(dqn_loss, has_aux=True)(state.q.params, state.q.target, args, network, batch)
         return state._replace(q=state.q.descend(grads, args.learning_rate)), metrics
 
@@ -286,7 +286,7 @@ def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: A
         return state._replace(q=state.q.move_target(args.tau)), {}
 
     ready = state.buffer.added * args.num_envs > args.learning_starts  # A resumed run has to refill its buffer first.
-    state, metrics = when(ready & (step % args.train_frequency == 0), update, state)
+    state, metrics = when(ready & (step % args.train_frequency == 0), update, state, key)
     state, _ = when(ready & (step % args.target_network_frequency == 0), move_target, state)
     return state, metrics
 

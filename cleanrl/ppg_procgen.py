@@ -36,6 +36,7 @@ from cleanrl_utils.harness.loops import Metrics, scan_until
 from cleanrl_utils.harness.memory import check_rollouts_fit
 from cleanrl_utils.harness.procgen import LEVELS, check_procgen_args, procgen_simulator
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.shuffling import permutation
 from cleanrl_utils.harness.sums import add_exactly, gradient_in_parts
 
 
@@ -410,7 +411,7 @@ def update(
         return state._replace(params=params, opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
-        minibatches = jax.random.permutation(key, args.batch_size).reshape(args.num_minibatches, -1)
+        minibatches = permutation(key, args.batch_size).reshape(args.num_minibatches, -1)
         return lax.scan(descend, state, minibatches)
 
     keys = jax.random.split(key, args.e_policy)

@@ -28,6 +28,7 @@ from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import TaskArgs
 from cleanrl_utils.harness.loops import Metrics, scan_until
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.shuffling import permutation
 from cleanrl_utils.harness.spaces import count_actions, flatten
 
 
@@ -255,7 +256,7 @@ def update(
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
-        minibatches = jax.random.permutation(key, args.batch_size).reshape(args.num_minibatches, -1)
+        minibatches = permutation(key, args.batch_size).reshape(args.num_minibatches, -1)
         return lax.scan(descend, state, minibatches)
 
     keys = jax.random.split(key, args.update_epochs)

@@ -1,15 +1,18 @@
-"""Rejax's PPO on its own JAX CartPole, at the sizes of ppo.py. Prints `clock STEP SECONDS` every 16 iterations."""
+"""Rejax's PPO on gymnax's CartPole, at the sizes of ppo.py. Prints `clock STEP SECONDS` every 16 iterations."""
 
 import argparse
 import time
+from typing import Any
 
 import jax
+import numpy as np
 from rejax import PPO
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--total-timesteps", type=int, required=True)
+    parser.add_argument("--num-seeds", type=int, default=1)
     args = parser.parse_args()
     ppo = PPO.create(
         env="CartPole-v1",
@@ -20,11 +23,18 @@ def main() -> None:
         num_minibatches=4,
         num_epochs=4,
     )
-    advance = jax.jit(lambda state: jax.lax.fori_loop(0, 16, lambda _, state: ppo.train_iteration(state), state))
-    state = ppo.init_state(jax.random.PRNGKey(1))
-    while state.global_step < args.total_timesteps:
-        state = advance(state)
-        print("clock", int(state.global_step), time.time())
+
+    def advance(state: Any) -> Any:
+        return jax.lax.fori_loop(0, 16, lambda _, state: ppo.train_iteration(state), state)
+
+    if args.num_seeds == 1:
+        compiled, state = jax.jit(advance), ppo.init_state(jax.random.PRNGKey(1))
+    else:
+        keys = jax.random.split(jax.random.PRNGKey(1), args.num_seeds)
+        compiled, state = jax.jit(jax.vmap(advance)), jax.vmap(ppo.init_state)(keys)
+    while np.max(state.global_step) < args.total_timesteps:
+        state = compiled(state)
+        print("clock", int(np.max(state.global_step)), time.time())
 
 
 if __name__ == "__main__":

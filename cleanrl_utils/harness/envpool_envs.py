@@ -3,8 +3,9 @@
 import ctypes
 import sys
 import warnings
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -39,13 +40,28 @@ def make_pool(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Any:
     return pool
 
 
+def quick_dispatch() -> AbstractContextManager:
+    """Within this, EnvPool declares its calls to have no side effect. The handle keeps them in order.
+
+    JAX starts a program that has one from Python, which on a CPU can take longer than a hundred steps.
+    """
+    if jax.default_backend() != "cpu":
+        return nullcontext()
+    ffi_call = jax.ffi.ffi_call
+
+    def pure_call(*arguments: Any, **options: Any) -> Any:
+        return ffi_call(*arguments, **options | {"has_side_effect": False})
+
+    return mock.patch.object(jax.ffi, "ffi_call", pure_call)
+
+
 def envpool_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any], on_host: bool = False) -> Simulator:
     """Its step runs inside XLA, or with `on_host` takes and gives NumPy's arrays."""
     require(on_host or sys.platform == "linux", "EnvPool's XLA interface exists on Linux alone")
     pool = make_pool(env_id, seeds, kwargs)
     handle = None
     if not on_host:
-        with jax.enable_x64(True):  # Some tasks write 64-bit numbers, which would overrun 32-bit buffers.
+        with jax.enable_x64(True), quick_dispatch():  # Some tasks write 64-bit numbers, which overrun 32-bit buffers.
             handle, _, _, xla_step = pool.xla()
 
     def step(handle: Any, action: Array) -> tuple[Any, Outcome]:

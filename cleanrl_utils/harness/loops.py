@@ -18,17 +18,20 @@ class Total(NamedTuple):
     times: Array
 
 
-def when(due: Array, update: Callable[[State], tuple[State, Metrics]], state: State) -> tuple[State, Metrics]:
-    """`update(state)` if `due` is true, and else the state as it is."""
+def when(due: Array, update: Callable, state: State, key: Array | None = None) -> tuple[State, Metrics]:
+    """`update(state)` if `due` is true, and else the state as it is. An update that draws is `update(state, key)`."""
+
+    def turn(state: State, i: Array) -> tuple[State, Metrics]:
+        # XLA lifts out of a loop whatever does not depend on its turn. So it would draw a batch even when none is due.
+        return update(state) if key is None else update(state, jax.random.fold_in(key, i))
+
     # A loop of one turn or none changes the weights in place, where `lax.cond` may copy them.
-    return for_range(0, due.astype(int), lambda state, _: update(state), state)
+    return for_range(0, due.astype(int), turn, state)
 
 
-def every(
-    period: int, step: Array, update: Callable[[State], tuple[State, Metrics]], state: State
-) -> tuple[State, Metrics]:
-    """`update(state)` on every `period`-th step, and on the others the state as it is."""
-    return when(step % period == 0, update, state)
+def every(period: int, step: Array, update: Callable, state: State, key: Array | None = None) -> tuple[State, Metrics]:
+    """The same on every `period`-th step."""
+    return when(step % period == 0, update, state, key)
 
 
 def for_range(

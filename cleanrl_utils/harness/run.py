@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from cleanrl_utils.harness.checkpoints import restore_state
+from cleanrl_utils.harness.cores import CoreChooser
 from cleanrl_utils.harness.device import choose_device, jit_convolutions, run_once
 from cleanrl_utils.harness.envs import Episodes
 from cleanrl_utils.harness.errors import Diverged, require
@@ -60,6 +61,8 @@ class TrainingRun(ExitStack):
         self.journals: list[Journal] = []  # of the seeds that have not diverged
         self.failures: list[str] = []
         self.signal = 0
+        self.cores = CoreChooser()
+        self.callback(self.cores.release)
 
     def env_seeds(self, count: int) -> list[int]:
         """The seeds of `count` training environments, for each of the run's seeds in turn."""
@@ -173,6 +176,7 @@ class TrainingRun(ExitStack):
         self.step += steps
         self.seconds += elapsed
         self.recorded_at = now
+        self.cores.note(elapsed)
         if self.progress.is_due():
             self.for_each_journal(Journal.flush)
             returns = [journal.average(20)[0] for journal in self.journals if journal.recent]
@@ -194,6 +198,7 @@ class TrainingRun(ExitStack):
         """Play the test episodes. `name` is that of the video, if there is one."""
         if not self.args.eval_episodes:
             return
+        self.cores.release()  # or the threads and processes that start here would stay on one core
         videos = [folder.path / "videos" / name for folder in self.folders if self.args.capture_video]
         returns = self.player.evaluate(self.args, self.state, self.step, videos, self.stop_if_signalled)
         self.report(f"evaluation at step {self.step}", "eval/episodic_return", "eval_returns", returns, videos)

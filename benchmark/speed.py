@@ -1,6 +1,6 @@
 """Time our scripts beside their peers, in turn and several times. Run nothing else meanwhile.
 
-python -m benchmark.speed                     # every task, over an hour on 2 cores
+python -m benchmark.speed                     # every task, about 40 minutes on 2 cores
 python -m benchmark.speed --tasks cartpole
 """
 
@@ -10,14 +10,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 import tyro
 
-from benchmark.tasks import PEER_PACKAGES, RIVALS, TASKS
-from benchmark.timing import timed
-from cleanrl_utils.events import read_scalars
+from benchmark.tasks import PEER_PACKAGES, RIVALS, TASKS, Task
+from benchmark.timing import flag_value, read_clock, steps_per_second, timed
+from cleanrl_utils.tables import markdown_table
 
 HERE = Path(__file__).resolve().parent
 
@@ -28,21 +29,29 @@ class Args:
 
     tasks: tuple[str, ...] = tuple(TASKS)  # which to run
     repeats: int = 3  # the table gives the median
-    scale: float = 1.0  # multiplies every task's steps
+    scale: float = 1.0  # multiplies every task's steps, and its warm-up
     pythons: tuple[str, ...] = (sys.executable,)  # interpreters that have this package installed; each gets a row
     peers: tuple[str, ...] = tuple(PEER_PACKAGES)  # whom to compare with
     peer_dir: Path = Path(".venv-peers")  # where the peers' environments are kept
     out: Path = Path("runs/speed.csv")  # every measurement
+    before: Path | None = None  # another checkout, whose scripts are timed in turn with these, on one seed
 
 
 class Measurement(NamedTuple):
     task: str
     program: str
     python: str
-    steps: int
-    steps_per_second: float
+    steps: int  # of each seed
+    steps_per_second: float  # summed over the seeds
     seconds: float
     megabytes: float
+
+
+class Program(NamedTuple):
+    name: str
+    python: str
+    folder: Path
+    command: str  # a script in that folder, with flags
 
 
 def peer_python(folder: Path, peer: str) -> str:
@@ -55,53 +64,76 @@ def peer_python(folder: Path, peer: str) -> str:
     return python
 
 
-def read_clock(folder: Path, output: str) -> list[tuple[int, float]]:
-    """(step, time) pairs, which the peers print and our scripts log."""
-    if points := read_scalars(folder).get("charts/SPS"):
-        return list(zip(points.steps, points.wall_times, strict=True))
-    lines = [line.split() for line in output.splitlines() if line.startswith("clock ")]
-    return [(int(step), float(seconds)) for _, step, seconds in lines]
+def programs(task: Task, args: Args) -> list[Program]:
+    found = []
+    for python in args.pythons:
+        for name, ours in task.ours.items():
+            found.append(Program(name, python, HERE.parent / "cleanrl", ours.command))
+            if args.before and "--num-seeds" not in ours.command:
+                found.append(Program(f"{name}, before", python, args.before.absolute() / "cleanrl", ours.command))
+    for name, command in task.peers.items():
+        peer, _, _ = name.partition(",")
+        if peer in args.peers:
+            found.append(Program(name, peer_python(args.peer_dir, peer), HERE / "peers", command))
+    return found
 
 
-def measure(name: str, program: str, python: str, script: Path, flags: list[str], steps: int) -> Measurement:
+def measure(
+    name: str, program: str, python: str, script: Path, flags: list[str], steps: int, scale: float = 1.0
+) -> Measurement:
+    steps = round(flag_value(flags, "--total-timesteps", steps) * scale)
     command = [python, str(script), *flags, "--total-timesteps", str(steps)]
     with tempfile.TemporaryDirectory() as folder:
-        seconds, megabytes, output = timed(command, CLEANRL_RUN_DIR=folder, PYTHONPATH=str(HERE.parent))
-        clock = [(step, at) for step, at in read_clock(Path(folder), output) if step >= TASKS[name].warm_up]
-    if len(clock) < 2:
+        seconds, megabytes, output = timed(command, CLEANRL_RUN_DIR=folder, PYTHONPATH=str(script.parents[1]))
+        speed = steps_per_second(read_clock(Path(folder), output), TASKS[name].warm_up * scale)
+    if speed is None:
         sys.exit(f"{steps} steps leave nothing to time after the warm-up: raise --scale")
-    speed = (clock[-1][0] - clock[0][0]) / (clock[-1][1] - clock[0][1])
-    version = subprocess.check_output([python, "--version"], text=True).split()[1]
+    speed *= flag_value(flags, "--num-seeds", 1)
+    _, version = subprocess.check_output([python, "--version"], text=True).split()
     return Measurement(name, program, version, steps, round(speed, 1), round(seconds, 1), megabytes)
 
 
-def table(name: str, measurements: list[Measurement]) -> str:
-    """Medians, with ratios to the faster rival, as Markdown."""
-    task, rows = TASKS[name], {}
-    for key in dict.fromkeys((m.program, m.python) for m in measurements):
-        own = [m for m in measurements if (m.program, m.python) == key]
-        speeds, seconds = [m.steps_per_second for m in own], statistics.median(m.seconds for m in own)
-        rows[key] = statistics.median(speeds), min(speeds), max(speeds), seconds, max(m.megabytes for m in own)
-    best = max((row[0] for (program, _), row in rows.items() if program in RIVALS), default=None)
-    title = f"{task.title}, {measurements[0].steps:,} steps"
-    lines = [f"| {title} | Python | Steps/s (range) | Ratio | Whole command | Peak memory | Goals |"]
-    lines.append("|---|---|--:|--:|--:|--:|---|")
-    for (program, python), (speed, low, high, seconds, megabytes) in rows.items():
-        goals, ours = "", task.ours.get(program)
-        if ours and ours.goal and (base := rows[ours.versus, python][0] if ours.versus else best):
+def table(name: str, measurements: list[Measurement], goals: bool = True) -> str:
+    """Medians, with ratios to the fastest rival, as Markdown."""
+    task = TASKS[name]
+    several_pythons = len({m.python for m in measurements if m.program in task.ours}) > 1
+    repeats: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
+    for m in measurements:
+        repeats[m.program, m.python].append(m)
+    medians = {key: statistics.median(m.steps_per_second for m in own) for key, own in repeats.items()}
+
+    def fastest(*names: str) -> float:
+        return max((speed for (program, _), speed in medians.items() if program in names), default=0)
+
+    rows = []
+    for (program, python), own in repeats.items():
+        speed = medians[program, python]
+        speeds = [m.steps_per_second for m in own]
+        megabytes = max(m.megabytes for m in own)
+        row = [
+            f"{program}, Python {python}" if several_pythons else program,
+            f"{speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})" if len(own) > 1 else f"{speed:,.0f}",
+            f"{speed / fastest(*RIVALS):.2f}" if fastest(*RIVALS) else "",
+            f"{statistics.median(m.seconds for m in own):.1f} s for {own[0].steps:,}",
+            f"{megabytes:,.0f} MB",
+        ]
+        verdict = ""
+        ours = task.ours.get(program)
+        if ours and ours.goal and (base := fastest(ours.versus) if ours.versus else fastest(*RIVALS)):
             met = speed / base >= ours.goal and megabytes < ours.megabytes
-            goals = f"{ours.goal}x {ours.versus}".strip() + f", {ours.megabytes:,} MB: {'met' if met else 'missed'}"
-        spread, ratio = f"{speed:,.0f} ({low:,.0f} to {high:,.0f})", f"{speed / best:.2f}" if best else ""
-        cells = [program, python, spread, ratio, f"{seconds:.1f} s", f"{megabytes:,.0f} MB", goals]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+            verdict = f"{ours.goal}x {ours.versus}".strip() + f", {ours.megabytes:,} MB: {'met' if met else 'missed'}"
+        rows.append([*row, verdict] if goals else row)
+    header = [task.title, "Steps/s (range)", "Ratio", "Whole command", "Peak memory"]
+    return markdown_table([*header, "Goals"] if goals else header, rows)
 
 
 def recorded(*names: str) -> str:
     """The tables of these tasks from benchmark/results/speed.csv."""
-    rows = list(csv.reader((HERE / "results/speed.csv").read_text("utf-8").splitlines()))[1:]
-    found = [Measurement._make([*row[:3], int(row[3]), *map(float, row[4:])]) for row in rows]
-    return "\n\n".join(table(name, [m for m in found if m.task == name]) for name in names)
+    with open(HERE / "results/speed.csv", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    types = Measurement.__annotations__
+    found = [Measurement(**{field: types[field](text) for field, text in row.items()}) for row in rows]
+    return "\n\n".join(table(name, [m for m in found if m.task == name], goals=False) for name in names)
 
 
 def main(args: Args) -> None:
@@ -112,15 +144,14 @@ def main(args: Args) -> None:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(Measurement._fields)
         for name in args.tasks:
-            task, measurements = TASKS[name], []
-            ours = [(k, python, "../cleanrl", v.command) for python in args.pythons for k, v in task.ours.items()]
-            peers = [(k, peer_python(args.peer_dir, k), "peers", task.peers[k]) for k in args.peers if k in task.peers]
-            for program, python, folder, line in (ours + peers) * args.repeats:
-                script, *flags = line.split()
-                steps = round(task.steps * args.scale)
-                measurements.append(measure(name, program, python, HERE / folder / script, flags, steps))
-                writer.writerow(measurements[-1])
-                print(*measurements[-1], sep=", ", file=sys.stderr)
+            measurements = []
+            for program in programs(TASKS[name], args) * args.repeats:
+                script, *flags = program.command.split()
+                path = (program.folder / script).resolve()
+                found = measure(name, program.name, program.python, path, flags, TASKS[name].steps, args.scale)
+                measurements.append(found)
+                writer.writerow(found)
+                print(*found, sep=", ", file=sys.stderr)
             print(table(name, measurements), end="\n\n", flush=True)
 
 

@@ -9,93 +9,119 @@ PEER_PACKAGES = {
     "rejax": ["rejax==0.1.3", "gymnax<1"],
     "torch": ["torch==2.13.0"],
 }
-RIVALS = ("sb3", "sbx", "torch")  # Rejax is shown but sets no ratio: it plays a JAX rewrite of the environment.
+RIVALS = ("sb3", "sbx", "rejax", "torch")  # The fastest of these sets a task's ratios.
 
 
 class Ours(NamedTuple):
     command: str  # a script in cleanrl/ with flags
     goal: float = 0  # the least ratio of speeds that we aim at
-    versus: str = ""  # the program that the goal is relative to, if not the faster rival
+    versus: str = ""  # the program that the goal is relative to, if not the fastest rival
     megabytes: int = 3000  # the most memory that we aim at
 
 
 class Task(NamedTuple):
     title: str
-    steps: int
+    steps: int  # for each seed, of a command that has no --total-timesteps of its own
     warm_up: int  # the steps that do not count towards steps/s
     ours: dict[str, Ours]
-    peers: dict[str, str]  # name in PEER_PACKAGES -> script in peers/ with arguments
+    peers: dict[
+        str, str
+    ]  # a name in PEER_PACKAGES, perhaps with more after a comma -> a script in peers/ with arguments
 
 
-def script(name: str, flags: str = "", **goals: Any) -> dict[str, Ours]:
-    return {f"{name}.py": Ours(f"{name}.py --eval-episodes 0 {flags}", **goals)}
+def script(name: str, flags: str = "", label: str = "", **goals: Any) -> dict[str, Ours]:
+    title = f"{name}.py, {label}" if label else f"{name}.py"
+    return {title: Ours(f"{name}.py --eval-episodes 0 {flags}", **goals)}
+
+
+def ten_seeds(name: str, flags: str = "", **goals: Any) -> dict[str, Ours]:
+    return script(name, f"{flags} --num-seeds 10", "10 seeds", megabytes=1500, **goals)
 
 
 def baselines(task: str, small: bool = False) -> dict[str, str]:
     """On a small network, PyTorch is faster with one thread."""
-    sb3 = f"stable_baselines.py stable_baselines3 {task}" + " --threads 1" * small
-    return {"sb3": sb3, "sbx": f"stable_baselines.py sbx {task}"}
+    sb3 = f"stable_baselines.py stable_baselines3 {task}"
+    return {"sb3": f"{sb3} --threads 1" if small else sb3, "sbx": f"stable_baselines.py sbx {task}"}
 
 
-def hopper(algorithm: str) -> Task:
-    ours = script(f"{algorithm}_continuous_action", f"--env-id Hopper-v4 {EARLY}", goal=1.5, megabytes=1500)
-    return Task(f"{algorithm.upper()}, Hopper-v4", 2_400, 1_200, ours, baselines(algorithm))
+def hopper(algorithm: str, goal: float) -> Task:
+    ours = script(f"{algorithm}_continuous_action", f"--env-id Hopper-v4 {EARLY}", goal=goal, megabytes=1500)
+    return Task(f"{algorithm.upper()}, Hopper-v4", 2_000, 1_200, ours, baselines(algorithm))
 
 
-EARLY, XLA = "--learning-starts 1000", "ppo_atari_envpool_xla_jax"
+EARLY = "--learning-starts 1000"
+GYMNAX = "--env-id gymnax/CartPole-v1"
+XLA = "ppo_atari_envpool_xla_jax"
 TASKS = {
     "cartpole": Task(
         "PPO, CartPole-v1",
+        25_000,
+        10_000,
+        script("ppo", "--total-timesteps 250000", goal=12, megabytes=1000)
+        | ten_seeds("ppo", "--total-timesteps 80000", goal=30)
+        | script(
+            "ppo", "--env-backend gymnasium --total-timesteps 80000", "Python environment", goal=3, megabytes=1000
+        ),
+        baselines("cartpole", small=True),
+    ),
+    "gymnax": Task(
+        "PPO, gymnax's CartPole-v1",
         500_000,
-        50_000,
-        {
-            "ppo.py": Ours("ppo.py", 10, megabytes=1000),
-            "ppo.py, Python environment": Ours("ppo.py --env-backend gymnasium", 3, megabytes=1000),
-        },
-        baselines("cartpole", small=True) | {"rejax": "rejax_ppo.py"},
+        20_000,
+        script("ppo", GYMNAX, goal=1.3)
+        | ten_seeds("ppo", f"{GYMNAX} --total-timesteps 100000", goal=1, versus="rejax, 10 seeds"),
+        {"rejax": "rejax_ppo.py", "rejax, 10 seeds": "rejax_ppo.py --num-seeds 10 --total-timesteps 100000"},
     ),
     "halfcheetah": Task(
         "PPO, HalfCheetah-v4",
-        12_288,
+        8_192,
         4_096,
-        script("ppo_continuous_action", goal=5, megabytes=1500),
+        script("ppo_continuous_action", "--total-timesteps 24576", goal=5, megabytes=1500)
+        | ten_seeds("ppo_continuous_action", goal=12),
         baselines("halfcheetah", small=True),
     ),
     "breakout": Task(
         "PPO, Breakout",
-        5_120,
+        4_096,
         2_048,
-        script(XLA, goal=1.5, megabytes=2000)
+        script(XLA, goal=1.8, megabytes=2000)
         | script("ppo_atari", goal=1.2)
         | script("ppo_atari_envpool", goal=1.4)
         | script("ppo_atari_multigpu", goal=0.9, versus=f"{XLA}.py"),
-        baselines("breakout"),
+        {"sb3": baselines("breakout")["sb3"]},
     ),
     "lstm": Task(
         "PPO with an LSTM, Breakout",
-        5_120,
+        3_072,
         2_048,
         script("ppo_atari_lstm", goal=1.3),
         {"sb3": "stable_baselines.py sb3_contrib lstm"},
     ),
     "impala": Task(
         "The IMPALA update",
-        3_072,
+        2_048,
         512,
         {"ppo_procgen.py's": Ours("../benchmark/impala_update.py", 1)},
         {"torch": "impala_torch.py"},
     ),
-    "starpilot": Task("PPO, starpilot", 3_072, 1_024, script("ppo_procgen", "--num-steps 16"), {}),
+    "starpilot": Task("PPO, starpilot", 2_048, 1_024, script("ppo_procgen", "--num-steps 16"), {}),
     "dqn": Task(
         "DQN and C51, CartPole-v1",
-        30_000,
+        12_000,
         5_000,
-        script("dqn", EARLY, goal=8, megabytes=1000)
-        | {"dqn.py --num-steps 1000": Ours(f"dqn.py --eval-episodes 0 {EARLY} --num-steps 1000")}
-        | script("c51", EARLY, goal=0.33, versus="dqn.py", megabytes=1000),
+        script("dqn", f"{EARLY} --total-timesteps 80000", goal=8, megabytes=1000)
+        | ten_seeds("dqn", f"{EARLY} --total-timesteps 25000", goal=16)
+        | script("c51", f"{EARLY} --total-timesteps 30000", goal=0.33, versus="dqn.py", megabytes=1000),
         baselines("dqn", small=True),
     ),
     "dqn_breakout": Task(
-        "DQN, Breakout", 2_400, 1_200, script("dqn_atari", EARLY, goal=1.3, megabytes=9000), baselines("dqn_breakout")
+        "DQN, Breakout",
+        1_800,
+        1_200,
+        script("dqn_atari", EARLY, goal=1.3, megabytes=9000),
+        {"sb3": baselines("dqn_breakout")["sb3"]},
     ),
-} | {algorithm: hopper(algorithm) for algorithm in ("ddpg", "td3", "sac")}
+    "ddpg": hopper("ddpg", 1.5),
+    "td3": hopper("td3", 1.5),
+    "sac": hopper("sac", 1.6),
+}

@@ -6,6 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
+
+from cleanrl_utils.events import read_scalars
 
 
 def timed(command: list[str], **variables: str) -> tuple[float, float, str]:
@@ -20,3 +23,25 @@ def timed(command: list[str], **variables: str) -> tuple[float, float, str]:
     if child.returncode:
         sys.exit(f"{shlex.join(command)} failed:\n{output}")
     return seconds, usage.ru_maxrss * 1024 // 1e6, output
+
+
+def flag_value(flags: list[str], name: str, default: int) -> int:
+    return int(flags[flags.index(name) + 1]) if name in flags else default
+
+
+def read_clock(folder: Path, output: str) -> list[tuple[int, float]]:
+    """(step, time) pairs, which the peers print and our scripts log. Seeds that train together share one clock."""
+    for own in (folder, folder / "seed-1"):
+        if points := read_scalars(own).get("charts/SPS"):
+            return list(zip(points.steps, points.wall_times, strict=True))
+    lines = [line.split() for line in output.splitlines() if line.startswith("clock ")]
+    return [(int(step), float(seconds)) for _, step, seconds in lines]
+
+
+def steps_per_second(clock: list[tuple[int, float]], warm_up: float) -> float | None:
+    timed_part = [(step, at) for step, at in clock if step >= warm_up]
+    if len(timed_part) < 2:
+        return None
+    first_step, start = timed_part[0]
+    last_step, end = timed_part[-1]
+    return (last_step - first_step) / (end - start)

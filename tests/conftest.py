@@ -1,10 +1,13 @@
 import os
+import sys
 
 import hypothesis
 import jax
 import pytest
 from pictures import show_as_pictures
 from scripts import SCRIPTS, is_continuous, name, quick, sees_pictures
+
+CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
 
 
 def configure(option, value):
@@ -15,6 +18,9 @@ def configure(option, value):
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 os.environ.pop("CLEANRL_RUN_DIR", None)
+# Each worker keeps to one core, with all that it starts. On shared cores, their threads would mostly wait for each other.
+if CORES and (worker := os.getenv("PYTEST_XDIST_WORKER")):
+    os.sched_setaffinity(0, [CORES[int(worker.removeprefix("gw")) % len(CORES)]])
 # A GPU reads this once, before a test can reach the script that would set it.
 os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
 # Compiling takes most of the tests' time. Each of these two settings about halves it.

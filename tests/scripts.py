@@ -23,6 +23,7 @@ from cleanrl_utils.events import read_scalars
 from cleanrl_utils.harness.evaluation import Player
 from cleanrl_utils.harness.flags import parse_flags
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.seeds import for_each_seed
 
 ROOT = Path(__file__).parents[1]
 PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
@@ -126,6 +127,33 @@ def import_file(path):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def trace_only(script, monkeypatch):
+    """Makes `train` do one iteration, in which it compiles nothing and gets zeros. Returns the list of its traces."""
+    traces = []
+
+    def zeros_from(compiled, *inputs):
+        traces.append(compiled.trace(*inputs))
+        return jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), traces[-1].out_info)
+
+    def jit(f, **options):
+        return partial(zeros_from, jax.jit(f))
+
+    def run_jit(run, f, *fixed, **options):
+        return jit(for_each_seed(run.args.num_seeds, f, *fixed))
+
+    def run_once(f):
+        results = jit(f)()
+        traces.pop()  # A QR factorisation lowers only with CUDA's libraries at hand.
+        return results
+
+    monkeypatch.setattr("cleanrl_utils.harness.run.run_once", run_once)
+    monkeypatch.setattr(script, "jit_convolutions", jit, raising=False)
+    monkeypatch.setattr(TrainingRun, "jit", run_jit)
+    monkeypatch.setattr(TrainingRun, "iterations", lambda *_: [1.0])
+    monkeypatch.setattr(TrainingRun, "record", lambda *_: None)
+    return traces
 
 
 @contextmanager

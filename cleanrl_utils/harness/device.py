@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from importlib.metadata import distributions
 from typing import Any
 
 import jax
@@ -17,6 +18,16 @@ def choose_device(args: RunArgs) -> None:
     if not args.cuda:
         jax.config.update("jax_platforms", "cpu")
         require(jax.default_backend() == "cpu", "--no-cuda comes too late: this process uses the GPU already")
+    elif not asked_for_cpu():
+        for plugin in ("jax-cuda12-plugin", "jax-cuda13-plugin"):
+            fell_back = any(distributions(name=plugin)) and jax.default_backend() == "cpu"
+            cure = "see JAX's message above and check the driver, or pass --no-cuda"
+            require(not fell_back, f"{plugin} is installed, but JAX fell back to the CPU: {cure}")
+
+
+def asked_for_cpu() -> bool:
+    """By JAX's own setting, or by the launcher's question, which may be put on a machine that only submits jobs."""
+    return jax.config.values["jax_platforms"] == "cpu" or bool(os.environ.get("CLEANRL_DESCRIBE"))
 
 
 def run_once(f: Callable[[], Any]) -> Any:

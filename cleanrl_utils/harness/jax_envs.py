@@ -30,6 +30,7 @@ def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Simu
     def reset(keys: Array) -> tuple[Any, Any]:
         return jax.tree.map(lambda x: x.astype(x.dtype), jax.vmap(task.reset)(keys))  # with no weak types
 
+    @jax.jit  # so that it is traced once
     def step(copies: Copies, action: Array) -> tuple[Copies, Outcome]:
         def keys() -> Array:
             return jax.vmap(jax.random.fold_in)(copies.key, copies.steps)
@@ -65,6 +66,10 @@ def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Simu
         close=lambda: None,
     )
     handle = Copies(state=state, key=keys, steps=zeros, episode_steps=zeros, ended=zeros.astype(bool))
+    action = jax.ShapeDtypeStruct(
+        (len(seeds), *task.action_space.shape), task.action_space.dtype.name.replace("64", "32")
+    )
+    jax.eval_shape(step, handle, action)  # An environment that cannot be stepped is refused before anything is written.
     return Simulator("jax", pool, first_obs, handle, step, lambda index: None)
 
 

@@ -20,7 +20,7 @@ from cleanrl_utils.harness.errors import UserError, require
 class Task(NamedTuple):
     reset: Callable[[Array], tuple[Any, Any]]  # key -> observation, state
     step: Callable[[Array, Any, Array, Array], tuple[Any, Outcome]]  # key, state, action, its number from 1
-    action_space: gym.Space
+    action_space: Any
     observation_space: gym.Space | None = None  # if it is more than the shapes of the observation
 
 

@@ -1,14 +1,19 @@
 import csv
+import importlib
+import re
 
-from benchmark import speed
+import pytest
+from scripts import parse
+
+from benchmark import gpu, speed
+from benchmark.tasks import Task, ten_seeds
 
 
 def test_ratios_are_of_medians_against_the_faster_rival():
-    speeds = {"ppo.py": [900, 100, 950], "sb3": [50], "sbx": [100], "rejax": [2000]}
+    speeds = {"ppo.py": [900, 100, 950], "sb3": [50], "sbx": [100]}
     rows = [speed.Measurement("cartpole", k, "3", 1, x, 9000 / x, 500) for k, xs in speeds.items() for x in xs]
-    assert speed.table("cartpole", rows).splitlines()[2] == (
-        "| ppo.py | 3 | 900 (100 to 950) | 9.00 | 10.0 s | 500 MB | 10x, 1,000 MB: missed |"
-    )
+    expected = "| ppo.py | 900 (100 to 950) | 9.00 | 10.0 s for 1 | 500 MB | 12x, 1,000 MB: missed |"
+    assert speed.table("cartpole", rows).splitlines()[2] == expected
 
 
 def test_a_goal_may_be_relative_to_another_of_our_scripts():
@@ -16,8 +21,38 @@ def test_a_goal_may_be_relative_to_another_of_our_scripts():
     assert speed.table("dqn", rows).splitlines()[3].endswith("0.33x dqn.py, 1,000 MB: missed |")
 
 
-def test_it_measures_our_scripts(tmp_path):
-    speed.main(speed.Args(tasks=("cartpole",), repeats=1, scale=0.11, peers=(), out=tmp_path / "speed.csv"))
-    rows = list(csv.DictReader((tmp_path / "speed.csv").read_text().splitlines()))
-    assert [row["program"] for row in rows] == list(speed.TASKS["cartpole"].ours)
-    assert all(float(row[column]) > 0 for row in rows for column in ("steps_per_second", "seconds", "megabytes"))
+def test_it_measures_our_scripts_and_sums_their_seeds(tmp_path, monkeypatch):
+    monkeypatch.setitem(speed.TASKS, "small", Task("Small", 4096, 1024, ten_seeds("ppo"), {}))
+    monkeypatch.setattr(speed, "steps_per_second", lambda clock, warm_up: len(clock))
+    speed.main(speed.Args(tasks=("small",), repeats=1, scale=0.5, out=tmp_path / "speed.csv"))
+    (row,) = csv.DictReader((tmp_path / "speed.csv").read_text().splitlines())
+    assert (row["program"], row["steps"], row["steps_per_second"]) == ("ppo.py, 10 seeds", "2048", "40")
+    assert float(row["seconds"]) > 0 < float(row["megabytes"])
+
+
+def test_the_warm_up_is_not_timed():
+    assert speed.steps_per_second([(100, 0.0), (200, 50.0), (300, 51.0), (500, 52.0)], 200) == 150
+
+
+def test_the_gpu_command_runs_on_a_cpu_and_skips_by_name_what_is_missing(monkeypatch, capsys):
+    monkeypatch.setitem(gpu.TIMED, "absent", gpu.Case("absent.py", 1, 1, seeds=2))
+    monkeypatch.delitem(gpu.LEARNING, "PPO")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert gpu.main(gpu.Args(tasks=("cartpole", "absent"), tiny=True)) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"\| DQN \| [\d.]+: not judged", output)
+    assert re.findall(r"\| cartpole \| (\d+) \| [1-9][\d,]+ \|", output) == ["1", "32"]
+    assert re.search(r"\| absent \| 1 \| skipped: .*No module named cleanrl.absent", output)
+
+
+def test_the_gpu_command_keeps_its_deadline():
+    assert gpu.speed_cell(gpu.TIMED["starpilot"], 1, [], tiny=False, deadline=0) == "skipped: out of time"
+
+
+@pytest.mark.parametrize("name", [*gpu.LEARNING, *gpu.TIMED])
+def test_the_gpu_commands_flags_parse(name):
+    case = (gpu.LEARNING | gpu.TIMED)[name]
+    file, *flags = case.command.split()
+    for mode in gpu.MODES.values():
+        words = [*flags, *mode, "--num-seeds", case.seeds, "--total-timesteps", case.least_steps]
+        assert parse(importlib.import_module(f"cleanrl.{file.removesuffix('.py')}"), words).num_seeds == case.seeds

@@ -1,11 +1,8 @@
 """Many seeds in one process, each as if it were alone."""
 
 import json
-import shutil
 import signal
-from functools import partial
 
-import jax
 import numpy as np
 import pytest
 from scripts import (
@@ -15,7 +12,6 @@ from scripts import (
     curves,
     each,
     edited_copy,
-    finish,
     kill_after_a_checkpoint,
     quick,
     quick_flags,
@@ -23,11 +19,10 @@ from scripts import (
     same,
     start,
     stop_at,
+    trace_only,
 )
 
 from cleanrl import (
-    c51,
-    ddpg_continuous_action,
     dqn,
     dqn_atari,
     ppg_procgen,
@@ -41,24 +36,21 @@ from cleanrl import (
 )
 from cleanrl_utils.harness.command import main
 from cleanrl_utils.harness.errors import Diverged, UserError
-from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.seeds import env_seeds
 
 ONE_SEED_ONLY = [dqn_atari, ppg_procgen, ppo_atari_envpool, ppo_atari_multigpu, ppo_pettingzoo_ma_atari]
 
 
-@pytest.mark.parametrize(
-    ("script", "flags"),
-    [
-        (ppo, {"target_kl": 1e-9, "update_epochs": 2, "eval_episodes": 3}),
-        (ppo, {"env_id": "gymnax/CartPole-v1"}),
-        (ppo_continuous_action, {}),
-        (dqn, {"env_backend": "gymnasium", "eval_episodes": 3}),
-        (sac_continuous_action, {"env_id": "Pendulum-v1"}),
-        (ppo_atari_envpool_xla_jax, {"num_minibatches": 1, "learning_rate": 1e-5}),
-    ],
-    ids=["ppo", "gymnax", "continuous", "dqn", "sac", "atari"],
-)
+COMPILED = {  # one of each kind
+    "ppo": (ppo, {"target_kl": 1e-9, "update_epochs": 2, "eval_episodes": 3}),
+    "continuous": (ppo_continuous_action, {}),
+    "dqn": (dqn, {"env_backend": "gymnasium", "eval_episodes": 3}),
+    "sac": (sac_continuous_action, {"env_id": "gymnax/Pendulum-v1"}),
+    "atari": (ppo_atari_envpool_xla_jax, {"num_minibatches": 1, "learning_rate": 1e-5}),
+}
+
+
+@pytest.mark.parametrize(("script", "flags"), COMPILED.values(), ids=COMPILED)
 def test_a_seeds_first_iteration_is_that_of_the_seed_alone(script, flags, tmp_path):
     flags |= {"total_timesteps": 32}
     script.train(quick(script, tmp_path, seed=4, num_seeds=2, **flags))
@@ -70,23 +62,12 @@ def test_a_seeds_first_iteration_is_that_of_the_seed_alone(script, flags, tmp_pa
     assert_close(*logs)
 
 
-@each(script for script in SCRIPTS if script not in ONE_SEED_ONLY)
+@each(script for script in SCRIPTS if script not in [*ONE_SEED_ONLY, *(script for script, _ in COMPILED.values())])
 def test_every_other_script_traces_for_many_seeds(script, tmp_path, monkeypatch):
-    """Compiling is left to the test above, which has one of each kind."""
-    shapes = []
-
-    def zeros_like_results(f, *inputs):
-        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(f, *inputs))
-
-    def trace_only(run, *arguments, jit=TrainingRun.jit, **options):
-        return partial(zeros_like_results, jit(run, *arguments, **options))
-
-    monkeypatch.setattr(TrainingRun, "jit", trace_only)
-    monkeypatch.setattr("cleanrl_utils.harness.run.run_once", zeros_like_results)
-    monkeypatch.setattr(TrainingRun, "iterations", lambda run, size: [1.0])
-    monkeypatch.setattr(TrainingRun, "record", lambda run, state, episodes, _: shapes.append(episodes.over.shape))
+    traces = trace_only(script, monkeypatch)
     script.train(quick(script, tmp_path, num_seeds=3))
-    assert shapes == [(3, 16, 2)]
+    _, _, episodes, _ = traces[-1].out_info
+    assert episodes.over.shape == (3, 16, 2)
 
 
 @each(ONE_SEED_ONLY)

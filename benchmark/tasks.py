@@ -24,9 +24,7 @@ class Task(NamedTuple):
     steps: int  # for each seed, of a command that has no --total-timesteps of its own
     warm_up: int  # the steps that do not count towards steps/s
     ours: dict[str, Ours]
-    peers: dict[
-        str, str
-    ]  # a name in PEER_PACKAGES, perhaps with more after a comma -> a script in peers/ with arguments
+    peers: dict[str, str]  # a name in PEER_PACKAGES, perhaps with a comma and more -> a script in peers/ with flags
 
 
 def script(name: str, flags: str = "", label: str = "", **goals: Any) -> dict[str, Ours]:
@@ -51,6 +49,7 @@ def hopper(algorithm: str, goal: float) -> Task:
 
 EARLY = "--learning-starts 1000"
 GYMNAX = "--env-id gymnax/CartPole-v1"
+PYTHON = "--env-backend gymnasium"
 XLA = "ppo_atari_envpool_xla_jax"
 TASKS = {
     "cartpole": Task(
@@ -59,9 +58,7 @@ TASKS = {
         10_000,
         script("ppo", "--total-timesteps 250000", goal=12, megabytes=1000)
         | ten_seeds("ppo", "--total-timesteps 80000", goal=30)
-        | script(
-            "ppo", "--env-backend gymnasium --total-timesteps 80000", "Python environment", goal=3, megabytes=1000
-        ),
+        | script("ppo", f"{PYTHON} --total-timesteps 80000", "Python environment", goal=3, megabytes=1000),
         baselines("cartpole", small=True),
     ),
     "gymnax": Task(

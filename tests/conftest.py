@@ -1,5 +1,6 @@
 import os
 import sys
+import tempfile
 
 import hypothesis
 import jax
@@ -18,7 +19,7 @@ def configure(option, value):
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 os.environ.pop("CLEANRL_RUN_DIR", None)
-# Each worker keeps to one core, with all that it starts. On shared cores, their threads would mostly wait for each other.
+# Each worker keeps to one core, with all that it starts. On shared cores, threads mostly wait for each other.
 if CORES and (worker := os.getenv("PYTEST_XDIST_WORKER")):
     os.sched_setaffinity(0, [CORES[int(worker.removeprefix("gw")) % len(CORES)]])
 # A GPU reads this once, before a test can reach the script that would set it.
@@ -28,6 +29,11 @@ configure("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 configure("jax_num_cpu_devices", 2)
+# Many tests compile the same small programs. The first process makes the cache, and its workers and children share it.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    CACHE = tempfile.TemporaryDirectory()
+    configure("jax_compilation_cache_dir", CACHE.name)
+    configure("jax_persistent_cache_min_compile_time_secs", 0.05)
 jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would miss the worked numbers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from itertools import product
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
@@ -81,16 +83,45 @@ def conv3x3_gradients(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Ar
 cpu_conv3x3.defvjp(lambda x, kernel: (cpu_conv3x3(x, kernel), (x, kernel)), conv3x3_gradients)
 
 
+@jax.custom_vjp
 def max_pool(x: Array) -> Array:
     """Over 3 x 3, with stride 2 and 1 of padding on both sides. On a CPU, `nn.max_pool` has a slow gradient."""
-    for axis in (2, 1):
-        pairs = x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :])
-        middle = lax.index_in_dim(pairs, 0, axis + 1, keepdims=False)
-        after = lax.index_in_dim(pairs, 1, axis + 1, keepdims=False)
-        before = lax.pad(after, -jnp.inf, [(1, -1, 0) if i == axis else (0, 0, 0) for i in range(4)])
-        x = jnp.where(before >= middle, before, middle)
-        x = jnp.where(x >= after, x, after)
-    return x
+    maxima, _ = pool_with_places(x)
+    return maxima
+
+
+def settled(tree: Any) -> Any:
+    """The same arrays. A CPU then writes them out, since it cannot vectorise a loop that has padding fused into it."""
+    return lax.optimization_barrier(tree) if jax.default_backend() == "cpu" else tree
+
+
+def pool_with_places(x: Array) -> tuple[Array, Array]:
+    """Each window's maximum, and the first of its 9 places that has it, counted row by row."""
+    _, height, width, _ = x.shape
+    padded = settled(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf))
+    candidates = [padded[:, row : row + height : 2, col : col + width : 2] for row in range(3) for col in range(3)]
+    maxima = settled(reduce(jnp.maximum, candidates))
+    places = jnp.full(maxima.shape, 8, jnp.int8)
+    for place in reversed(range(8)):
+        places = jnp.where(candidates[place] == maxima, place, places)
+    return maxima, places
+
+
+def pool_gradient(places: Array, dy: Array) -> tuple[Array]:
+    """Each block of 2 x 2 pixels lies in its own window, and in parts of those to its right and below it."""
+    batch, height, width, channels = dy.shape
+    dy, places = settled([jnp.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)]) for x in (dy, places)])
+    dx = jnp.zeros(())
+    for down, right in product(range(2), repeat=2):
+        # Where the block's pixels are in that window. -1 is outside it.
+        rows, cols = np.meshgrid(np.array([1, 2]) - 2 * down, np.array([1, 2]) - 2 * right, indexing="ij")
+        own_places = np.where((rows >= 0) & (cols >= 0), 3 * rows + cols, -1).astype(np.int8)
+        window = np.s_[:, down : down + height, None, right : right + width, None]
+        dx += jnp.where(places[window] == own_places[:, None, :, None], dy[window], 0)
+    return (settled(dx).reshape(batch, 2 * height, 2 * width, channels),)
+
+
+max_pool.defvjp(pool_with_places, pool_gradient)
 
 
 def in_chunks(f: Callable[[Array], Array], batch: Array) -> Array:

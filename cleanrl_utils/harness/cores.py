@@ -70,5 +70,9 @@ class CoreChooser:
 
 def move_threads(cores: list[int]) -> None:
     for thread in os.listdir("/proc/self/task"):
-        with suppress(ProcessLookupError):  # It has just ended.
+        with suppress(OSError):  # It has just ended, or a sandbox forbids this.
             os.sched_setaffinity(int(thread), cores)
+            if os.sched_getscheduler(int(thread)) in (os.SCHED_OTHER, os.SCHED_BATCH):
+                # On one core, a thread that is woken should wait until the one that woke it has finished.
+                policy = os.SCHED_BATCH if len(cores) == 1 else os.SCHED_OTHER
+                os.sched_setscheduler(int(thread), policy, os.sched_param(0))

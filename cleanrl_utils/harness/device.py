@@ -36,7 +36,7 @@ def run_once(f: Callable[[], Any]) -> Any:
 
 
 def jit_convolutions(f: Callable, **kwargs: Any) -> Callable:
-    """`jax.jit`, leaving a CPU's convolutions to Eigen. XLA's other library, YNNPACK, is slower at these sizes."""
+    """`jax.jit`, with a CPU's widest vectors, and its convolutions left to Eigen: YNNPACK is slower at these sizes."""
     uses = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
-    options = {"xla_cpu_experimental_ynn_fusion_type": uses} if jax.default_backend() == "cpu" else {}
-    return jax.jit(f, compiler_options=options, **kwargs)
+    options = {"xla_cpu_experimental_ynn_fusion_type": uses, "xla_cpu_prefer_vector_width": 512}
+    return jax.jit(f, compiler_options=options if jax.default_backend() == "cpu" else {}, **kwargs)

@@ -66,9 +66,7 @@ def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Simu
         close=lambda: None,
     )
     handle = Copies(state=state, key=keys, steps=zeros, episode_steps=zeros, ended=zeros.astype(bool))
-    action = jax.ShapeDtypeStruct(
-        (len(seeds), *task.action_space.shape), task.action_space.dtype.name.replace("64", "32")
-    )
+    action = np.stack([task.action_space.sample()] * len(seeds))
     jax.eval_shape(step, handle, action)  # An environment that cannot be stepped is refused before anything is written.
     return Simulator("jax", pool, first_obs, handle, step, lambda index: None)
 

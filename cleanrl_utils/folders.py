@@ -36,6 +36,6 @@ def script_hash(script: Path) -> str:
     return cached_code_hash(script.read_bytes()) if is_python(script) else text_hash(script)
 
 
-def file_name(text: str) -> str:
-    """`text` as one short, visible component of a path."""
-    return re.sub(r"[^\w.-]|^[.-]", "_", text, flags=re.ASCII)[:80]
+def file_name(text: str, keep: str = "") -> str:
+    """`text` as one short, visible component of a path. Characters in `keep` are allowed too."""
+    return re.sub(rf"[^\w.{re.escape(keep)}-]|^[.-]", "_", text, flags=re.ASCII)[:80]

@@ -8,7 +8,7 @@ import re
 import shlex
 import shutil
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise, product
 from pathlib import Path
@@ -17,6 +17,12 @@ from cleanrl_utils.cli import UserError
 from cleanrl_utils.folders import LOG, file_name, is_finished, script_hash, text_hash
 
 PYTHON = re.compile(r"(.*/)?python[\d.]*")
+SET_BY_LAUNCHER = {  # a script's flag, and the launcher's that stands for it
+    "--env-id": "--env-ids",
+    "--seed": "--start-seed",
+    "--num-seeds": "the launcher's own --num-seeds",
+    "--run-dir": "--runs-dir",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +32,36 @@ class Job:
     scripts: tuple[tuple[Path, str], ...]  # each script that the command names, and its hash at launch
 
     def __str__(self) -> str:
-        return f"CLEANRL_RUN_DIR={shlex.quote(str(self.folder))} {shlex.join(self.words)}"
+        return f"CLEANRL_RUN_DIR={shlex.quote(str(self.run_dir))} {shlex.join(self.words)}"
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        """The words before `--seed`."""
+        return self.words[: self.words.index("--seed")]
+
+    @property
+    def seed(self) -> int:
+        return int(self.words[len(self.command) + 1])
+
+    @property
+    def folder_pattern(self) -> Path:
+        """The folder, with `{seed}` for its seed."""
+        start, _, end = self.folder.name.rsplit("__", 2)
+        return self.folder.with_name(f"{start}__{{seed}}__{end}")
+
+    @property
+    def run_dir(self) -> Path:
+        """What the command finds in $CLEANRL_RUN_DIR."""
+        return self.folder
+
+    @property
+    def members(self) -> tuple["Job", ...]:
+        """The runs that its process trains."""
+        return (self,)
 
     @property
     def finished(self) -> bool:
-        return is_finished(self.folder)
+        return all(is_finished(job.folder) for job in self.members)
 
     @property
     def log(self) -> Path:
@@ -46,6 +77,31 @@ class Job:
             return [line.rstrip() for line in deque(log, count)]
 
 
+@dataclasses.dataclass(frozen=True)
+class Group(Job):
+    """Consecutive seeds in one process. Its folder, and so its log, is the first seed's."""
+
+    jobs: tuple[Job, ...]
+
+    @classmethod
+    def of(cls, jobs: list[Job]) -> "Group":
+        first = jobs[0]
+        return cls((*first.words, "--num-seeds", str(len(jobs))), first.folder, first.scripts, tuple(jobs))
+
+    @property
+    def run_dir(self) -> Path:
+        return self.folder_pattern
+
+    @property
+    def members(self) -> tuple[Job, ...]:
+        return self.jobs
+
+
+def flag_in(word: str) -> str:
+    """`--env-id` for `--env_id=A`."""
+    return word.partition("=")[0].replace("_", "-")
+
+
 def split_command(command: str) -> list[str]:
     try:
         words = shlex.split(command.replace("\\\n", ""))
@@ -54,8 +110,8 @@ def split_command(command: str) -> list[str]:
     if not words:
         raise UserError("--command is empty")
     for word in words:
-        if (flag := word.split("=")[0].replace("_", "-")) in ("--env-id", "--seed", "--run-dir"):
-            raise UserError(f"leave {flag} out of --command: --env-ids, --start-seed and --runs-dir set it per run")
+        if (flag := flag_in(word)) in SET_BY_LAUNCHER:
+            raise UserError(f"leave {flag} out of --command, and use {SET_BY_LAUNCHER[flag]}")
         if word in ("|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"):
             raise UserError(f"--command is not run by a shell, so {word} would be an argument: use a shell script")
     return [os.path.expanduser(word) for word in words]
@@ -99,14 +155,17 @@ def digest(words: list[str], env_id: str, hashes: Iterable[str]) -> str:
 
 
 class Command:
-    """One of a launch's commands, with its scripts as they are now."""
+    """One of a launch's commands at one point of its sweep, with its scripts as they are now."""
 
-    def __init__(self, words: list[str]) -> None:
-        self.words = words
+    def __init__(self, words: list[str], point: dict[str, str]) -> None:
+        self.words = [*words, *(f"--{flag}={value}" for flag, value in point.items())]
         self.codes = {path: script_hash(path) for path in named_scripts(words)}
         self.texts = {path: text_hash(path) for path in self.codes}
         script = next(iter(self.codes), Path(words[0]))
         self.name = file_name(script.parent.name if script.stem == "__main__" else script.stem)
+        if point:
+            values = ",".join(f"{flag}={value}" for flag, value in point.items())
+            self.name = f"{self.name[:50]}__{file_name(values, keep='=,+')}"
 
     def job(self, env_id: str, seed: int, runs_dir: Path, existing: dict[str, list[Path]]) -> Job:
         stem = f"{file_name(env_id)}__{self.name}__{seed}"
@@ -137,8 +196,10 @@ def folders_by_stem(runs_dir: Path) -> dict[str, list[Path]]:
     return found
 
 
-def plan(commands: list[list[str]], env_ids: list[str], seeds: range, runs_dir: Path) -> list[Job]:
+def plan(
+    commands: list[list[str]], env_ids: list[str], seeds: range, runs_dir: Path, grid: Sequence[dict[str, str]] = ({},)
+) -> list[Job]:
     """Seeds are the outer loop, so that a launch cut short has covered every command and environment alike."""
     existing = folders_by_stem(runs_dir)
-    runs = product(seeds, env_ids, map(Command, commands))
+    runs = product(seeds, env_ids, [Command(words, point) for words in commands for point in grid])
     return list(dict.fromkeys(command.job(env_id, seed, runs_dir, existing) for seed, env_id, command in runs))

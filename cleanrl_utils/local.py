@@ -1,13 +1,12 @@
 """Run jobs on this machine, each worker on its own share of the cores and GPUs."""
 
 import os
-import shutil
-import subprocess
 import sys
 import time
 from collections import deque
 from typing import TypeVar
 
+from cleanrl_utils.capacity import output_of
 from cleanrl_utils.jobs import Job
 from cleanrl_utils.process import GRACE, Process
 from cleanrl_utils.progress import Progress
@@ -25,10 +24,7 @@ def share(items: list[T], workers: int, worker: int) -> list[T]:
 def visible_gpus() -> list[str]:
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
-    if not shutil.which("nvidia-smi"):
-        return []
-    query = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
-    return [] if query.returncode else query.stdout.split()
+    return output_of("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader").split()
 
 
 def start(job: Job, gpus: list[str], workers: int, worker: int) -> Process:
@@ -45,8 +41,9 @@ def start(job: Job, gpus: list[str], workers: int, worker: int) -> Process:
         os.sched_setaffinity(0, cores)
 
 
-def run(progress: Progress, workers: int) -> None:
-    queue, gpus = deque(progress.todo), visible_gpus()
+def run(progress: Progress, workers: int, jobs: list[Job] | None = None) -> None:
+    """Run `jobs`, which may be groups. By default they are the runs to do, one by one."""
+    queue, gpus = deque(jobs or progress.todo), visible_gpus()
     workers = min(workers, len(queue))
     running: dict[int, Process] = {}
     awaited: set[Job] = set()
@@ -54,6 +51,8 @@ def run(progress: Progress, workers: int) -> None:
         for worker in range(workers):
             if worker not in running and queue and not progress.signals:
                 job = queue.popleft()
+                if progress.is_dropped(job):
+                    continue
                 try:
                     running[worker] = start(job, gpus, workers, worker)
                 except BlockingIOError:
@@ -61,11 +60,11 @@ def run(progress: Progress, workers: int) -> None:
                     if job not in awaited:
                         progress.say(f"waiting for {job.folder}, which another launch is running")
                         awaited.add(job)
-        progress.show(len(running))
-        time.sleep(0.1)
+        progress.show(sum(len(process.job.members) for process in running.values()))
+        time.sleep(0.05)
         for worker, process in list(running.items()):
-            if progress.signals:
-                process.stop(GRACE if len(progress.signals) == 1 else 0)
+            if progress.signals or progress.is_dropped(process.job):
+                process.stop(0 if len(progress.signals) > 1 else GRACE)
             if process.has_ended():
                 del running[worker]
                 progress.ended(process.job, f"exit status {process.child.returncode}")

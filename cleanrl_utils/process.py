@@ -1,23 +1,26 @@
 """A job's command while it runs. It cannot outlive whoever started it, nor run twice at once."""
 
-import fcntl
 import math
 import os
 import shlex
 import signal
 import subprocess
+import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TextIO
 
 from cleanrl_utils.folders import FINISHED
 from cleanrl_utils.jobs import Job
 
+if sys.platform != "win32":  # The launcher can list runs there, and says that it cannot start them.
+    import fcntl
+
 GRACE = 50  # seconds from SIGTERM to SIGKILL
 
 
 def open_log(job: Job) -> TextIO:
-    """The log, locked, or BlockingIOError. The lock lasts as long as any process has this as its output."""
+    """The log, locked, or BlockingIOError. The lock lasts as long as any process has it open."""
     job.folder.mkdir(parents=True, exist_ok=True)
     log = open(job.log, "a", errors="replace")
     try:
@@ -41,30 +44,41 @@ def shell(script: str, *arguments: str) -> list[str]:
     return ["sh", "-c", f"trap '' USR2; {script}", "sh", *arguments]
 
 
+def announce(job: Job, logs: list[TextIO]) -> list[str]:
+    """Say in the logs of the job's members what is about to run, and return the words that run it."""
+    if job.finished:  # by another launch, since this one began
+        return ["true"]
+    for log in logs:
+        print("$", shlex.join(job.words), file=log, flush=True)
+    for log in logs[1:]:
+        print(f"The output is in ../{job.folder.name}/{job.log.name}", file=log, flush=True)
+    if edited := job.edited_scripts():
+        return shell('echo "error: $1 was edited after the launch: launch again"; exit 1', str(edited[0]))
+    if len(job.members) > 1:
+        return shell('"$@"; exit', *job.words)
+    # This shell holds the lock until it has left its mark. SIGTERM ends it, so a stopped run gets none.
+    # Our scripts need none: they write result.json, whatever status a wrapper around them returns.
+    mark = f'cd "$CLEANRL_RUN_DIR"; [ -e script.py ] || : > {FINISHED}'
+    return shell(f'"$@" || exit; {mark}', *job.words)
+
+
 class Process:
     """Starts the job, or raises BlockingIOError if it is running elsewhere."""
 
     def __init__(self, job: Job, variables: dict[str, str]) -> None:
         self.job, self.deadline = job, math.inf
-        # This shell holds the lock until it has left its mark. SIGTERM ends it, so a stopped run gets none.
-        # Our scripts need none: they write result.json, whatever status a wrapper around them returns.
-        mark = f'cd "$CLEANRL_RUN_DIR"; [ -e script.py ] || : > {FINISHED}'
-        command = shell(f'"$@" || exit; {mark}', *job.words)
-        with open_log(job) as log:
-            if job.finished:  # by another launch, since this one began
-                command = ["true"]
-            elif edited := job.edited_scripts():
-                command = shell('echo "error: $1 was edited after the launch: launch again"; exit 1', str(edited[0]))
-            else:
-                print("$", shlex.join(job.words), file=log, flush=True)
+        with ExitStack() as stack:
+            logs = [stack.enter_context(open_log(member)) for member in job.members]
+            command = announce(job, logs)
             # The guard ends its process group once our end of its pipe closes, which even our SIGKILL brings about.
             self.guard = subprocess.Popen(shell("read _; kill -TERM 0"), stdin=subprocess.PIPE, process_group=0)
             self.child = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=os.environ | variables | {"CLEANRL_RUN_DIR": str(job.folder.absolute()), "PYTHONUNBUFFERED": "1"},
+                stdout=logs[0],
+                stderr=logs[0],
+                pass_fds=[log.fileno() for log in logs],  # and with them, the locks
+                env=os.environ | variables | {"CLEANRL_RUN_DIR": str(job.run_dir.absolute()), "PYTHONUNBUFFERED": "1"},
                 process_group=self.guard.pid,
             )
 

@@ -14,7 +14,8 @@ class Progress(ExitStack):
     def __init__(self, jobs: list[Job]) -> None:
         super().__init__()
         self.jobs, self.todo = jobs, [job for job in jobs if not job.finished]
-        self.failed: list[Job] = []
+        self.failed: dict[Job, Job] = {}  # each with the job whose log has its output
+        self.dropped: set[Job] = set()  # no longer wanted: these are stopped, or never started
         self.signals: list[int] = []
         self.done = len(jobs) - len(self.todo)
         self.say(f"{len(jobs)} runs: {self.done} finished already, {len(self.todo)} to do")
@@ -29,18 +30,25 @@ class Progress(ExitStack):
     def show(self, running: int) -> None:
         self.bar.set_postfix_str("stopping" if self.signals else f"{running} running, {len(self.failed)} failed")
 
+    def is_dropped(self, job: Job) -> bool:
+        return self.dropped.issuperset(job.members)
+
     def ended(self, job: Job, how: str) -> None:
-        if self.signals and not job.finished:
-            self.say(f"stopped {job.folder}")
-            return
-        self.done += 1
-        self.bar.update()
-        if job.finished:
-            self.say(f"[{self.done}/{len(self.jobs)}] finished {job.folder}")
-        else:
-            self.failed.append(job)
-            lines = indent("\n".join(job.last_lines()), "    ")
-            self.say(f"[{self.done}/{len(self.jobs)}] FAILED {job.folder} ({how})\n{lines}")
+        """The job's process is over. In a group, some seeds may have finished and others not."""
+        stopped = self.signals or self.is_dropped(job)
+        for member in job.members:
+            if stopped and not member.finished:
+                self.say(f"stopped {member.folder}")
+                continue
+            self.done += 1
+            self.bar.update()
+            if member.finished:
+                self.say(f"[{self.done}/{len(self.jobs)}] finished {member.folder}")
+            else:
+                self.failed[member] = job
+                self.say(f"[{self.done}/{len(self.jobs)}] FAILED {member.folder} ({how})")
+        if not stopped and not job.finished:
+            self.say(indent("\n".join(job.last_lines()), "    "))
 
     def conclude(self) -> int:
         """Sum up, and return the exit status."""
@@ -50,4 +58,6 @@ class Progress(ExitStack):
         self.say(f"{len(self.jobs) - len(left)} of {len(self.jobs)} runs have finished.{advice}")
         for job in self.failed:
             self.say(f"failed: {job.log}")
-        return 128 + self.signals[0] if self.signals else int(bool(left))
+        if self.signals:
+            return 128 + self.signals[0]
+        return 1 if left else 0

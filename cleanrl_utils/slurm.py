@@ -4,6 +4,8 @@ import re
 import signal
 import subprocess
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ import submitit
 from submitit.core.utils import FailedJobError
 
 from cleanrl_utils.cli import UserError
-from cleanrl_utils.jobs import Job
+from cleanrl_utils.jobs import Group, Job
 from cleanrl_utils.process import GRACE, Process, is_running
 from cleanrl_utils.progress import Progress
 
@@ -83,26 +85,53 @@ def submit(jobs: list[Job], folder: Path, workers: int, options: dict[str, Any])
     except FailedJobError as error:
         raise UserError(f"Slurm refused the jobs: {error}") from error
     for job, slurm_id in zip(jobs, ids, strict=True):
-        job.folder.mkdir(parents=True, exist_ok=True)
-        (job.folder / SLURM_ID).write_text(slurm_id)
+        for member in job.members:
+            member.folder.mkdir(parents=True, exist_ok=True)
+            (member.folder / SLURM_ID).write_text(slurm_id)
     return ids
 
 
-def run(progress: Progress, workers: int, folder: Path, options: dict[str, Any]) -> None:
-    states = queue_states()
-    known = {(job.folder / SLURM_ID).read_text(): job for job in progress.todo if (job.folder / SLURM_ID).exists()}
-    watched = {slurm_id: job for slurm_id, job in known.items() if slurm_id in states}
-    new = [job for job in progress.todo if job not in watched.values()]
-    if new:
+def still_queued(jobs: list[Job]) -> dict[str, Job]:
+    """What an earlier launch submitted of these runs, and Slurm still has, by id."""
+    states, found = queue_states(), defaultdict(list)
+    for job in jobs:
+        mark = job.folder / SLURM_ID
+        if mark.exists() and mark.read_text() in states:
+            found[mark.read_text()].append(job)
+    return {slurm_id: Group.of(members) for slurm_id, members in found.items()}
+
+
+def run(
+    progress: Progress,
+    workers: int,
+    folder: Path,
+    options: dict[str, Any],
+    group: Callable[[list[Job]], list[Job]] = list,
+) -> None:
+    """`group` turns the runs that have to be submitted into Slurm's jobs."""
+    watched = still_queued(progress.todo)
+    queued = {member for job in watched.values() for member in job.members}
+    missing = [job for job in progress.todo if job not in queued]
+    new = group(missing) if missing else []
+    if new and not progress.signals:
         watched |= zip(submit(new, folder, workers, options), new, strict=True)
     progress.say(
         f"Slurm has {len(watched)} jobs, {len(new)} of them new. Ctrl-C cancels them. Its logs are in {folder}"
     )
-    cancelled = False
-    while watched and len(progress.signals) < 2:
-        time.sleep(5)
-        if progress.signals and not cancelled:
-            cancelled = subprocess.run(["scancel", *watched]).returncode == 0
+    watch(watched, progress)
+
+
+def watch(watched: dict[str, Job], progress: Progress) -> None:
+    """Report on these jobs until they have ended, and cancel those that are no longer wanted."""
+    cancelled: set[str] = set()
+    began = time.monotonic()
+    while watched:
+        unwanted = {slurm_id for slurm_id, job in watched.items() if progress.signals or progress.is_dropped(job)}
+        if unwanted - cancelled and subprocess.run(["scancel", *unwanted - cancelled]).returncode == 0:
+            cancelled |= unwanted
+        if len(progress.signals) > 1:
+            return
+        time.sleep(min(0.5 + (time.monotonic() - began) / 30, 5))  # Short jobs are seen soon, long ones cheaply.
         try:
             states = queue_states()
         except UserError as error:  # A busy controller is no reason to give up on jobs that run for days.
@@ -110,6 +139,4 @@ def run(progress: Progress, workers: int, folder: Path, options: dict[str, Any])
             continue
         for slurm_id in [slurm_id for slurm_id in watched if slurm_id not in states]:
             progress.ended(watched.pop(slurm_id), f"Slurm job {slurm_id}")
-        progress.show(sum(states[slurm_id] == "RUNNING" for slurm_id in watched))
-    if watched and not cancelled:
-        subprocess.run(["scancel", *watched])
+        progress.show(sum(len(job.members) for slurm_id, job in watched.items() if states[slurm_id] == "RUNNING"))

@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+from collections import defaultdict
 
 import psutil
 from scripts import ROOT, start
@@ -34,3 +35,17 @@ def survivors(cwd):
             return False
 
     return [record["pid"] for record in starts(cwd) if alive(record["pid"])]
+
+
+def grouping_stand_in(cwd, bytes_per_seed=100_000):
+    """The command for a copy of the stand-in that passes for one of our scripts, and so is asked about its seeds."""
+    (cwd / "ours.py").write_text((ROOT / "tests/stand_in.py").read_text() + "# cleanrl_utils.harness\n")
+    return f"{shlex.quote(sys.executable)} ours.py --bytes-per-seed {bytes_per_seed}"
+
+
+def groups(cwd):
+    """The seeds of each process that was started."""
+    seeds = defaultdict(list)
+    for record in starts(cwd):
+        seeds[record["pid"]].append(record["seed"])
+    return sorted(map(sorted, seeds.values()))

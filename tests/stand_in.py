@@ -11,27 +11,45 @@ from pathlib import Path
 parser = argparse.ArgumentParser()
 parser.add_argument("--env-id")
 parser.add_argument("--seed", type=int)
+parser.add_argument("--num-seeds", type=int, default=1)
+parser.add_argument("--bytes-per-seed", type=int, help="without it, it cannot train seeds together")
 parser.add_argument("--fail-seed", type=int)
 parser.add_argument("--gate", help="wait until this file exists")
 parser.add_argument("--stubborn", action="store_true", help="ignore SIGTERM")
 parser.add_argument("--stop-status", type=int, default=143)
-args = parser.parse_args()
-folder = Path(os.environ["CLEANRL_RUN_DIR"])
+args, others = parser.parse_known_args()
+
+if os.getenv("CLEANRL_DESCRIBE"):
+    with open("questions", "a") as questions:
+        print(sys.argv, file=questions)
+    if not args.bytes_per_seed:
+        sys.exit("error: this script trains one seed at a time")
+    print("some other line", json.dumps({"base_bytes": 100_000, "bytes_per_seed": args.bytes_per_seed}), sep="\n")
+    sys.exit()
+
+seeds = range(args.seed, args.seed + args.num_seeds)
+folders = {seed: Path(os.environ["CLEANRL_RUN_DIR"].replace("{seed}", str(seed))) for seed in seeds}
 
 
 def checkpoint(*_):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    time.sleep(0.5)
-    (folder / "checkpoint").touch()
+    time.sleep(0.3)
+    for folder in folders.values():
+        (folder / "checkpoint").touch()
     sys.exit(args.stop_status)
 
 
 signal.signal(signal.SIGTERM, signal.SIG_IGN if args.stubborn else checkpoint)
-start = vars(args) | {"pid": os.getpid(), "cores": sorted(os.sched_getaffinity(0)), "variables": dict(os.environ)}
-with open(folder / "starts", "a") as starts:
-    print(json.dumps(start | {"resumed": (folder / "checkpoint").exists()}), file=starts)
+start = vars(args) | {"others": others, "pid": os.getpid(), "cores": sorted(os.sched_getaffinity(0))}
+start["variables"] = dict(os.environ)
+for seed, folder in folders.items():
+    with open(folder / "starts", "a") as starts:
+        print(json.dumps(start | {"seed": seed, "resumed": (folder / "checkpoint").exists()}), file=starts)
 while args.gate and not os.path.exists(args.gate):
     time.sleep(0.02)
-if args.seed == args.fail_seed:
+for seed, folder in folders.items():
+    if args.num_seeds > 1 and seed != args.fail_seed:
+        (folder / "result.json").write_text("{}")
+if args.fail_seed in seeds:
     print(*(f"line {i}" for i in range(100)), sep="\n")
     sys.exit("the last words")

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from launches import STAND_IN, launch, starts, survivors
-from scripts import ROOT, finish, wait_for
+from scripts import ROOT, finish, start, wait_for
 
 from cleanrl_utils import benchmark, jobs
 from cleanrl_utils.cli import UserError
@@ -185,6 +185,36 @@ def test_two_launches_at_once_do_each_run_once(tmp_path):
     assert [record["seed"] for record in starts(tmp_path)] == [1, 2, 3]
 
 
+def test_a_sweep_runs_its_grid_in_folders_that_show_the_values(tmp_path):
+    finish(launch(tmp_path, "--num-seeds", 1, "--sweep", "learning_rate=1e-4,3e-4", "shift=-1,0"))
+    points = [(rate, shift) for rate in ("1e-4", "3e-4") for shift in ("-1", "0")]
+    names = sorted(path.name.rpartition("__")[0] for path in tmp_path.glob("runs/*"))
+    assert names == [f"A__stand_in__learning-rate={rate},shift={shift}__1" for rate, shift in points]
+    given = [record["others"] for record in starts(tmp_path)]
+    assert given == [[f"--learning-rate={rate}", f"--shift={shift}"] for rate, shift in points]
+
+
+def test_swept_values_stay_text(tmp_path):
+    values = ["../..", "$(touch x);", '{"a":1,"b":[2,3]}', "é" * 300]
+    finish(launch(tmp_path, "--num-seeds", 1, "--sweep", "x=" + ",".join(values), env_ids=["é" * 300]))
+    assert sorted(record["others"] for record in starts(tmp_path)) == sorted([f"--x={value}"] for value in values)
+    assert len(list(tmp_path.rglob("log.txt"))) == len(list(tmp_path.glob("runs/*/log.txt"))) == len(values)
+
+
+def test_on_windows_the_tools_import_and_list_runs_but_start_none(tmp_path):
+    pretend = """
+import concurrent.futures.process, os, sys, matplotlib.figure, psutil, scipy.special, tqdm.auto  # Each has its own ways there.
+sys.platform, sys.modules["fcntl"] = "win32", None
+del os.killpg, os.sched_getaffinity
+from cleanrl_utils import benchmark, plot
+benchmark.main("--env-ids A --command train".split())
+benchmark.main("--env-ids A --command train --workers 1".split())
+"""
+    output = finish(start("-c", pretend, cwd=tmp_path), 1)
+    assert "train --env-id A --seed 3" in output
+    assert "starting runs needs Linux or macOS" in output
+
+
 def test_odd_names_stay_text(tmp_path):
     env_ids = ["a b", "a/b", "../..", "$(touch x)", 'it\'s "so"', "é" * 300]
     finish(launch(tmp_path, "--runs-dir", "my $HOME's runs", "--num-seeds", 1, env_ids=env_ids))
@@ -234,6 +264,14 @@ def test_auto_tag_names_the_commit_if_there_is_one(tmp_path):
     [
         ("--command true --slurm-template-path x", "Use --slurm-partition, --slurm-time"),
         ("--command 'true --seed=3'", "leave --seed out"),
+        ("--command 'true --num_seeds 3'", "leave --num-seeds out"),
+        ("--command true --num-seeds 1e9", "1,000,000,000 runs, and the limit is 100,000"),
+        ("--command true --sweep gamma 0.9", "write FLAG=VALUE,VALUE"),
+        ("--command true --sweep gamma=0.9, 0.99", "a value is empty"),
+        ("--command true --sweep gamma=1,1", "a value is repeated"),
+        ("--command true --sweep ent-coef=1 ent_coef=2", "names ent-coef twice"),
+        ("--command true --sweep seed=1,2", "--start-seed sets --seed"),
+        ("--command 'true --no-anneal_lr' --sweep anneal-lr=True,False", "--command sets --anneal-lr already"),
         ("--command 'true > log'", "not run by a shell"),
         ('--command "true \'"', "No closing quotation"),
         ("--command ''", "is empty"),

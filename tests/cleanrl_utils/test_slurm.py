@@ -11,7 +11,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from launches import STAND_IN, launch, starts, survivors
+from launches import STAND_IN, grouping_stand_in, groups, launch, starts, survivors
 from scripts import ROOT, curves, finish, quick_flags, result, wait_for
 
 from cleanrl import ppo
@@ -51,6 +51,19 @@ def test_an_array_obeys_its_flags_reports_failures_and_is_found_again(slurm, tmp
     assert "the last words" in output
     assert "2 of 3 runs have finished" in output
     assert [(record["env_id"], record["seed"]) for record in starts(tmp_path)] == [("a/b $(c)", s) for s in (1, 2, 3)]
+
+
+def test_groups_fit_the_memory_that_is_asked_for_and_are_found_again(slurm, tmp_path):
+    command = grouping_stand_in(tmp_path, 300_000) + " --gate open --fail-seed 4"
+    again = partial(slurm.launch, "--slurm-mem", "1M", "--num-seeds", 4, command=command, workers=1)
+    first = again()
+    wait_for(lambda: len(starts(tmp_path)) == 2, first)
+    first.kill()
+    second = again()
+    assert any("Slurm has 2 jobs, 0 of them new" in line for line in second.stdout)
+    (tmp_path / "open").touch()
+    assert "3 of 4 runs have finished" in finish(second, 1)
+    assert groups(tmp_path) == [[1, 2], [3, 4]]
 
 
 def test_a_job_that_times_out_checkpoints_and_is_requeued(slurm, tmp_path):

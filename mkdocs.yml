@@ -24,6 +24,7 @@ nav:
       - Many seeds: seeds.md
       - Launch many runs: launch.md
       - Compare runs: compare.md
+      - Tune flags: tune.md
       - Replay an agent: replay.md
       - Coming from CleanRL: cleanrl.md
   - Algorithms:

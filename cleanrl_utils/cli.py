@@ -1,6 +1,7 @@
 """What the tools' command lines share."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Callable
 from fractions import Fraction
@@ -28,6 +29,15 @@ def at_least(low: int) -> Callable[[str], int]:
     return integer
 
 
+def between(low: float, high: float) -> Callable[[str], float]:
+    def number(word: str) -> float:
+        if not low <= float(word) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {word}")
+        return float(word)
+
+    return number
+
+
 def respell(argv: list[str], *switches: str) -> list[str]:
     """Accept what the scripts accept: `--env_ids`, and `--auto-tag False` for the named switches."""
     return respell_flags(argv, switches)
@@ -38,3 +48,5 @@ def run(main: Callable[[list[str]], int]) -> None:
         sys.exit(main(sys.argv[1:]))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

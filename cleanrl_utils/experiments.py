@@ -11,20 +11,29 @@ import numpy as np
 
 from cleanrl_utils.cli import UserError
 from cleanrl_utils.folders import script_hash
-from cleanrl_utils.runs import Run, reaches
+from cleanrl_utils.runs import RUN_NAME, Run, describe_ours, reaches
 
 
 @dataclasses.dataclass
 class Experiment:
     label: str
     runs: dict[str, list[Run]]  # by environment, in order of seed
+    left_out: set[tuple[str, int]] = dataclasses.field(default_factory=set)  # environments and seeds of unusable runs
 
     @property
     def example(self) -> Run:
         return next(iter(self.runs.values()))[0]
 
+    def all_runs(self) -> list[Run]:
+        return [run for own in self.runs.values() for run in own]
+
     def size(self) -> int:
-        return sum(map(len, self.runs.values()))
+        return len(self.all_runs())
+
+    def count_left_out(self, env_ids: list[str]) -> int:
+        """The seeds that were started in these environments, and have no score."""
+        missing = self.left_out - {(run.env_id, run.seed) for run in self.all_runs()}
+        return sum(env_id in env_ids for env_id, _ in missing)
 
     def scores(self, env_id: str, last: int) -> np.ndarray:
         """Each seed's final score: the mean of its last points."""
@@ -64,8 +73,12 @@ def group(runs: list[Run], unfinished: bool, notes: list[str]) -> list[Experimen
     experiments = []
     for (name, _), by_env in sorted(alike.items()):
         selected = {env_id: select(by_env[env_id], unfinished, notes) for env_id in sorted(by_env)}
-        if any(selected.values()):
-            experiments.append(Experiment(name, {env_id: runs for env_id, runs in selected.items() if runs}))
+        started = {(run.env_id, run.seed) for own in by_env.values() for run in own}
+        used = {(run.env_id, run.seed) for own in selected.values() for run in own}
+        if used:
+            experiments.append(
+                Experiment(name, {env_id: own for env_id, own in selected.items() if own}, started - used)
+            )
     for experiment in experiments:
         namesakes = [other.example for other in experiments if other.example.name == experiment.example.name]
         details = differences(experiment.example, namesakes)
@@ -75,7 +88,29 @@ def group(runs: list[Run], unfinished: bool, notes: list[str]) -> list[Experimen
     return experiments
 
 
-def pick(experiments: list[Experiment], choice: str) -> Experiment:
+def name_without_seed(folder: Path) -> str:
+    """What the folders of one command in one environment share. CleanRL's end in a time, and a launch's in a digest."""
+    return re.sub(r"__\d+__(1\d{9,}$)?(?=[0-9a-f]*$)", "__", folder.name)
+
+
+def note_unusable(experiments: list[Experiment], folders: list[Path], tag: str) -> None:
+    """Tell each experiment which of these were meant to be its runs, by their settings or else by their names."""
+    siblings = {name_without_seed(run.folder): (e, run.env_id) for e in experiments for run in e.all_runs()}
+    for folder in folders:
+        try:
+            settings, _ = describe_ours(folder, tag)
+            env_id, name, seed = settings.pop("env_id"), settings.pop("exp_name"), settings.pop("seed")
+        except (UserError, OSError, KeyError):
+            if (named := RUN_NAME.fullmatch(folder.name)) and name_without_seed(folder) in siblings:
+                experiment, env_id = siblings[name_without_seed(folder)]
+                experiment.left_out.add((env_id, int(named["seed"])))
+            continue
+        for experiment in experiments:
+            if (experiment.example.name, experiment.example.settings) == (name, settings):
+                experiment.left_out.add((env_id, seed))
+
+
+def pick(experiments: list[Experiment], choice: str, flag: str = "--baseline") -> Experiment:
     """The experiment with this label, or that ran this script file, or whose label alone has this as a part."""
     script = script_hash(Path(choice)) if os.path.isfile(choice) else None
     for matches in (
@@ -86,4 +121,4 @@ def pick(experiments: list[Experiment], choice: str) -> Experiment:
         if len(matches) == 1:
             return matches[0]
     labels = "".join(f"\n  {experiment.label}" for experiment in experiments)
-    raise UserError(f"--baseline {choice} does not single out one of the experiments:{labels}")
+    raise UserError(f"{flag} {choice} does not single out one of the experiments:{labels}")

@@ -93,9 +93,9 @@ class Grouper:
             pieces = keep_busy(lengths, pieces, self.workers)
         groups = [group for stretch, count in zip(stretches, pieces, strict=True) for group in cut(stretch, count)]
         if len(groups) < len(jobs):
-            progress.say(f"{len(jobs)} runs share {len(groups)} processes")
+            progress.tell(f"{len(jobs)} runs share {len(groups)} processes")
         elif self.size:
-            progress.say("--seeds-per-process: no seeds can share a process, so each gets its own")
+            progress.tell("--seeds-per-process: no seeds can share a process, so each gets its own")
         place = {job: number for number, job in enumerate(jobs)}
         # The small ones come last, to fill the gaps.
         return sorted(groups, key=lambda group: (-len(group.members), place[group.members[0]]))

@@ -33,7 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def check_size(runs: int) -> None:
     require(
-        runs <= MAX_RUNS, f"that makes {runs:,} runs, and the limit is {MAX_RUNS:,}: lower --num-seeds, or split it"
+        runs <= MAX_RUNS, f"that makes {runs:,} runs, and the limit is {MAX_RUNS:,}: ask for fewer at a time"
     )
 
 

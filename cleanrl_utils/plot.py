@@ -6,20 +6,32 @@ python -m cleanrl_utils.plot runs --out results --baseline ppo
 import argparse
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from cleanrl_utils import cli, runs
-from cleanrl_utils.cli import UserError
-from cleanrl_utils.experiments import Experiment, group, pick
-from cleanrl_utils.figures import Line, draw
-from cleanrl_utils.folders import file_name
+from cleanrl_utils.cli import UserError, between
+from cleanrl_utils.events import EVENTS
+from cleanrl_utils.experiments import Experiment, group, note_unusable, pick
+from cleanrl_utils.figures import UNDATED, USUAL, Look
+from cleanrl_utils.gallery import DEFAULTS, Gallery, Options
+from cleanrl_utils.harness.errors import require
 from cleanrl_utils.report import Report
 from cleanrl_utils.scales import MEANINGS
-from cleanrl_utils.stats import curve, profile
+
+BYTES_PER_READER = 5_000_000  # Fewer are read sooner than a process is started.
+
+
+def add_score_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--tag", default="charts/episodic_return", help="the curve to compare (charts/episodic_return)")
+    add("--last", type=cli.at_least(1), metavar="N", help="points in a score (100 of training episodes, else 1)")
+
+
+def points_in_score(args: argparse.Namespace) -> int:
+    return args.last or (100 if args.tag.startswith("charts/episodic_") else 1)
 
 
 def parse_args(argv: list[str]) -> argparse.Namespace:
@@ -27,78 +39,99 @@ def parse_args(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="FOLDER", help="searched for runs, at any depth")
     add("--out", type=Path, required=True, metavar="DIR", help="where the figures and tables go")
-    add("--tag", default="charts/episodic_return", help="the curve to compare (charts/episodic_return)")
-    add("--last", type=cli.at_least(1), metavar="N", help="points in a score (100 of training episodes, else 1)")
-    add(
-        "--baseline", metavar="NAME", help="an experiment's label, a part of it, or its script (the one with most runs)"
-    )
+    add_score_flags(parser)
+    add("--baseline", metavar="NAME", help="an experiment's label, a part of it, or its script (the largest)")
     add("--normalise", "--normalize", choices=MEANINGS, default="range", help="how to pool environments (range)")
     add("--unfinished", action="store_true", help="include unfinished runs, as far as they have come")
+    add = parser.add_argument_group("Figures").add_argument
+    add("--smooth", type=between(0.1, 100), default=1, metavar="PERCENT", help="of a run, averaged into a point (1)")
+    add("--size", type=between(1.5, 50), nargs=2, metavar=("W", "H"), help="inches, for one panel (5 3)")
+    add("--grid-size", type=between(1.5, 50), nargs=2, metavar=("W", "H"), help="inches, for several (6.75 wide)")
+    add("--font-size", type=between(4, 40), default=USUAL.font_size, metavar="POINTS", help="of all text (9)")
+    add("--dpi", type=between(30, 600), default=USUAL.dpi, help="of the PNG files (100)")
+    add("--formats", nargs="*", choices=UNDATED, default=USUAL.formats, help="with none, only tables (png pdf)")
+    add("--x-label", default=DEFAULTS.x_label, metavar="TEXT", help="under the curves against steps (steps)")
+    add("--y-label", metavar="TEXT", help="beside the curves (from --tag)")
+    add("--label", nargs=2, action="append", default=[], metavar=("NAME", "TEXT"), help="rename an experiment")
+    add("--title", nargs=2, action="append", default=[], metavar=("ID", "TEXT"), help="rename an environment's panels")
     return parser.parse_args(cli.respell(argv))
 
 
-def read_runs(roots: list[Path], tag: str, notes: list[str]) -> list[runs.Run]:
-    folders = runs.find(roots)
-    workers = max(1, min(len(folders), os.cpu_count() or 1, 8))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-        found = list(pool.map(partial(runs.read, tag=tag), folders))
-    notes += [f"Left out {folder}: {why}" for folder, why in zip(folders, found, strict=True) if isinstance(why, str)]
-    return [run for run in found if isinstance(run, runs.Run)]
+def read_all(folders: list[Path], tag: str) -> list[runs.Run | str]:
+    size = sum(path.stat().st_size for folder in folders for path in folder.glob(EVENTS) if path.is_file())
+    readers = min(size // BYTES_PER_READER, os.cpu_count() or 1, 8)
+    if readers < 2:
+        return [runs.read(folder, tag) for folder in folders]
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    with ProcessPoolExecutor(readers, context) as pool:
+        return list(pool.map(partial(runs.read, tag=tag), folders))
+
+
+def read_runs(roots: list[Path], tag: str, notes: list[str], unusable: list[Path] | None = None) -> list[runs.Run]:
+    """The folders that cannot be used are added to the notes, and to `unusable`."""
+    folders, usable = runs.find(roots), []
+    for folder, run in zip(folders, read_all(folders, tag), strict=True):
+        if isinstance(run, runs.Run):
+            usable.append(run)
+            continue
+        notes.append(f"Left out {folder}: {run}")
+        if unusable is not None:
+            unusable.append(folder)
+    return usable
+
+
+def read_experiments(roots: list[Path], tag: str, last: int, unfinished: bool, notes: list[str]) -> list[Experiment]:
+    unusable: list[Path] = []
+    experiments = group(read_runs(roots, tag, notes, unusable), unfinished, notes)
+    if not experiments:
+        raise UserError("\n".join([f"found no run to use in {', '.join(map(str, roots))}", *notes]))
+    note_unusable(experiments, unusable, tag)
+    for run in (run for experiment in experiments for run in experiment.all_runs()):
+        if len(run.log.values) < last:
+            notes.append(f"Included {run.folder}: its score spans all its training, just {len(run.log.values)} values")
+        for start, end in run.log.gaps:
+            notes.append(f"Included {run.folder}: its log has a gap from step {start:,} to {end:,}")
+    return experiments
+
+
+def rename(experiments: list[Experiment], labels: list[list[str]]) -> None:
+    for experiment, label in [(pick(experiments, name, "--label"), label) for name, label in labels]:
+        experiment.label = label
+    distinct = {experiment.label for experiment in experiments}
+    require(len(distinct) == len(experiments), "--label gives two experiments the same name")
 
 
 def draw_curves(report: Report, out: Path) -> None:
-    y_label, taken = report.tag.split("/", 1)[-1].replace("_", " "), set()
-    for env_id in report.env_ids:
-        name = file_name(env_id)
-        while name.lower() in taken:
-            name += "_"
-        taken.add(name.lower())
-        longest = max(run.log.seconds[-1] for e in report.experiments for run in e.runs.get(env_id, []))
-        unit, length = ("hours", 3600) if longest > 10_800 else ("minutes", 60) if longest > 180 else ("seconds", 1)
-        by_steps, by_time = [], []
-        for number, experiment in enumerate(report.experiments):
-            if logs := [run.log for run in experiment.runs.get(env_id, [])]:
-                label = f"{experiment.label}, " + (f"{len(logs)} seeds" if len(logs) > 1 else "1 seed: no interval")
-                by_steps.append(Line(number, label, *curve([(log.steps, log.values) for log in logs])))
-                timed = [(log.seconds / length, log.values) for log in logs]
-                by_time.append(Line(number, label, *curve(timed, hold=True)))
-        draw(by_steps, env_id, "steps", y_label, out / f"{name}-steps")
-        draw(by_time, env_id, unit, y_label, out / f"{name}-time")
+    Gallery(report, out).curves()
 
 
 def draw_profiles(report: Report, out: Path) -> None:
-    strata = [report.normalised(experiment, report.common) for experiment in report.experiments]
-    scores = np.concatenate([np.concatenate(own) for own in strata])
-    margin = 0.05 * (np.ptp(scores) or 1)
-    x = np.linspace(scores.min() - margin, scores.max() + margin, 200)
-    lines = [Line(number, e.label, x, profile(strata[number], x)) for number, e in enumerate(report.experiments)]
-    x_label = {"range": "normalised score", "human": "human-normalised score", "none": "score"}[report.scale]
-    draw(lines, "Performance profiles", x_label, "share of runs above", out / "profiles")
+    Gallery(report, out).profiles()
+
+
+def publish(report: Report, out: Path, notes: list[str], options: Options = DEFAULTS) -> None:
+    """Write the tables and the figures, and print the findings."""
+    if report.common != report.env_ids:
+        notes.append(f"The profiles pool only where every experiment has runs: {', '.join(report.common) or 'nowhere'}")
+    out.mkdir(parents=True, exist_ok=True)
+    report.write(out, notes)
+    Gallery(report, out, options).draw_all()
+    print(*notes, *report.summary(), f"The figures and results.md are in {out}", sep="\n")
 
 
 def main(argv: list[str]) -> int:
     args = parse_args(argv)
-    last = args.last or (100 if args.tag.startswith("charts/episodic_") else 1)
+    last = points_in_score(args)
     notes: list[str] = []
-    experiments = group(read_runs(args.folders, args.tag, notes), args.unfinished, notes)
-    if not experiments:
-        raise UserError("\n".join([f"found no run to use in {', '.join(map(str, args.folders))}", *notes]))
-    for run in (run for experiment in experiments for own in experiment.runs.values() for run in own):
-        if len(run.log.values) < last:
-            notes.append(f"Included {run.folder}: its score spans all its training, just {len(run.log.values)} values")
-
+    experiments = read_experiments(args.folders, args.tag, last, args.unfinished, notes)
     baseline = pick(experiments, args.baseline) if args.baseline else max(experiments, key=Experiment.size)
+    rename(experiments, args.label)
     report = Report(experiments, baseline, args.tag, last, args.normalise)
-    if report.common != report.env_ids:
-        notes.append(f"The profiles pool only where every experiment has runs: {', '.join(report.common) or 'nowhere'}")
-    args.out.mkdir(parents=True, exist_ok=True)
-    for stale in ("profiles.png", "profiles.pdf"):
-        (args.out / stale).unlink(missing_ok=True)
-    report.write(args.out, notes)
-    draw_curves(report, args.out)
-    if report.common:
-        draw_profiles(report, args.out)
-    print(*notes, *report.summary(), f"The figures and results.md are in {args.out}", sep="\n")
+    for env_id, _ in args.title:
+        require(env_id in report.env_ids, f"--title {env_id} is none of the environments: {', '.join(report.env_ids)}")
+    look = Look(args.size, args.font_size, args.dpi, tuple(args.formats))
+    options = Options(look, args.grid_size, args.smooth / 100, args.x_label, args.y_label, tuple(args.title))
+    publish(report, args.out, notes, options)
     return 0
 
 

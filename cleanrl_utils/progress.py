@@ -11,21 +11,28 @@ from cleanrl_utils.jobs import Job
 
 
 class Progress(ExitStack):
-    def __init__(self, jobs: list[Job]) -> None:
+    def __init__(self, jobs: list[Job], quiet: bool = False) -> None:
+        """`quiet` leaves out the lines about single runs."""
         super().__init__()
+        self.quiet = quiet
         self.jobs, self.todo = jobs, [job for job in jobs if not job.finished]
         self.failed: dict[Job, Job] = {}  # each with the job whose log has its output
         self.dropped: set[Job] = set()  # no longer wanted: these are stopped, or never started
         self.signals: list[int] = []
         self.done = len(jobs) - len(self.todo)
-        self.say(f"{len(jobs)} runs: {self.done} finished already, {len(self.todo)} to do")
-        self.bar = self.enter_context(tqdm(total=len(jobs), initial=self.done, unit="run", smoothing=0, disable=None))
+        self.tell(f"{len(jobs)} runs: {self.done} finished already, {len(self.todo)} to do")
+        bar = tqdm(total=len(jobs), initial=self.done, unit="run", smoothing=0, disable=None, leave=not quiet)
+        self.bar = self.enter_context(bar)
         for number in (signal.SIGINT, signal.SIGTERM):
             self.callback(signal.signal, number, signal.signal(number, lambda n, _: self.signals.append(n)))
 
     def say(self, text: str) -> None:
         tqdm.write(text)
         sys.stdout.flush()
+
+    def tell(self, text: str) -> None:
+        if not self.quiet:
+            self.say(text)
 
     def show(self, running: int) -> None:
         self.bar.set_postfix_str("stopping" if self.signals else f"{running} running, {len(self.failed)} failed")
@@ -38,17 +45,17 @@ class Progress(ExitStack):
         stopped = self.signals or self.is_dropped(job)
         for member in job.members:
             if stopped and not member.finished:
-                self.say(f"stopped {member.folder}")
+                self.tell(f"stopped {member.folder}")
                 continue
             self.done += 1
             self.bar.update()
             if member.finished:
-                self.say(f"[{self.done}/{len(self.jobs)}] finished {member.folder}")
+                self.tell(f"[{self.done}/{len(self.jobs)}] finished {member.folder}")
             else:
                 self.failed[member] = job
-                self.say(f"[{self.done}/{len(self.jobs)}] FAILED {member.folder} ({how})")
+                self.tell(f"[{self.done}/{len(self.jobs)}] FAILED {member.folder} ({how})")
         if not stopped and not job.finished:
-            self.say(indent("\n".join(job.last_lines()), "    "))
+            self.tell(indent("\n".join(job.last_lines()), "    "))
 
     def conclude(self) -> int:
         """Sum up, and return the exit status."""

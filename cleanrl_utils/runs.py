@@ -1,6 +1,7 @@
 """Find run folders, ours and CleanRL's, and read one tag from each."""
 
 import dataclasses
+import json
 import math
 import os
 import re
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cleanrl_utils.cli import UserError
-from cleanrl_utils.events import EVENTS, read_file
+from cleanrl_utils.events import EVENTS, EventFile, read_file
 from cleanrl_utils.folders import LOG, read_config, script_hash
+from cleanrl_utils.harness import config as configs
 
 RUN_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\w+")
 CLEANRL_BOOKKEEPING = re.compile(  # CleanRL's flags that do not shape training
@@ -28,6 +30,7 @@ class Log(NamedTuple):
     last_step: int  # of any tag
     tags: set[str]
     table: dict[str, str]  # CleanRL's flags
+    gaps: tuple[tuple[int, int], ...] = ()  # the steps between which a part of the log was lost
 
 
 @dataclasses.dataclass
@@ -56,20 +59,48 @@ def find(roots: list[Path]) -> list[Path]:
     return list(found.values())
 
 
+def logged_steps(file: EventFile) -> np.ndarray:
+    return np.unique(np.concatenate([scalars.steps for scalars in file.scalars.values()])).astype(int)
+
+
+def find_gaps(starts: list[np.ndarray]) -> tuple[tuple[int, int], ...]:
+    """Where one of a run's starts begins to log much later than the one before it ended."""
+    longest_pause = max((np.diff(steps).max() for steps in starts if len(steps) > 1), default=math.inf)
+    gaps, reached = [], 0
+    for steps in starts:
+        if steps[0] - reached > max(2 * longest_pause, 0.01 * starts[-1][-1]):
+            gaps.append((reached, int(steps[0])))
+        reached = max(reached, int(steps[-1]))
+    return tuple(gaps)
+
+
 def read_log(folder: Path, tag: str) -> Log:
-    points, tags, table, last_step, earlier = [np.empty((3, 0))], set(), {}, 0, 0.0
-    for path in sorted(folder.glob(EVENTS)):
+    points, starts, earlier = [np.empty((3, 0))], [], 0.0
+    tags: set[str] = set()
+    table: dict[str, str] = {}
+    paths = sorted(folder.glob(EVENTS))
+    for path in paths:
         file = read_file(path)
-        if file.damaged_after is not None:
+        if file.damaged_after is not None and path == paths[-1]:  # Damage before a resume just leaves a gap.
             raise UserError(f"{path.name} is half-written or damaged after byte {file.damaged_after}")
         if own := file.scalars.get(tag):
             points.append(np.array([own.steps, earlier + own.wall_times - file.opened, own.values]))
+        if file.scalars:
+            starts.append(logged_steps(file))
         tags |= set(file.scalars)
         table |= dict(re.findall(r"^\|(\w+)\|(.*)\|$", file.hyperparameters, re.MULTILINE)[1:])
-        last_step = max([last_step, *(int(scalars.steps.max()) for scalars in file.scalars.values())])
         earlier += file.closed - file.opened
     steps, seconds, values = np.concatenate(points, axis=1)
-    return Log(steps, seconds, values, last_step, tags, table)
+    last_step = max((int(own[-1]) for own in starts), default=0)
+    return Log(steps, seconds, values, last_step, tags, table, find_gaps(starts))
+
+
+def check_ending(folder: Path, log: Log) -> None:
+    """A finished run's score would come from the middle of its training if the end of its log were lost."""
+    if (folder / "result.json").exists():
+        steps = configs.read(folder / "result.json", json.loads).get("steps", 0)
+        if not reaches(log.last_step, steps):
+            raise UserError(f"it trained for {steps:,} steps, but its log ends at step {log.last_step:,}")
 
 
 def describe_ours(folder: Path, tag: str) -> tuple[dict[str, Any], bool]:
@@ -104,6 +135,7 @@ def read(folder: Path, tag: str) -> Run | str:
         if not any(folder.glob(EVENTS)):
             return "it has no event file"
         log = read_log(folder, tag)
+        check_ending(folder, log)
         is_ours = (folder / "config.json").exists() or (folder / "script.py").exists()
         settings, finished = describe_ours(folder, tag) if is_ours else describe_cleanrls(folder, log)
         env_id, name, seed = settings.pop("env_id"), settings.pop("exp_name"), int(settings.pop("seed"))

@@ -13,6 +13,11 @@ MEANINGS = {
     "human": "0 is random play and 1 is human play",
     "none": "they are not normalised",
 }
+UNITS = {
+    "range": "normalised scores (0 is an environment's lowest level, 1 its best run)",
+    "human": "human-normalised scores (0 is random play, 1 human play)",
+    "none": "raw scores",
+}
 
 
 def atari_scale(env_id: str) -> tuple[float, float]:

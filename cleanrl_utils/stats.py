@@ -1,15 +1,22 @@
-"""Estimates over seeds, with 95% intervals, after Agarwal et al. 2021 (https://arxiv.org/abs/2108.13264).
+"""Estimates over seeds, with 95% intervals that hold for few seeds. `benchmark/error_rates.py` measures them.
 
-A *stratum* is one experiment's scores in one environment, with the seeds on the last axis.
+A *stratum* is one experiment's scores in one environment, with the seeds on the last axis. The statistics are those of
+Agarwal et al. 2021 (https://arxiv.org/abs/2108.13264). The intervals are Student's, with Welch's degrees of freedom.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import bootstrap
+from scipy.special import betaincinv, stdtrit  # the quantiles of scipy.stats, which takes seconds to import
 
 Strata = Sequence[np.ndarray]
+Statistic = Callable[[Strata], Any]
+Gaps = Sequence[tuple[float, float]]
+
+ALPHA = 0.05  # the share of intervals that may miss
+POWER = 0.8  # the chance with which `seeds_needed` finds a difference
+MOST_SEEDS = 1000  # that it considers
 
 
 class Estimate(NamedTuple):
@@ -18,20 +25,11 @@ class Estimate(NamedTuple):
     high: Any = None
 
 
-def estimate(statistic: Callable[[Strata], Any], strata: Strata, resamples: int = 10_000) -> Estimate:
-    """The statistic, with the percentile interval from redrawing the seeds within each stratum."""
-    if min(stratum.shape[-1] for stratum in strata) < 2:
-        return Estimate(statistic(strata))
-    result = bootstrap(
-        strata,
-        lambda *drawn, axis: statistic(drawn),
-        n_resamples=resamples,
-        batch=500,
-        axis=-1,
-        method="percentile",
-        rng=0,
-    )
-    return Estimate(statistic(strata), *result.confidence_interval)
+class Noise(NamedTuple):
+    """What one stratum adds to the uncertainty of a statistic."""
+
+    variance: Any
+    freedom: Any  # the degrees of freedom of that variance
 
 
 def mean(strata: Strata) -> Any:
@@ -47,40 +45,133 @@ def iqm(strata: Strata) -> Any:
     return 2 * np.sum(np.take_along_axis(scores, order, axis=-1) * np.diff(up_to, prepend=0.25), axis=-1)
 
 
-def difference(statistic: Callable[[Strata], Any], ours: Strata, theirs: Strata) -> Estimate:
-    def gap(both: Strata) -> Any:
-        a, b = statistic(both[: len(ours)]), statistic(both[len(ours) :])
-        return np.where(np.isclose(a, b, rtol=1e-12, atol=0), 0, a - b)[()]  # Rounding must not decide a tie.
+def noise_of(statistic: Statistic, variance: Any, seeds: Any, environments: int) -> Noise:
+    if statistic is mean:
+        return Noise(variance, seeds - 1)
+    # The jackknife is a little too sure of an interquartile mean. The simulation shows that this much more is enough.
+    variance = variance * (1 + 1 / seeds)
+    if environments == 1:  # As in Yuen's test, seeds that are trimmed away give no freedom.
+        seeds = np.maximum(seeds - 2 * (seeds // 4), np.minimum(seeds, 3))
+    return Noise(variance, seeds - 1)
 
-    return estimate(gap, [*ours, *theirs])
+
+def jackknife(statistic: Statistic, strata: Strata, resamples: int = 10_000) -> list[Any]:
+    """The variance that each stratum causes, from leaving out one seed at a time. For a mean it is s² / n."""
+    variances = []
+    for i, stratum in enumerate(strata):
+        seeds = stratum.shape[-1]
+        blocks = np.array_split(np.arange(seeds), min(seeds, resamples))
+        without = np.array([statistic([*strata[:i], np.delete(stratum, b, -1), *strata[i + 1 :]]) for b in blocks])
+        variances.append((len(blocks) - 1) * np.var(without - without[0], axis=0))  # Equal values give exactly 0.
+    return variances
+
+
+def noises(statistic: Statistic, strata: Strata, resamples: int = 10_000) -> list[Noise]:
+    pairs = zip(jackknife(statistic, strata, resamples), strata, strict=True)
+    return [noise_of(statistic, variance, stratum.shape[-1], len(strata)) for variance, stratum in pairs]
+
+
+def reach(parts: list[Noise], probability: float) -> Any:
+    """The quantile of the error that these add up to, by Welch and Satterthwaite."""
+    variance = sum(part.variance for part in parts)
+    with np.errstate(invalid="ignore"):
+        freedom = 1 / sum((part.variance / variance) ** 2 / part.freedom for part in parts)
+    return np.where(variance == 0, 0, stdtrit(freedom, probability) * np.sqrt(variance))[()]
+
+
+def has_single_seed(strata: Strata) -> bool:
+    return min(stratum.shape[-1] for stratum in strata) < 2
+
+
+def estimate(statistic: Statistic, strata: Strata, resamples: int = 10_000) -> Estimate:
+    """The statistic and its interval. A stratum of more than `resamples` seeds is left out in that many blocks."""
+    value = statistic(strata)
+    if has_single_seed(strata):
+        return Estimate(value)
+    half = reach(noises(statistic, strata, resamples), 1 - ALPHA / 2)
+    return Estimate(value, value - half, value + half)
+
+
+def difference(statistic: Statistic, ours: Strata, theirs: Strata, comparisons: int = 1) -> Estimate:
+    """Ours less theirs. By Bonferroni's rule, the intervals of so many comparisons all hold with a chance of 95%."""
+    a, b = statistic(ours), statistic(theirs)
+    value = np.where(np.isclose(a, b, rtol=1e-12, atol=0), 0, a - b)[()]  # Rounding must not decide a tie.
+    if has_single_seed([*ours, *theirs]):
+        return Estimate(value)
+    half = reach(noises(statistic, ours) + noises(statistic, theirs), 1 - ALPHA / comparisons / 2)
+    return Estimate(value, value - half, value + half)
+
+
+def seeds_needed(statistic: Statistic, ours: Strata, theirs: Strata, comparisons: int = 1) -> int | None:
+    """With how many seeds on each side a true difference of the observed size would be found. None if too many."""
+    seeds = np.arange(2, MOST_SEEDS + 1)
+    variances = jackknife(statistic, ours) + jackknife(statistic, theirs)
+    pairs = zip(variances, [*ours, *theirs], strict=True)
+    parts = [noise_of(statistic, variance * len(stratum) / seeds, seeds, len(ours)) for variance, stratum in pairs]
+    detectable = reach(parts, 1 - ALPHA / comparisons / 2) + reach(parts, POWER)
+    enough = seeds[detectable < abs(difference(statistic, ours, theirs).value)]
+    return int(enough[0]) if len(enough) else None
+
+
+def proportion(value: Any, seeds: list[int]) -> Estimate:
+    """A share that is averaged over environments with so many seeds, with Clopper and Pearson's interval."""
+    if min(seeds) < 2:
+        return Estimate(value)
+    trials = len(seeds) ** 2 / sum(1 / count for count in seeds)  # as many coin flips as would be as uncertain
+    hits, misses = value * trials, (1 - value) * trials
+    low = np.where(hits > 0, betaincinv(hits, misses + 1, ALPHA / 2), 0)
+    high = np.where(misses > 0, betaincinv(hits + 1, misses, 1 - ALPHA / 2), 1)
+    return Estimate(value, low[()], high[()])
 
 
 def improvement(ours: Strata, theirs: Strata) -> Estimate:
     """The chance that one of our runs beats one of theirs, in a random environment. A tie counts half."""
-
-    def chance(both: Strata) -> Any:
-        pairs = zip(both[: len(ours)], both[len(ours) :], strict=True)
-        signs = [np.sign(x[..., :, None] - y[..., None, :]).mean(axis=(-2, -1)) for x, y in pairs]
-        return (1 + np.mean(signs, axis=0)) / 2
-
-    return estimate(chance, [*ours, *theirs])
+    pairs = list(zip(ours, theirs, strict=True))
+    signs = [np.sign(x[..., :, None] - y[..., None, :]).mean(axis=(-2, -1)) for x, y in pairs]
+    # All pairs of runs together are at least as telling as those that share no run.
+    return proportion((1 + np.mean(signs, axis=0)) / 2, [min(x.shape[-1], y.shape[-1]) for x, y in pairs])
 
 
 def profile(strata: Strata, thresholds: np.ndarray) -> Estimate:
     """The share of runs that score above each threshold."""
-    return estimate(mean, [1.0 * (stratum > thresholds[:, None]) for stratum in strata], resamples=2000)
+    return proportion(mean([stratum > thresholds[:, None] for stratum in strata]), [len(s) for s in strata])
 
 
-def smooth(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One run's points, averaged within each hundredth of its length."""
-    bins = np.minimum(100 * x // (x.max() or 1), 99).astype(int)
-    counts = np.bincount(bins)
-    return np.bincount(bins, x)[counts > 0] / counts[counts > 0], np.bincount(bins, y)[counts > 0] / counts[counts > 0]
+def bin_count(window: float) -> int:
+    return max(100, round(1 / window))
 
 
-def curve(runs: list[tuple[np.ndarray, np.ndarray]], hold: bool = False) -> tuple[np.ndarray, Estimate]:
-    """The mean of several runs' (x, y) points, where all have some. With `hold`, each run's end levels extend."""
-    smoothed = [smooth(x, y) for x, y in runs]
-    starts, ends = [x[0] for x, _ in smoothed], [x[-1] for x, _ in smoothed]
-    grid = np.linspace(min(starts), max(ends), 100) if hold else np.linspace(max(starts), max(*starts, min(ends)), 100)
-    return grid, estimate(mean, [np.stack([np.interp(grid, x, y) for x, y in smoothed], axis=-1)], resamples=2000)
+def smooth(x: np.ndarray, y: np.ndarray, window: float = 0.01) -> tuple[np.ndarray, np.ndarray]:
+    """One run's points, averaged over a sliding window that is this share of its length."""
+    count = bin_count(window)
+    bins = np.minimum(count * x // (x.max() or 1), count - 1).astype(int)
+    points, x_sums, y_sums = (np.bincount(bins, weights, count) for weights in (None, x, y))
+    distances = np.abs(np.arange(1 - count // 2, count // 2))
+    cover = np.clip(window * count / 2 + 0.5 - distances, 0, 1)  # the share of each nearby bin within the window
+    filled = points > 0
+    levels = np.convolve(y_sums, cover, "same")[filled] / np.convolve(points, cover, "same")[filled]
+    return x_sums[filled] / points[filled], levels
+
+
+def curve(
+    runs: list[tuple[np.ndarray, np.ndarray]], hold: bool = False, window: float = 0.01, gaps: Sequence[Gaps] = ()
+) -> tuple[np.ndarray, Estimate]:
+    """The mean of several runs' (x, y) points, over the span that at least half of them cover.
+
+    A run does not count beyond its ends, nor within its `gaps`. With `hold`, its end levels extend instead.
+    """
+    smoothed = [smooth(x, y, window) for x, y in runs]
+    starts, ends = sorted(x[0] for x, _ in smoothed), sorted(x[-1] for x, _ in smoothed)
+    first, last = (starts[0], ends[-1]) if hold else (starts[(len(runs) - 1) // 2], ends[len(runs) // 2])
+    grid = np.linspace(first, last, bin_count(window))
+    slack = np.inf if hold else 0.02 * last  # Episodes do not end on the same step in all runs.
+    levels = np.ma.array([np.interp(grid, x, y) for x, y in smoothed])
+    for i, (x, _) in enumerate(smoothed):
+        for start, end in [(-np.inf, x[0] - slack), (x[-1] + slack, np.inf), *(gaps[i] if gaps else [])]:
+            levels[i, (start < grid) & (grid < end)] = np.ma.masked
+    value, seeds = levels.mean(axis=0).filled(np.nan), levels.count(axis=0)
+    if len(runs) < 2:
+        return grid, Estimate(value)
+    variance = (levels.var(axis=0, ddof=1) / seeds).filled(np.nan)
+    half = reach([Noise(variance, seeds - 1)], 1 - ALPHA / 2)
+    return grid, Estimate(value, value - half, value + half)

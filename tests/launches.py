@@ -9,6 +9,7 @@ import psutil
 from scripts import ROOT, start
 
 STAND_IN = shlex.join([sys.executable, str(ROOT / "tests/stand_in.py")])
+HILL = shlex.join([sys.executable, str(ROOT / "tests/hill.py")])
 
 
 def tool(name, *words, cwd, **options):

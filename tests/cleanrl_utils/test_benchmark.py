@@ -203,7 +203,8 @@ def test_swept_values_stay_text(tmp_path):
 
 def test_on_windows_the_tools_import_and_list_runs_but_start_none(tmp_path):
     pretend = """
-import concurrent.futures.process, os, sys, matplotlib.figure, psutil, scipy.special, tqdm.auto  # Each has its own ways there.
+import concurrent.futures.process, matplotlib.figure, psutil, scipy.special, tqdm  # They have their own ways there.
+import os, sys
 sys.platform, sys.modules["fcntl"] = "win32", None
 del os.killpg, os.sched_getaffinity
 from cleanrl_utils import benchmark, plot

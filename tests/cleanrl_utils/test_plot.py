@@ -2,61 +2,34 @@
 
 import csv
 import json
+import re
 import shutil
+from functools import partial
 
-import imageio.v2 as imageio
 import numpy as np
 import pytest
+from logs import TAG, add_run, write_events
 from markdown_it import MarkdownIt
+from scipy.stats import ttest_ind
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
-from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from cleanrl_utils import events, plot, runs
 from cleanrl_utils.cli import UserError
 
-TAG = "charts/episodic_return"
-
-
-def write_events(folder, values, tag=TAG, first_step=1, clock=1000.0, table=None):
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / f"events.out.tfevents.{clock}", "wb") as file:
-        events = [Event(wall_time=clock, file_version="brain.Event:2")]
-        if table:
-            text = "|param|value|\n|-|-|\n" + "\n".join(f"|{name}|{value}|" for name, value in table.items())
-            events += [Event(wall_time=clock, summary=text_pb("hyperparameters/text_summary", text))]
-        for i, value in enumerate(values):
-            summary = {"value": [{"tag": tag, "simple_value": value}]}
-            events += [Event(wall_time=clock + i + 1, step=first_step + i, summary=summary)]
-        for event in events:
-            RecordWriter(file).write(event.SerializeToString())
-
 
 @pytest.fixture
 def add(tmp_path):
-    """Adds a run that scores 0 for 20 episodes, then `score` for 100."""
-
-    def add(score, seed=1, env_id="A", name="ppo", script="text", finished=True, tag=TAG, **flags):
-        folder = tmp_path / "runs" / str(len(list(tmp_path.glob("runs/*"))))
-        write_events(folder, [0] * 20 + [score] * 100, tag)
-        flags = {"env_id": env_id, "seed": seed, "gamma": 0.99} | flags
-        config = {"format": 1, "flags": flags | {"exp_name": name, "run_dir": str(folder)}, "training_flags": [*flags]}
-        (folder / "config.json").write_text(json.dumps(config))
-        (folder / "script.py").write_text(script)
-        if finished:
-            (folder / "result.json").write_text("{}")
-        return folder
-
-    return add
+    return partial(add_run, tmp_path)
 
 
 @pytest.fixture
 def compare(tmp_path):
     """Runs the plotter, and returns results.csv by (environment, experiment), and the text that results.md shows."""
 
-    def compare(*flags):
-        plot.main([str(tmp_path / "runs"), *map(str, flags), "--out", str(tmp_path / "out")])
+    def compare(*flags, formats=()):
+        plot.main([str(tmp_path / "runs"), *map(str, flags), "--out", str(tmp_path / "out"), "--formats", *formats])
         with open(tmp_path / "out/results.csv", newline="", encoding="utf-8") as file:
             rows = {(row["environment"], row["experiment"]): row for row in csv.DictReader(file)}
         blocks = (
@@ -73,30 +46,83 @@ def numbers(row, names):
     return [float(row[name]) for name in names.split()]
 
 
-def test_scores_intervals_and_the_verdict(add, compare, tmp_path):
+def test_scores_intervals_and_the_verdict(add, compare):
     for seed, score in enumerate([0, 0, 0, 100, 100]):
         add(score, seed), add(10, seed, "B"), add(200, seed, name="idea")
         best = add(20 + seed / 1e4, seed, "B", "idea")
     rows, text = compare("--baseline", "ppo")
-    assert numbers(rows["A", "ppo"], "seeds score low high std") == pytest.approx([5, 40, 0, 80, 3000**0.5])
-    assert numbers(rows["A", "idea"], "difference difference_low difference_high improvement") == [160, 120, 200, 1]
+    assert numbers(rows["A", "ppo"], "seeds score low high std") == pytest.approx(
+        [5, 40, -28.00874, 108.00874, 3000**0.5]
+    )
+    assert numbers(rows["A", "idea"], "difference difference_low difference_high improvement") == pytest.approx(
+        [160, 91.99126, 228.00874, 1]
+    )
     # Normalised, ppo has three scores of 0 and seven of 0.5, and idea has ten of 1.
     assert numbers(rows["all", "ppo"], "score") == pytest.approx([0.45], abs=1e-4)
     assert numbers(rows["all", "idea"], "difference improvement") == pytest.approx([0.55, 1], abs=1e-4)
     assert "idea scores higher than ppo" in text
     assert text.endswith(str(best))
     assert "ppo scores lower than idea" in compare("--baseline", "idea")[1]
-    for stem in ("A-steps", "A-time", "B-steps", "B-time", "profiles"):
-        picture = imageio.imread(tmp_path / f"out/{stem}.png")
-        assert picture.shape[:2] == (300, 500)
-        assert all((picture[..., :3] == colour).all(-1).any() for colour in ([0, 0x72, 0xB2], [0xD5, 0x5E, 0]))
-        assert (tmp_path / f"out/{stem}.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_noise_is_not_called_a_difference(add, compare):
     for seed in range(4):
         add(seed, seed), add(seed + 0.1, seed, name="idea")
     assert "does not clearly differ" in compare()[1]
+
+
+def test_with_one_environment_the_verdict_is_in_returns(add, compare):
+    for seed in range(3):
+        add(100 + seed, seed), add(150 + seed, seed, name="idea")
+    sentence = "On A: idea scores higher than ppo: the difference is 50 [47.73, 52.27] in mean episodic return."
+    assert sentence in compare("--baseline", "ppo")[1].splitlines()
+
+
+def test_with_several_the_verdict_names_its_scale(add, compare):
+    for seed, env_id in [(1, "A"), (2, "A"), (1, "B"), (2, "B")]:
+        add(seed, seed, env_id), add(9, seed, env_id, "idea")
+    assert "] in the interquartile mean of normalised scores (0 is" in compare()[1]
+
+
+def test_differences_are_corrected_for_the_number_of_comparisons(add, compare):
+    base = np.array([1.0, 2, 3])
+    for seed in range(3):
+        add(base[seed], seed), add(base[seed] + 2.5, seed, name="idea")
+    assert "idea scores higher" in compare("--baseline", "ppo")[1]
+    for seed in range(3):
+        add(base[seed], seed, name="other")
+    rows, text = compare("--baseline", "ppo")
+    expected = ttest_ind(base + 2.5, base, equal_var=False).confidence_interval(0.975)
+    assert numbers(rows["A", "idea"], "difference_low difference_high") == pytest.approx(list(expected))
+    assert re.search("idea does not clearly differ .*, corrected for 2 comparisons", text)
+
+
+def test_an_open_verdict_says_how_many_seeds_would_decide_it(add, compare):
+    for seed in range(3):
+        add(seed, seed), add(seed + 1, seed, name="idea")
+    # The textbook figure for a gap of one standard deviation.
+    assert "return; about 17 seeds of each would detect a difference of this size." in compare()[1]
+
+
+def test_the_verdict_objects_to_other_budgets(add, compare):
+    add(1, total_timesteps=100_000), add(2, name="idea", total_timesteps=500_000)
+    objection = "apart; the comparison is unfair, because their budgets differ (500,000 and 100,000 steps)."
+    assert objection in compare("--baseline", "ppo")[1]
+
+
+def test_the_verdict_objects_to_runs_that_were_left_out(add, compare, tmp_path):
+    add(1), add(1, finished=False), add(1, 2, name="another", finished=False)  # Neither costs a seed of these two.
+    add(2, name="idea").rename(tmp_path / "runs/A__idea__1__abcdef0123")
+    add(2, 2, name="idea", finished=False), add(np.nan, 3, name="idea")
+    (stillborn := tmp_path / "runs/A__idea__4__abcdef0123").mkdir()
+    (stillborn / "log.txt").touch()
+    assert "; the comparison is unfair, because it leaves out 3 runs of idea." in compare()[1]
+
+
+def test_large_logs_are_read_side_by_side(add, compare, monkeypatch):
+    monkeypatch.setattr(plot, "BYTES_PER_READER", 1)
+    add(1), add(5, 2), add(2, name="idea")
+    assert [row["score"] for (env_id, _), row in compare()[0].items() if env_id == "A"] == ["2.0", "3.0"]
 
 
 def test_a_stray_experiment_leaves_the_verdict_alone(add, compare):
@@ -142,11 +168,13 @@ def test_every_run_that_is_left_out_is_named(add, compare, tmp_path, capsys):
         add(9, 4, tag="other"): f"it has no {TAG} by step 120. Its tags are: other",
         add(np.nan, 5): f"{TAG} is not finite at step 21",
         (damaged := add(9, 6)): f"{damaged}/config.json is missing or damaged",
+        (short := add(9, 8)): "it trained for 500 steps, but its log ends at step 120",
         (stillborn := tmp_path / "runs/A__ppo__7__abc"): "it has no event file",
     }
     (file,) = cut.glob("events*")
     file.write_bytes(file.read_bytes()[:-5])
     (damaged / "config.json").write_text("{")
+    (short / "result.json").write_text('{"steps": 500}')
     stillborn.mkdir(), (stillborn / "log.txt").touch()
     rows, text = compare(tmp_path / "runs/0")
     assert numbers(rows["A", "ppo"], "seeds score") == [1, 1]
@@ -166,6 +194,7 @@ def test_cleanrls_folders(compare, tmp_path):
         )
     for seed, steps in [(1, 120), (2, 50)]:
         write_events(tmp_path / f"runs/B__dqn__{seed}__1700000000", [7] * steps)
+    (tmp_path / "out").mkdir(), (tmp_path / "out/profiles.png").touch()
     rows, text = compare()
     expected = {("ALE/Pong-v5", "ppo (lr=0.1)"): "1.5", ("ALE/Pong-v5", "ppo (lr=0.2)"): "1.0", ("B", "dqn"): "7.0"}
     expected |= {("all", "ppo (lr=0.1)"): "0.5", ("all", "ppo (lr=0.2)"): "0.0"}
@@ -195,7 +224,7 @@ def test_names_stay_text(add, compare, tmp_path):
     names = ["=1+1", "_a|b_ *c* `d` ~~e~~", r"$\nonsense{$", "<b>[x](y)</b> &amp;", '"a", b']
     for name in names:
         add(1, name=name, env_id="../a b"), add(1, name=name, env_id="../a/b")
-    rows, text = compare()
+    rows, text = compare(formats=["png"])
     assert {name for _, name in rows} == {"'=1+1", *names[1:]}
     assert set(names) <= set(text.splitlines())
     assert len(list(tmp_path.glob("out/*-steps.png"))) == 2

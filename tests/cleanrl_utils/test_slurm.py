@@ -11,7 +11,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from launches import STAND_IN, grouping_stand_in, groups, launch, starts, survivors
+from launches import HILL, STAND_IN, grouping_stand_in, groups, launch, starts, survivors, tool
 from scripts import ROOT, curves, finish, quick_flags, result, wait_for
 
 from cleanrl import ppo
@@ -24,16 +24,23 @@ pytestmark = pytest.mark.skipif(
 GATED = f"{STAND_IN} --gate open"
 
 
-@pytest.fixture
-def slurm(tmp_path):
+@pytest.fixture(scope="module")
+def cluster():
+    """The words that run a command on it."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with tempfile.TemporaryDirectory() as state, subprocess.Popen([ROOT / ".ci/slurm", state], **pipes) as cluster:
-        assert cluster.stdout.readline() == "ready\n"
-        prefix = ["nsenter", f"--target={cluster.pid}", "--net", "env", f"SLURM_CONF={state}/slurm.conf"]
-        yield SimpleNamespace(
-            launch=partial(launch, tmp_path, "--slurm-partition", "main", prefix=prefix),
-            call=lambda words: subprocess.check_output([*prefix, *shlex.split(words)], cwd=tmp_path, text=True),
-        )
+    with tempfile.TemporaryDirectory() as state, subprocess.Popen([ROOT / ".ci/slurm", state], **pipes) as daemons:
+        assert daemons.stdout.readline() == "ready\n"
+        yield ["nsenter", f"--target={daemons.pid}", "--net", "env", f"SLURM_CONF={state}/slurm.conf"]
+
+
+@pytest.fixture
+def slurm(cluster, tmp_path):
+    def call(words):
+        return subprocess.check_output([*cluster, *shlex.split(words)], cwd=tmp_path, text=True)
+
+    yield SimpleNamespace(launch=partial(launch, tmp_path, "--slurm-partition", "main", prefix=cluster), call=call)
+    call("scancel --me")
+    wait_for(lambda: not call("squeue --noheader"))
 
 
 def test_an_array_obeys_its_flags_reports_failures_and_is_found_again(slurm, tmp_path):
@@ -68,6 +75,9 @@ def test_groups_fit_the_memory_that_is_asked_for_and_are_found_again(slurm, tmp_
 
 def test_a_job_that_times_out_checkpoints_and_is_requeued(slurm, tmp_path):
     launcher = slurm.launch("--slurm-time", 2, "--num-seeds", 1, command=GATED)
+    wait_for(lambda: starts(tmp_path), launcher)
+    # Slurm looks at the time every 30 seconds. This brings the warning forward to its next look.
+    slurm.call(f"scontrol update JobId={slurm.call('squeue --noheader --format=%i').strip()} TimeLimit=1")
     wait_for(lambda: len(starts(tmp_path)) == 2, launcher)
     (tmp_path / "open").touch()
     finish(launcher)
@@ -93,6 +103,15 @@ def test_a_preempted_script_resumes(slurm, tmp_path):
     assert "Stopped at step" in (folder / "log.txt").read_text()
     assert result(folder)["steps"] == 160_000
     assert curves(folder)["charts/SPS"][:, 0].tolist() == list(range(32, 160_001, 32))
+
+
+def test_the_tuner_cancels_the_job_of_a_poor_trial(cluster, slurm, tmp_path):
+    flags = (
+        "--env-ids A --search width=2,3,4,5,6,7 --workers 3 --num-seeds 1 --confirm-seeds 2 --slurm-time 5 --out out"
+    )
+    output = finish(tool("tuner", "--command", f"{HILL} --slow-width 7", *flags.split(), cwd=tmp_path, prefix=cluster))
+    assert "trial 5 pruned" in output
+    assert not slurm.call("squeue --noheader")
 
 
 def test_ctrl_c_cancels_the_array(slurm, tmp_path):

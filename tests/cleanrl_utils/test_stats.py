@@ -2,31 +2,66 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import mannwhitneyu, trim_mean
+from scipy.stats import binomtest, mannwhitneyu, trim_mean, ttest_1samp, ttest_ind
 
 from cleanrl_utils import stats
 
 scores = st.lists(st.integers(-5, 5), min_size=1, max_size=6).map(lambda xs: np.array(xs, float))
 
 
-def test_the_interval_of_five_seeds():
-    assert stats.estimate(stats.mean, [np.array([0.0, 0, 0, 100, 100])]) == pytest.approx((40, 0, 80))
+def test_the_interval_of_a_mean_is_students():
+    seeds = np.array([0.0, 0, 0, 100, 100])
+    assert stats.estimate(stats.mean, [seeds]) == pytest.approx((40, *ttest_1samp(seeds, 0).confidence_interval()))
+
+
+def test_many_seeds_are_left_out_in_blocks():
+    seeds = np.random.default_rng(0).normal(size=3000)
+    expected = 1.96 / np.sqrt(3000)
+    _, low, high = stats.estimate(stats.mean, [seeds], resamples=200)
+    assert (high - low) / 2 == pytest.approx(expected, rel=0.15)
 
 
 def test_one_seed_gives_no_interval():
     assert stats.estimate(stats.mean, [np.array([1.0, 3]), np.array([4.0])]) == (3, None, None)
 
 
-def test_seeds_are_redrawn_within_their_environment():
+def test_environments_of_different_levels_add_no_uncertainty():
     assert stats.estimate(stats.iqm, [np.zeros(5), np.ones(5)]) == pytest.approx((0.5, 0.5, 0.5))
 
 
-def test_the_interval_of_a_difference_matches_theory():
-    ours, theirs = np.random.default_rng(0).normal([[1], [0]], [[1], [2]], (2, 200))
-    value, low, high = stats.difference(stats.mean, [ours], [theirs])
-    reach = 1.96 * np.sqrt((ours.var() + theirs.var()) / 200)
-    assert value == ours.mean() - theirs.mean()
-    assert (low, high) == pytest.approx((value - reach, value + reach), abs=0.015)
+@pytest.mark.parametrize("counts", [(2, 2), (3, 10), (200, 200)])
+def test_the_interval_of_a_difference_of_means_is_welchs(counts):
+    rng = np.random.default_rng(0)
+    ours, theirs = rng.normal(1, 1, counts[0]), rng.normal(0, 2, counts[1])
+    expected = ours.mean() - theirs.mean(), *ttest_ind(ours, theirs, equal_var=False).confidence_interval()
+    assert stats.difference(stats.mean, [ours], [theirs]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("statistic", "environments"), [(stats.mean, 1), (stats.iqm, 3)])
+def test_the_seeds_that_are_asked_for_find_the_gap_four_times_in_five(statistic, environments):
+    rng = np.random.default_rng(0)
+    pilot = rng.normal(size=(environments, 200))
+    pilot /= pilot.std(axis=-1, keepdims=True)
+    seeds = stats.seeds_needed(statistic, list(pilot + 0.7), list(pilot))
+    ours, theirs = rng.normal(size=(2, environments, 1000, seeds))
+    assert np.mean(stats.difference(statistic, list(ours + 0.7), list(theirs)).low > 0) == pytest.approx(0.8, abs=0.07)
+
+
+def test_no_number_of_seeds_finds_no_gap():
+    assert stats.seeds_needed(stats.mean, [np.arange(3.0)], [np.arange(3.0)]) is None
+
+
+@pytest.mark.parametrize("above", [0, 1, 5])
+def test_the_interval_of_a_share_is_clopper_and_pearsons(above):
+    found = stats.profile([1.0 * (np.arange(5) < above)], np.array([0.5]))
+    assert [*found.low, *found.high] == pytest.approx(list(binomtest(above, 5).proportion_ci()))
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 10])
+def test_the_chance_of_improvement_seldom_excludes_a_half_by_luck(seeds):
+    ours, theirs = np.random.default_rng(0).normal(size=(2, 2000, seeds))
+    found = stats.improvement([ours], [theirs])
+    assert np.mean((found.low > 0.5) | (found.high < 0.5)) <= 0.05
 
 
 @given(st.lists(scores, min_size=1, max_size=4))
@@ -55,11 +90,20 @@ def test_a_curves_interval_is_over_seeds_and_not_over_points():
     x = np.arange(10_000.0)
     noise = np.where(x % 2, 50, -50)
     _, (value, low, high) = stats.curve([(x, level + noise) for level in (0, 0, 0, 100, 100)])
-    np.testing.assert_allclose([value, low, high], np.broadcast_to([[40], [0], [80]], (3, 100)), atol=1)
+    np.testing.assert_allclose([value, low, high], np.broadcast_to([[40], [-28], [108]], (3, 100)), atol=1)
 
 
-def test_a_curve_spans_what_all_runs_span_unless_told_to_hold():
-    runs = [(np.array([1.0, 10]), np.array([0.0, 9])), (np.array([2.0, 20]), np.array([1.0, 19]))]
-    (x, y), (held_x, held_y) = stats.curve(runs), stats.curve(runs, hold=True)
-    assert (x[0], x[-1], y.value[-1]) == (2, 10, 9)
-    assert (held_x[0], held_y.value[0], held_x[-1], held_y.value[-1]) == (1, 0.5, 20, 14)
+def level_run(start, end, level):
+    return np.arange(start, end + 1.0), np.full(end + 1 - start, level)
+
+
+def test_a_run_counts_only_where_it_has_points():
+    x, y = stats.curve([level_run(0, 100, 0.0), level_run(0, 100, 0.0), level_run(30, 60, 3.0)])
+    assert (x[0], x[-1]) == pytest.approx((0, 100), abs=1)
+    assert np.interp([10, 50, 90], x, y.value).tolist() == [0, 1, 0]
+
+
+def test_one_long_run_does_not_lengthen_the_curve_unless_the_others_hold():
+    runs = [level_run(0, 50, 0.0), level_run(0, 50, 0.0), level_run(0, 100, 3.0)]
+    (x, _), (held_x, held_y) = stats.curve(runs), stats.curve(runs, hold=True)
+    assert (x[-1], held_x[-1], held_y.value[-1]) == pytest.approx((50, 100, 1), abs=0.5)

@@ -1,0 +1,30 @@
+"""What makes a comparison of two experiments unfair."""
+
+from cleanrl_utils.experiments import Experiment
+from cleanrl_utils.runs import Run, reaches
+from cleanrl_utils.tables import counted
+
+
+def budget(run: Run) -> int:
+    """The steps that the run was given, or if it has not used them up, those that it took."""
+    if run.finished and run.settings.get("total_timesteps"):
+        return int(float(run.settings["total_timesteps"]))
+    return run.log.last_step
+
+
+def span(steps: list[int]) -> str:
+    return f"{min(steps):,}" if min(steps) == max(steps) else f"{min(steps):,} to {max(steps):,}"
+
+
+def objections(ours: Experiment, theirs: Experiment, env_ids: list[str]) -> list[str]:
+    """Each is a clause of the verdict."""
+    found = []
+    for env_id in env_ids:
+        our_steps, their_steps = ([budget(run) for run in side.runs[env_id]] for side in (ours, theirs))
+        if not reaches(min(our_steps + their_steps), max(our_steps + their_steps)):
+            found.append(f"their budgets differ ({span(our_steps)} and {span(their_steps)} steps)")
+            break
+    for side in (ours, theirs):
+        if count := side.count_left_out([*ours.runs, *theirs.runs]):
+            found.append(f"it leaves out {counted(count, 'run')} of {side.label}")
+    return found

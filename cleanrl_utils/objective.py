@@ -1,0 +1,75 @@
+"""A trial's score over its environments and seeds, at each stage of its training."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from cleanrl_utils.events import read_scalars
+from cleanrl_utils.experiments import Experiment
+from cleanrl_utils.harness.config import read_config
+from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.jobs import Job
+from cleanrl_utils.stats import smooth
+
+STAGES = 4  # of each run, at which a trial can be pruned
+
+
+class Scale(NamedTuple):
+    zero: float  # the score that counts as 0
+    unit: float  # how much more counts as 1
+
+
+def read_targets(words: list[str], env_ids: list[str]) -> dict[str, Scale]:
+    scales = {}
+    for word in words:
+        env_id, _, ends = word.rpartition("=")
+        require(env_id in env_ids, f"--target-scores {word}: write ID=ZERO:ONE, with one of the --env-ids")
+        try:
+            zero, one = map(float, ends.split(":"))
+        except ValueError:
+            raise UserError(f"--target-scores {word}: write ID=ZERO:ONE, with two numbers") from None
+        require(math.isfinite(one - zero) and one != zero, f"--target-scores {word}: give two different finite numbers")
+        scales[env_id] = Scale(zero, one - zero)
+    return scales
+
+
+def scale_from(defaults: Experiment, env_id: str, last: int) -> Scale:
+    """The unit is the size of the defaults' curves, and not their rise, which is 0 where they learn nothing."""
+    require(env_id in defaults.runs, f"the command as it stands has no score in {env_id}: mend that first")
+    size = max(np.abs(smooth(run.log.steps, run.log.values)[1]).max() for run in defaults.runs[env_id])
+    return Scale(defaults.scores(env_id, last).mean(), size or 1.0)
+
+
+class Objective(NamedTuple):
+    tag: str
+    last: int
+    scales: dict[str, Scale]  # by environment, in the order in which they are run
+
+    def run_scores(self, job: Job) -> list[float]:
+        """At each stage that the run has passed. NaN where it had logged no value yet."""
+        finished = job.finished  # Asked first, so that the log that is read is not older than the answer.
+        scalars = read_scalars(job.folder)
+        if not scalars:
+            return [math.nan] * STAGES if finished else []
+        budget = read_config(job.folder)["flags"]["total_timesteps"]
+        reached = math.inf if finished else max(points.steps.max() for points in scalars.values())
+        marks = [budget * stage / STAGES for stage in range(1, STAGES)] + [math.inf]
+        points, scores = scalars.get(self.tag), []
+        for mark in (mark for mark in marks if mark <= reached):
+            values = points.values[points.steps <= mark] if points else np.empty(0)
+            scores.append(values[-self.last :].mean() if len(values) else math.nan)
+        return scores
+
+    def scores(self, jobs: dict[str, list[Job]]) -> list[float]:
+        """The trial's, at each stage of one environment after the other: the mean over the environments so far."""
+        found: list[float] = []
+        finals: list[float] = []
+        for env_id, scale in self.scales.items():
+            stages = zip(*map(self.run_scores, jobs[env_id]), strict=False)  # as far as all seeds have come
+            scaled = [(np.mean(seeds) - scale.zero) / scale.unit for seeds in stages]
+            found += [float(np.mean([*finals, score])) for score in scaled]
+            if len(scaled) < STAGES:
+                break
+            finals.append(scaled[-1])
+        return found

@@ -1,0 +1,92 @@
+"""Score against each flag in which experiments of one script differ."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from cleanrl_utils.experiments import Experiment, differences
+from cleanrl_utils.figures import COLOURS, Bars, Line, Panel
+from cleanrl_utils.report import Report
+from cleanrl_utils.stats import Estimate
+
+MAX_TICKS = 8  # More values than this, as a search gives, go on an axis of numbers.
+
+
+class Sweep(NamedTuple):
+    flag: str
+    panels: list[Panel]
+    bars: Bars
+
+
+def families(experiments: list[Experiment]) -> list[list[Experiment]]:
+    """The experiments of each name and script."""
+    found = defaultdict(list)
+    for experiment in experiments:
+        found[experiment.example.name, experiment.example.settings.get("script")].append(experiment)
+    return list(found.values())
+
+
+def value_of(experiment: Experiment, flag: str) -> str:
+    return str(experiment.example.settings[flag])
+
+
+def varies(flag: str, family: list[Experiment]) -> bool:
+    return all(flag in e.example.settings for e in family) and len({value_of(e, flag) for e in family}) > 1
+
+
+def number_in(value: str) -> float:
+    try:
+        return float(value)
+    except ValueError:
+        return np.inf  # so that None comes after the numbers
+
+
+def series(flag: str, swept: list[list[Experiment]]) -> tuple[dict[str, list[Experiment]], bool]:
+    """The experiments of each line by its label, and whether they differ in nothing but the flag."""
+    examples = [experiment.example for family in swept for experiment in family]
+    alike, by_name = defaultdict(list), defaultdict(list)
+    for experiment in (experiment for family in swept for experiment in family):
+        run = experiment.example
+        namesakes = [other for other in examples if other.name == run.name]
+        others = [detail for detail in differences(run, namesakes) if not detail.startswith(f"{flag}=")]
+        alike[f"{run.name} ({', '.join(others)})" if others else run.name].append(experiment)
+        by_name[run.name].append(experiment)
+    is_grid = len(alike) <= 2 * len(COLOURS) and 2 * len(alike) <= len(examples)
+    return (alike if is_grid else by_name), is_grid
+
+
+def axis(values: set[str], joined: bool) -> tuple[dict[str, float], Bars]:
+    """Where each value lies."""
+    ordered = sorted(values, key=lambda value: (number_in(value), value))
+    numbers = [number_in(value) for value in ordered]
+    if len(ordered) <= MAX_TICKS or not np.isfinite(numbers).all():
+        return {value: place for place, value in enumerate(ordered)}, Bars(ordered, joined=joined)
+    logarithmic = numbers[0] > 0 and numbers[-1] > 20 * numbers[0]
+    return dict(zip(ordered, numbers, strict=True)), Bars([], logarithmic, joined)
+
+
+def sweep(report: Report, flag: str, swept: list[list[Experiment]]) -> Sweep:
+    lines_of, joined = series(flag, swept)
+    places, bars = axis({value_of(experiment, flag) for family in swept for experiment in family}, joined)
+    scores = {(row.environment, row.experiment): row.score for row in report.within}
+    panels = []
+    for env_id in report.env_ids:
+        lines = []
+        for number, (label, experiments) in enumerate(lines_of.items()):
+            present = sorted((e for e in experiments if env_id in e.runs), key=lambda e: places[value_of(e, flag)])
+            if present:
+                x = np.array([places[value_of(experiment, flag)] for experiment in present])
+                y = np.array([scores[env_id, experiment.label] for experiment in present], float)  # None becomes NaN.
+                lines.append(Line(number, label, x, Estimate(*y.T)))
+        if lines:
+            panels.append(Panel(env_id, lines))
+    return Sweep(flag.replace("_", "-"), panels, bars)
+
+
+def sweeps(report: Report) -> list[Sweep]:
+    found = []
+    for flag in sorted({flag for experiment in report.experiments for flag in experiment.example.settings}):
+        if swept := [family for family in families(report.experiments) if varies(flag, family)]:
+            found.append(sweep(report, flag, swept))
+    return found

@@ -1,0 +1,131 @@
+"""An Optuna study: which trials to run next, and what became of each."""
+
+import math
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.trial import FrozenTrial, Trial, TrialState
+from sqlalchemy import URL
+from sqlalchemy.exc import SQLAlchemyError
+from tqdm import tqdm
+
+from cleanrl_utils import sweeps
+from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.search_space import as_text
+from cleanrl_utils.tables import write_csv
+
+WITNESSES = 5  # complete trials, before any is pruned
+POOR = 0.25  # A trial is pruned below this quantile of them. Early scores are too noisy to cut at the median.
+
+
+def open_storage(url: str | None, out: Path) -> optuna.storages.RDBStorage:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        return optuna.storages.RDBStorage(url or str(URL.create("sqlite", database=str(out.absolute() / "study.db"))))
+    except (SQLAlchemyError, ImportError, RuntimeError, ValueError) as error:
+        raise UserError(f"cannot open the study's --storage: {str(error).splitlines()[0]}") from error
+
+
+class Study:
+    def __init__(self, storage: optuna.storages.BaseStorage, name: str, space: dict[str, BaseDistribution]) -> None:
+        self.storage, self.space = storage, space
+        self.study = optuna.create_study(storage=storage, study_name=name, direction="maximize", load_if_exists=True)
+
+    def trials(self, *states: TrialState) -> list[FrozenTrial]:
+        return self.study.get_trials(deepcopy=False, states=states)
+
+    def settled(self) -> list[FrozenTrial]:
+        return self.trials(TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
+
+    def flags(self, trial: Trial | FrozenTrial) -> dict[str, str]:
+        return {flag: as_text(trial.params[flag], self.space[flag]) for flag in self.space}
+
+    def limit(self, wanted: int) -> int:
+        """How many trials to do. If that many cover all combinations, each of them is queued once."""
+        lists = {k: list(map(str, v.choices)) for k, v in self.space.items() if isinstance(v, CategoricalDistribution)}
+        if len(lists) < len(self.space) or sweeps.grid_size(lists) > wanted:
+            return wanted
+        for point in sweeps.grid(lists):
+            self.study.enqueue_trial(point, skip_if_exists=True)
+        return len(self.settled()) + len(self.trials(TrialState.RUNNING, TrialState.WAITING))
+
+    def next_trials(self, count: int) -> list[Trial]:
+        """Those that an earlier start left running, and then new ones."""
+        study_id = self.storage.get_study_id_from_name(self.study.study_name)
+        numbers = [trial.number for trial in self.trials(TrialState.RUNNING)][:count]
+        trials = [Trial(self.study, self.storage.get_trial_id_from_study_id_trial_number(study_id, n)) for n in numbers]
+        for trial in trials:
+            for flag, drawn_from in self.space.items():
+                suggest(trial, flag, drawn_from)  # A kill may have come between the draws.
+        while len(trials) < count:
+            # With one seed for all, a repeat after a kill would draw the first trials again.
+            seed = len(self.settled()) + len(trials)
+            self.study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
+            trials.append(self.study.ask(self.space))
+        return [trial for trial in trials if not self.settle_as_repeat(trial)]
+
+    def settle_as_repeat(self, trial: Trial) -> bool:
+        """A trial with the flags of an earlier one ends as that did, without being run."""
+        for earlier in self.settled():
+            if self.flags(earlier) == self.flags(trial):
+                self.settle(trial, earlier.state, "repeated", f"trial {earlier.number} had these flags", earlier.value)
+                return True
+        return False
+
+    def settle(self, trial: Trial, state: TrialState, outcome: str, why: str = "", score: float | None = None) -> None:
+        trial.set_user_attr("outcome", outcome)
+        trial.set_user_attr("why", why)
+        self.study.tell(trial, score if state == TrialState.COMPLETE else None, state)
+        flags = shlex.join(f"--{flag}={value}" for flag, value in self.flags(trial).items())
+        tqdm.write(f"trial {trial.number} {outcome}: {flags}: {why or f'score {score:.4g}'}")
+        sys.stdout.flush()
+
+    def fail(self, trial: Trial, outcome: str, why: str) -> None:
+        self.settle(trial, TrialState.FAIL, outcome, why)
+
+    def complete(self, trial: Trial, scores: list[float]) -> None:
+        self.report(trial, scores)
+        self.settle(trial, TrialState.COMPLETE, "complete", score=scores[-1])
+
+    def report(self, trial: Trial, scores: list[float]) -> None:
+        known = self.study.get_trials(deepcopy=False)[trial.number].intermediate_values
+        for stage, score in enumerate(scores):
+            if stage not in known and math.isfinite(score):
+                trial.report(score, stage)
+
+    def prune_if_poor(self, trial: Trial, scores: list[float]) -> bool:
+        """Optuna's pruners judge a trial by its best stage, so a good first environment would excuse all others."""
+        stage = len(scores) - 1
+        complete = [other.intermediate_values for other in self.trials(TrialState.COMPLETE)]
+        others = [values[stage] for values in complete if stage in values]
+        if len(others) < WITNESSES or not scores[stage] < np.quantile(others, POOR):
+            return False
+        self.report(trial, scores)
+        self.settle(trial, TrialState.PRUNED, "pruned", f"score {scores[stage]:.4g} at stage {stage + 1}")
+        return True
+
+    def best(self) -> FrozenTrial:
+        require(self.trials(TrialState.COMPLETE), "no trial has a score: trials.csv says why")
+        return self.study.best_trial
+
+    def write(self, path: Path) -> None:
+        rows = []
+        for trial in self.settled():
+            score = trial.value if trial.state == TrialState.COMPLETE else None
+            notes = trial.user_attrs
+            rows.append([trial.number, notes["outcome"], score, *self.flags(trial).values(), notes["why"]])
+        write_csv(path, ["trial", "outcome", "score", *self.space, "why"], rows)
+
+
+def suggest(trial: Trial, flag: str, drawn_from: BaseDistribution) -> None:
+    """Draw a value, unless the trial has one."""
+    if isinstance(drawn_from, CategoricalDistribution):
+        trial.suggest_categorical(flag, drawn_from.choices)
+    elif isinstance(drawn_from, optuna.distributions.IntDistribution):
+        trial.suggest_int(flag, drawn_from.low, drawn_from.high, log=drawn_from.log)
+    elif isinstance(drawn_from, optuna.distributions.FloatDistribution):
+        trial.suggest_float(flag, drawn_from.low, drawn_from.high, log=drawn_from.log)

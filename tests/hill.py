@@ -1,0 +1,68 @@
+"""For the tuner: leaves run folders as a script of cleanrl_utils.harness does, at once, with a score that is known.
+
+The score is best at `--rate 0.01`. A rate above 1 diverges, and a width of 0 is refused.
+"""
+
+import argparse
+import json
+import math
+import os
+import random
+import struct
+import sys
+import time
+from pathlib import Path
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--env-id")
+parser.add_argument("--seed", type=int)
+parser.add_argument("--num-seeds", type=int, default=1)
+parser.add_argument("--rate", type=float, default=1e-4)
+parser.add_argument("--width", type=int, default=1)
+parser.add_argument("--slow-width", type=int, help="such a run scores badly, and halfway waits for the file `open`")
+args = parser.parse_args()
+if args.width < 1:
+    sys.exit("error: --width must be at least 1")
+if os.getenv("CLEANRL_DESCRIBE"):
+    print(json.dumps({"base_bytes": 1, "bytes_per_seed": 1}))
+    sys.exit()
+
+from google_crc32c import value as crc32c  # noqa: E402
+from tensorboard.compat.proto.event_pb2 import Event  # noqa: E402
+
+
+def checked(data):
+    """As TensorBoard's writer would, which takes longer to import than all of this takes to run."""
+    crc = crc32c(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+def log(folder, seed, steps):
+    slow = args.width == args.slow_width
+    height = 10 - abs(math.log10(args.rate) + 2) - 5 * slow + random.Random(seed).gauss(0, 0.05)
+    score = height * (1000 if args.env_id == "Large" else 1)
+    with open(folder / "events.out.tfevents.1", "wb") as file:
+        for step in range(1, steps + 1):
+            summary = {"value": [{"tag": "charts/episodic_return", "simple_value": score}]}
+            record = Event(wall_time=step, step=step, summary=summary).SerializeToString()
+            file.write(checked(struct.pack("<Q", len(record))) + checked(record))
+
+
+seeds = range(args.seed, args.seed + args.num_seeds)
+folders = {seed: Path(os.environ["CLEANRL_RUN_DIR"].replace("{seed}", str(seed))) for seed in seeds}
+for seed, folder in folders.items():
+    flags = vars(args) | {"seed": seed, "total_timesteps": 100, "exp_name": "hill"}
+    training = ["env_id", "seed", "rate", "width", "total_timesteps"]
+    (folder / "config.partial").write_text(json.dumps({"format": 2, "flags": flags, "training_flags": training}))
+    (folder / "config.partial").replace(folder / "config.json")
+    (folder / "script.py").write_text("")
+    log(folder, seed, 50)
+    with open(folder / "starts", "a") as starts:
+        print(json.dumps(flags | {"pid": os.getpid()}), file=starts)
+if args.rate > 1:
+    sys.exit("error: not finite at step 50: losses/value_loss")
+while args.width == args.slow_width and not os.path.exists("open"):
+    time.sleep(0.02)
+for seed, folder in folders.items():
+    log(folder, seed, 100)
+    (folder / "result.json").write_text(json.dumps({"steps": 100}))

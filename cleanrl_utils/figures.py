@@ -76,16 +76,18 @@ def add_bands(axes: Axes, lines: list[Line]) -> list[Any]:
     for line in lines:
         handles += axes.plot(line.x, line.y.value, marker="o" if line.x[0] == line.x[-1] else "", **pen(line))
     low, high = axes.get_ylim()
+    alpha = 0.2 if len(lines) <= 3 else 0.1
     for line in lines:
         if line.y.low is not None:
-            axes.fill_between(line.x, line.y.low, line.y.high, color=pen(line)["color"], alpha=0.2, linewidth=0)
+            axes.fill_between(line.x, line.y.low, line.y.high, color=pen(line)["color"], alpha=alpha, linewidth=0)
     bottom, top = axes.get_ylim()
     margin = 0.25 * (high - low)  # The band of two or three seeds can be so wide that it would flatten the curves.
     axes.set_ylim(max(bottom, low - margin), min(top, high + margin))
     return handles
 
 
-def add_bars(axes: Axes, lines: list[Line], bars: Bars) -> list[Any]:
+def add_bars(axes: Axes, lines: list[Line], bars: Bars, room: int) -> list[Any]:
+    """`room` is the number of letters that fit along the axis."""
     handles = []
     for i, line in enumerate(lines):
         aside = 0.3 * (i - (len(lines) - 1) / 2) / len(lines) if bars.ticks else 0  # or bars would hide each other
@@ -98,7 +100,7 @@ def add_bars(axes: Axes, lines: list[Line], bars: Bars) -> list[Any]:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
     if bars.ticks:
-        crowded = sum(map(len, bars.ticks)) > 14
+        crowded = len(bars.ticks) * (max(map(len, bars.ticks)) + 1) > room
         slant: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
         axes.set_xticks(range(len(bars.ticks)), [textwrap.fill(tick, 20) for tick in bars.ticks], **slant)
         axes.set_xlim(-0.4, len(bars.ticks) - 0.6)
@@ -128,9 +130,10 @@ def compose(panels: list[Panel], x_label: str, y_label: str, look: Look, bars: B
     handles: dict[tuple[int, str], Any] = {}
     for place, panel in enumerate(panels, 1):
         axes = inner.add_subplot(rows, columns, place)
-        drawn = add_bars(axes, panel.lines, bars) if bars else add_bands(axes, panel.lines)
+        room = look.letters(0.8 * width / columns)
+        drawn = add_bars(axes, panel.lines, bars, room) if bars else add_bands(axes, panel.lines)
         handles |= {(line.number, names[line.label]): handle for line, handle in zip(panel.lines, drawn, strict=True)}
-        axes.set_title(textwrap.fill(panel.title, look.letters(0.8 * width / columns)))
+        axes.set_title(textwrap.fill(panel.title, room))
         if not bars and np.nanmax(panel.lines[0].x) >= 10_000:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     y_label = textwrap.fill(y_label, look.letters(0.7 * height))
@@ -155,10 +158,8 @@ def draw_panels(
     for panel in panels:
         texts += [panel.title, *(line.label for line in panel.lines)]
     families, missing = families_for("".join(texts))
-    with (
-        matplotlib.rc_context(STYLE | {"font.size": look.font_size, "font.family": families}),
-        warnings.catch_warnings(),
-    ):
+    style = STYLE | {"font.size": look.font_size, "font.family": families, "lines.linewidth": look.font_size / 6}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = compose(panels, x_label, y_label, look, bars)
         for extension in look.formats:

@@ -1,15 +1,16 @@
 """Measure how often the plotter's verdict and intervals are wrong, on simulated scores.
 
-python -m benchmark.error_rates     # some minutes; rewrites benchmark/results/error_rates.csv
+python -m benchmark.error_rates     # a quarter of an hour; rewrites benchmark/results/error_rates.csv
 """
 
 import csv
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from cleanrl_utils import stats
 from cleanrl_utils.report import deciding_statistic
@@ -17,7 +18,8 @@ from cleanrl_utils.tables import markdown_table, write_csv
 
 RESULTS = Path(__file__).parent / "results/error_rates.csv"
 SEEDS, ENVIRONMENTS = (2, 3, 5, 10, 30), (1, 3, 10)
-SCORES = 600_000  # drawn for each experiment in a case, which makes from 2,000 to 300,000 trials
+MOST_TRIALS, MOST_SCORES = 10_000, 600_000  # in a case. The largest has 2,000 trials.
+RESAMPLES = 200  # a tenth of the plotter's, which can only make the intervals worse
 GAP = 5  # in standard deviations, for the power
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
@@ -28,62 +30,75 @@ SHAPES: dict[str, Draw] = {
 }
 
 
-class Rates(NamedTuple):
-    """Shares of the trials."""
-
-    false_verdict: float  # two identical experiments are told apart
-    false_difference: float  # the same, by the interquartile mean of scores that are not normalised
-    false_if_uneven: float  # the first again, if one experiment's scores spread 4 times as widely
-    power: float  # a gap of `GAP` is found
-    mean_missed: float  # the interval of one experiment's score misses the truth
-    iqm_missed: float
-
-
 def excludes(estimate: stats.Estimate, truth: float) -> float:
     return float(np.mean((estimate.low > truth) | (estimate.high < truth)))
 
 
-def verdict_interval(ours: np.ndarray, theirs: np.ndarray) -> stats.Estimate:
-    """The plotter's, for flat curves, where the scores alone set the scale. Each is [environments, trials, seeds]"""
-    both = np.concatenate([ours, theirs], axis=-1)
-    low, width = both.min(axis=-1, keepdims=True), np.ptp(both, axis=-1, keepdims=True)
-    return stats.difference(deciding_statistic(len(ours)), list((ours - low) / width), list((theirs - low) / width))
+class Simulation:
+    """Many pairs of identical experiments. Each public method gives a share of those trials."""
+
+    def __init__(self, shape: str, environments: int, seeds: int, trials: int, resamples: int = RESAMPLES) -> None:
+        rng = np.random.default_rng([environments, seeds])
+        self.ours, self.theirs = SHAPES[shape](rng, (2, environments, trials, seeds))
+        self.population = SHAPES[shape](rng, (1_000_000,))
+        self.statistic, self.resamples = deciding_statistic(environments), resamples
+
+    def _verdict(self, ours: np.ndarray) -> stats.Estimate:
+        """The plotter's interval for flat curves, where the scores alone set the scale."""
+        both = np.concatenate([ours, self.theirs], axis=-1)
+        low, width = both.min(axis=-1, keepdims=True), np.ptp(both, axis=-1, keepdims=True)
+        ours, theirs = (ours - low) / width, (self.theirs - low) / width
+        return stats.difference(self.statistic, list(ours), list(theirs), resamples=self.resamples)
+
+    def false_verdict(self) -> float:
+        return excludes(self._verdict(self.ours), 0)
+
+    def false_if_uneven(self) -> float:
+        """One experiment's scores spread 4 times as widely."""
+        centre = self.statistic([self.population])
+        return excludes(self._verdict(centre + 4 * (self.ours - centre)), 0)
+
+    def false_unnormalised(self) -> float:
+        return excludes(stats.difference(stats.iqm, list(self.ours), list(self.theirs), resamples=self.resamples), 0)
+
+    def power(self) -> float:
+        return float(np.mean(self._verdict(self.ours + GAP * self.population.std()).low > 0))
+
+    def mean_missed(self) -> float:
+        return excludes(stats.estimate(stats.mean, list(self.ours)), self.population.mean())
+
+    def iqm_missed(self) -> float:
+        return excludes(stats.estimate(stats.iqm, list(self.ours), self.resamples), stats.iqm([self.population]))
 
 
-def measure(shape: str, environments: int, seeds: int, trials: int) -> Rates:
-    rng = np.random.default_rng([environments, seeds])
-    ours, theirs = SHAPES[shape](rng, (2, environments, trials, seeds))
-    population = SHAPES[shape](rng, (1_000_000,))
-    centre = deciding_statistic(environments)([population])
-    return Rates(
-        false_verdict=excludes(verdict_interval(ours, theirs), 0),
-        false_difference=excludes(stats.difference(stats.iqm, list(ours), list(theirs)), 0),
-        false_if_uneven=excludes(verdict_interval(4 * (ours - centre), theirs - centre), 0),
-        power=float(np.mean(verdict_interval(ours + GAP * population.std(), theirs).low > 0)),
-        mean_missed=excludes(stats.estimate(stats.mean, list(ours)), population.mean()),
-        iqm_missed=excludes(stats.estimate(stats.iqm, list(ours)), stats.iqm([population])),
-    )
+def measure(shape: str, environments: int, seeds: int) -> list[list]:
+    """The rows of one case."""
+    trials = min(MOST_TRIALS, MOST_SCORES // (environments * seeds))
+    simulation = Simulation(shape, environments, seeds, trials)
+    rates = [simulation.false_verdict, simulation.mean_missed, simulation.iqm_missed]
+    if shape == "normal":
+        rates += [simulation.false_if_uneven, simulation.false_unnormalised]
+    if seeds <= 3:
+        rates.append(simulation.power)
+    return [[rate.__name__, shape, environments, seeds, trials, round(rate(), 4)] for rate in rates]
 
 
-def recorded(column: str, *shapes: str) -> str:
-    """One of the recorded rates as a table, for all shapes unless some are named."""
+def recorded(name: str) -> str:
+    """One of the recorded rates, as a table."""
+    table: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     with open(RESULTS, encoding="utf-8") as file:
-        rates = {(r["shape"], int(r["environments"]), int(r["seeds"])): float(r[column]) for r in csv.DictReader(file)}
-    rows = [
-        [shape, environments, *(f"{rates[shape, environments, seeds]:.1%}" for seeds in SEEDS)]
-        for shape, environments in product(shapes or SHAPES, ENVIRONMENTS)
-    ]
-    return markdown_table(["Scores", "Environments", *(f"{seeds} seeds" for seeds in SEEDS)], rows)
+        for row in csv.DictReader(file):
+            if row["name"] == name:
+                table[row["shape"], row["environments"]][f"{row['seeds']} seeds"] = f"{float(row['rate']):.1%}"
+    header = ["Scores", "Environments", *table["normal", "1"]]
+    return markdown_table(header, [[*case, *rates.values()] for case, rates in table.items()])
 
 
 def main() -> None:
     rows = []
-    for shape, environments, seeds in product(SHAPES, ENVIRONMENTS, SEEDS):
-        trials = SCORES // (environments * seeds)
-        rates = measure(shape, environments, seeds, trials)
-        rows.append([shape, environments, seeds, trials, *(round(rate, 4) for rate in rates)])
-        print(*rows[-1], flush=True)
-    write_csv(RESULTS, ["shape", "environments", "seeds", "trials", *Rates._fields], rows)
+    for case in tqdm(list(product(SHAPES, ENVIRONMENTS, SEEDS)), unit="case"):
+        rows += measure(*case)
+    write_csv(RESULTS, ["name", "shape", "environments", "seeds", "trials", "rate"], rows)
 
 
 if __name__ == "__main__":

@@ -119,9 +119,11 @@ def ablation(baseline: str, suffix: str, *environments: str) -> str:
         return f"For `{baseline}.py` it **has not been run**."
     rows = []
     for environment in environments:
-        means = [stats.estimate(stats.mean, [scores_of(side[environment])]) for side in sides]
-        rows.append([environment, *map(show, means)])
-    table = markdown_table(["Environment", f"`{baseline}.py`", suffix.replace("_", " ").capitalize()], rows)
+        theirs, ours = ([scores_of(side[environment])] for side in sides)
+        means = [stats.estimate(stats.mean, theirs), stats.estimate(stats.mean, ours)]
+        rows.append([environment, *map(show, means), show(stats.difference(stats.mean, ours, theirs))])
+    header = ["Environment", f"`{baseline}.py`", suffix.replace("_", " ").capitalize(), "Difference"]
+    table = markdown_table(header, rows)
     difference = change(baseline, variant, list(environments))
     text = f"{table}\n\nThe change in the normalised interquartile mean is {show(difference)}."
     if suffix == "unclipped":

@@ -93,7 +93,7 @@ class Grouper:
             pieces = keep_busy(lengths, pieces, self.workers)
         groups = [group for stretch, count in zip(stretches, pieces, strict=True) for group in cut(stretch, count)]
         if len(groups) < len(jobs):
-            progress.tell(f"{len(jobs)} runs share {len(groups)} processes")
+            progress.tell(f"Seeds train together. Processes to start: {len(groups)}")
         elif self.size:
             progress.tell("--seeds-per-process: no seeds can share a process, so each gets its own")
         place = {job: number for number, job in enumerate(jobs)}

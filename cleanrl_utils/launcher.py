@@ -32,9 +32,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def check_size(runs: int) -> None:
-    require(
-        runs <= MAX_RUNS, f"that makes {runs:,} runs, and the limit is {MAX_RUNS:,}: ask for fewer at a time"
-    )
+    require(runs <= MAX_RUNS, f"that makes {runs:,} runs, and the limit is {MAX_RUNS:,}: ask for fewer at a time")
 
 
 def git_tag() -> str:

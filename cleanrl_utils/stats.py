@@ -15,6 +15,7 @@ Statistic = Callable[[Strata], Any]
 Gaps = Sequence[tuple[float, float]]
 
 ALPHA = 0.05  # the share of intervals that may miss
+RESAMPLES = 2000
 POWER = 0.8  # the chance with which `seeds_needed` finds a difference
 MOST_SEEDS = 1000  # that it considers
 
@@ -45,30 +46,41 @@ def iqm(strata: Strata) -> Any:
     return 2 * np.sum(np.take_along_axis(scores, order, axis=-1) * np.diff(up_to, prepend=0.25), axis=-1)
 
 
-def noise_of(statistic: Statistic, variance: Any, seeds: Any, environments: int) -> Noise:
-    if statistic is mean:
-        return Noise(variance, seeds - 1)
-    # The jackknife is a little too sure of an interquartile mean. The simulation shows that this much more is enough.
-    variance = variance * (1 + 1 / seeds)
-    if environments == 1:  # As in Yuen's test, seeds that are trimmed away give no freedom.
-        seeds = np.maximum(seeds - 2 * (seeds // 4), np.minimum(seeds, 3))
-    return Noise(variance, seeds - 1)
+def spread(values: np.ndarray) -> Any:
+    """The variance along the first axis. Equal values give exactly 0."""
+    return np.var(values - values[0], axis=0)
 
 
-def jackknife(statistic: Statistic, strata: Strata, resamples: int = 10_000) -> list[Any]:
+def jackknife(statistic: Statistic, strata: Strata) -> np.ndarray:
     """The variance that each stratum causes, from leaving out one seed at a time. For a mean it is s² / n."""
     variances = []
     for i, stratum in enumerate(strata):
         seeds = stratum.shape[-1]
-        blocks = np.array_split(np.arange(seeds), min(seeds, resamples))
-        without = np.array([statistic([*strata[:i], np.delete(stratum, b, -1), *strata[i + 1 :]]) for b in blocks])
-        variances.append((len(blocks) - 1) * np.var(without - without[0], axis=0))  # Equal values give exactly 0.
-    return variances
+        without = [statistic([*strata[:i], np.delete(stratum, seed, -1), *strata[i + 1 :]]) for seed in range(seeds)]
+        variances.append((seeds - 1) * spread(np.array(without)))
+    return np.array(variances)
 
 
-def noises(statistic: Statistic, strata: Strata, resamples: int = 10_000) -> list[Noise]:
-    pairs = zip(jackknife(statistic, strata, resamples), strata, strict=True)
-    return [noise_of(statistic, variance, stratum.shape[-1], len(strata)) for variance, stratum in pairs]
+def bootstrap(statistic: Statistic, strata: Strata, resamples: int) -> Any:
+    """The variance from redrawing the seeds within each stratum, less its bias."""
+    rng, values = np.random.default_rng(0), []
+    batch = max(1, 100_000 // sum(stratum.size for stratum in strata))
+    for start in range(0, resamples, batch):
+        count = min(batch, resamples - start)
+        drawn = [s[..., rng.integers(s.shape[-1], size=(count, s.shape[-1]))] for s in strata]
+        values.append(np.moveaxis(statistic(drawn), -1, 0))
+    seeds = min(stratum.shape[-1] for stratum in strata)
+    return spread(np.concatenate(values)) * seeds / (seeds - 1)
+
+
+def noises(statistic: Statistic, strata: Strata, resamples: int = RESAMPLES) -> list[Noise]:
+    variances = jackknife(statistic, strata)
+    if statistic is not mean:
+        # The jackknife cannot see collapsed seeds that an interquartile mean only just trims away. The bootstrap can.
+        total = variances.sum(axis=0)
+        shares = np.divide(variances, total, out=np.full_like(variances, 1 / len(strata)), where=total > 0)
+        variances = shares * np.maximum(total, bootstrap(statistic, strata, resamples))
+    return [Noise(variance, stratum.shape[-1] - 1) for variance, stratum in zip(variances, strata, strict=True)]
 
 
 def reach(parts: list[Noise], probability: float) -> Any:
@@ -83,8 +95,8 @@ def has_single_seed(strata: Strata) -> bool:
     return min(stratum.shape[-1] for stratum in strata) < 2
 
 
-def estimate(statistic: Statistic, strata: Strata, resamples: int = 10_000) -> Estimate:
-    """The statistic and its interval. A stratum of more than `resamples` seeds is left out in that many blocks."""
+def estimate(statistic: Statistic, strata: Strata, resamples: int = RESAMPLES) -> Estimate:
+    """The statistic and its interval."""
     value = statistic(strata)
     if has_single_seed(strata):
         return Estimate(value)
@@ -92,24 +104,30 @@ def estimate(statistic: Statistic, strata: Strata, resamples: int = 10_000) -> E
     return Estimate(value, value - half, value + half)
 
 
-def difference(statistic: Statistic, ours: Strata, theirs: Strata, comparisons: int = 1) -> Estimate:
-    """Ours less theirs. By Bonferroni's rule, the intervals of so many comparisons all hold with a chance of 95%."""
+def gap(statistic: Statistic, ours: Strata, theirs: Strata) -> Any:
     a, b = statistic(ours), statistic(theirs)
-    value = np.where(np.isclose(a, b, rtol=1e-12, atol=0), 0, a - b)[()]  # Rounding must not decide a tie.
+    return np.where(np.isclose(a, b, rtol=1e-12, atol=0), 0, a - b)[()]  # Rounding must not decide a tie.
+
+
+def difference(
+    statistic: Statistic, ours: Strata, theirs: Strata, comparisons: int = 1, resamples: int = RESAMPLES
+) -> Estimate:
+    """Ours less theirs. By Bonferroni's rule, the intervals of so many comparisons all hold with a chance of 95%."""
+    value = gap(statistic, ours, theirs)
     if has_single_seed([*ours, *theirs]):
         return Estimate(value)
-    half = reach(noises(statistic, ours) + noises(statistic, theirs), 1 - ALPHA / comparisons / 2)
+    parts = noises(statistic, ours, resamples) + noises(statistic, theirs, resamples)
+    half = reach(parts, 1 - ALPHA / comparisons / 2)
     return Estimate(value, value - half, value + half)
 
 
 def seeds_needed(statistic: Statistic, ours: Strata, theirs: Strata, comparisons: int = 1) -> int | None:
     """With how many seeds on each side a true difference of the observed size would be found. None if too many."""
     seeds = np.arange(2, MOST_SEEDS + 1)
-    variances = jackknife(statistic, ours) + jackknife(statistic, theirs)
-    pairs = zip(variances, [*ours, *theirs], strict=True)
-    parts = [noise_of(statistic, variance * len(stratum) / seeds, seeds, len(ours)) for variance, stratum in pairs]
+    observed = noises(statistic, ours) + noises(statistic, theirs)
+    parts = [Noise(part.variance * (part.freedom + 1) / seeds, seeds - 1) for part in observed]
     detectable = reach(parts, 1 - ALPHA / comparisons / 2) + reach(parts, POWER)
-    enough = seeds[detectable < abs(difference(statistic, ours, theirs).value)]
+    enough = seeds[detectable < abs(gap(statistic, ours, theirs))]
     return int(enough[0]) if len(enough) else None
 
 

@@ -4,14 +4,20 @@ import math
 
 import pytest
 
-from benchmark.error_rates import ENVIRONMENTS, SEEDS, measure
+from benchmark.error_rates import ENVIRONMENTS, SEEDS, Simulation
 
 
 @pytest.mark.parametrize("environments", ENVIRONMENTS)
 @pytest.mark.parametrize("seeds", SEEDS)
 def test_on_normal_scores_one_claim_in_twenty_is_wrong_at_most(environments, seeds):
-    trials = min(4000, 3_000_000 // (environments * seeds) ** 2 + 30)
-    rates = measure("normal", environments, seeds, trials)
+    trials = max(60, min(3000, 12_000 // (environments * seeds)))
+    simulation = Simulation("normal", environments, seeds, trials, resamples=50)
     limit = 0.05 + 3 * math.sqrt(0.05 * 0.95 / trials)  # for the simulation's own error
-    assert max(rates.false_verdict, rates.false_difference, rates.mean_missed, rates.iqm_missed) <= limit
-    assert rates.power >= 0.8 or seeds == 2
+    assert simulation.false_verdict() <= limit
+    assert simulation.mean_missed() <= limit
+    assert simulation.iqm_missed() <= limit
+
+
+@pytest.mark.parametrize("environments", ENVIRONMENTS)
+def test_three_seeds_find_a_gap_of_five_standard_deviations(environments):
+    assert Simulation("normal", environments, 3, trials=300, resamples=50).power() >= 0.8

@@ -131,7 +131,9 @@ def test_a_character_is_taken_from_any_font_that_has_it(tmp_path, figures):
     (text,) = figures()["A-steps"].legends[0].get_texts()
     missing = set(name)
     for family in text.get_fontfamily():
-        missing = fonts.lacking(fonts.font_manager.findfont(fonts.font_manager.FontProperties(family=[family])), missing)
+        missing = fonts.lacking(
+            fonts.font_manager.findfont(fonts.font_manager.FontProperties(family=[family])), missing
+        )
     assert not missing
     assert not any("Last Resort" in family for family in text.get_fontfamily())
 

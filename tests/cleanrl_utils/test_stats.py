@@ -14,11 +14,12 @@ def test_the_interval_of_a_mean_is_students():
     assert stats.estimate(stats.mean, [seeds]) == pytest.approx((40, *ttest_1samp(seeds, 0).confidence_interval()))
 
 
-def test_many_seeds_are_left_out_in_blocks():
-    seeds = np.random.default_rng(0).normal(size=3000)
-    expected = 1.96 / np.sqrt(3000)
-    _, low, high = stats.estimate(stats.mean, [seeds], resamples=200)
-    assert (high - low) / 2 == pytest.approx(expected, rel=0.15)
+def test_collapsed_seeds_widen_the_interval_even_if_they_are_trimmed_away():
+    healthy = 100 + np.arange(12.0)
+    collapsed = np.array([0.0, 0, *healthy[2:]])
+    narrow, wide = (stats.estimate(stats.iqm, [seeds]) for seeds in (healthy, collapsed))
+    assert wide.value == narrow.value
+    assert wide.high - wide.low > 2 * (narrow.high - narrow.low)
 
 
 def test_one_seed_gives_no_interval():
@@ -44,7 +45,9 @@ def test_the_seeds_that_are_asked_for_find_the_gap_four_times_in_five(statistic,
     pilot /= pilot.std(axis=-1, keepdims=True)
     seeds = stats.seeds_needed(statistic, list(pilot + 0.7), list(pilot))
     ours, theirs = rng.normal(size=(2, environments, 1000, seeds))
-    assert np.mean(stats.difference(statistic, list(ours + 0.7), list(theirs)).low > 0) == pytest.approx(0.8, abs=0.07)
+    assert np.mean(stats.difference(statistic, list(ours + 0.7), list(theirs), resamples=100).low > 0) == pytest.approx(
+        0.8, abs=0.07
+    )
 
 
 def test_no_number_of_seeds_finds_no_gap():

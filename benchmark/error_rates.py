@@ -1,6 +1,6 @@
 """Measure how often the plotter's verdict and intervals are wrong, on simulated scores.
 
-python -m benchmark.error_rates     # a quarter of an hour; rewrites benchmark/results/error_rates.csv
+python -m benchmark.error_rates     # about a quarter of an hour; rewrites benchmark/results/error_rates.csv
 """
 
 import csv

@@ -90,10 +90,12 @@ def add_bars(axes: Axes, lines: list[Line], bars: Bars, room: int) -> list[Any]:
     """`room` is the number of letters that fit along the axis."""
     handles = []
     for i, line in enumerate(lines):
-        aside = 0.3 * (i - (len(lines) - 1) / 2) / len(lines) if bars.ticks else 0  # or bars would hide each other
+        x = line.x.astype(float)
+        if bars.ticks:  # Bars at the same tick would hide each other.
+            x += 0.3 * (i - (len(lines) - 1) / 2) / len(lines) if bars.joined else np.linspace(-0.2, 0.2, len(x))
         errors = None if line.y.low is None else [line.y.value - line.y.low, line.y.high - line.y.value]
         style = pen(line) if bars.joined else pen(line) | {"linestyle": ""}
-        drawn = axes.errorbar(line.x + aside, line.y.value, errors, marker="o", markersize=3, elinewidth=0.8, **style)
+        drawn = axes.errorbar(x, line.y.value, errors, marker="o", markersize=3, elinewidth=0.8, **style)
         handles.append(drawn.lines[0])
     if bars.logarithmic:
         axes.set_xscale("log")

@@ -11,6 +11,7 @@ from cleanrl_utils.report import Report
 from cleanrl_utils.stats import Estimate
 
 MAX_TICKS = 8  # More values than this, as a search gives, go on an axis of numbers.
+MIN_LOOSE = 4  # Fewer experiments that differ in several flags at once say nothing about any one of them.
 
 
 class Sweep(NamedTuple):
@@ -88,5 +89,7 @@ def sweeps(report: Report) -> list[Sweep]:
     found = []
     for flag in sorted({flag for experiment in report.experiments for flag in experiment.example.settings}):
         if swept := [family for family in families(report.experiments) if varies(flag, family)]:
-            found.append(sweep(report, flag, swept))
+            own = sweep(report, flag, swept)
+            if own.bars.joined or sum(map(len, swept)) >= MIN_LOOSE:
+                found.append(own)
     return found

@@ -125,6 +125,11 @@ def test_the_trials_of_a_search_are_loose_points_on_an_axis_of_numbers(tmp_path,
     assert [line.get_linestyle() for line in found["sweep-rate"].axes[0].lines] == ["None"]
 
 
+def test_two_experiments_that_differ_in_two_flags_are_no_sweep(tmp_path, figures):
+    add_run(tmp_path, 1, rate=0.1), add_run(tmp_path, 2, rate=0.2, gamma=0.9)
+    assert not [name for name in figures() if name.startswith("sweep")]
+
+
 def test_a_character_is_taken_from_any_font_that_has_it(tmp_path, figures):
     name = "\N{MATHEMATICAL SCRIPT CAPITAL A}\N{HIRAGANA LETTER NO}"  # Matplotlib's STIX has both.
     add_run(tmp_path, 1, name=name)

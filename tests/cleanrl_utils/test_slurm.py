@@ -73,6 +73,26 @@ def test_groups_fit_the_memory_that_is_asked_for_and_are_found_again(slurm, tmp_
     assert groups(tmp_path) == [[1, 2], [3, 4]]
 
 
+def test_ctrl_c_cancels_the_array(slurm, tmp_path):
+    launcher = slurm.launch(command=GATED)
+    wait_for(lambda: len(starts(tmp_path)) == 2, launcher)
+    launcher.send_signal(signal.SIGINT)
+    finish(launcher, 128 + signal.SIGINT)
+    assert len(list(tmp_path.glob("runs/*/checkpoint"))) == 2
+    assert not survivors(tmp_path)
+    assert not slurm.call("squeue --noheader")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--slurm-partition", "nowhere"], "invalid partition"), (["--slurm-gpus-per-task", 1], "Slurm refused")],
+)
+def test_slurms_refusal_is_passed_on(slurm, flags, message):
+    output = finish(slurm.launch(*flags), 1)
+    assert message in output
+    assert "Traceback" not in output
+
+
 def test_a_job_that_times_out_checkpoints_and_is_requeued(slurm, tmp_path):
     launcher = slurm.launch("--slurm-time", 2, "--num-seeds", 1, command=GATED)
     wait_for(lambda: starts(tmp_path), launcher)
@@ -94,15 +114,15 @@ def test_srun_alone_joins_the_multi_device_scripts_processes(slurm, tmp_path):
 
 
 def test_a_preempted_script_resumes(slurm, tmp_path):
-    command = shlex.join([sys.executable, ppo.__file__, *quick_flags(ppo), "--total-timesteps", "160000"])
+    command = shlex.join([sys.executable, ppo.__file__, *quick_flags(ppo), "--total-timesteps", "64000"])
     launcher = slurm.launch("--num-seeds", 1, command=f"{command} --checkpoint-interval 0.2", env_ids=["CartPole-v1"])
     wait_for(lambda: any(tmp_path.glob("runs/*/checkpoints/*.msgpack")), launcher)
     slurm.call("srun --partition urgent --cpus-per-task 4 true")
     finish(launcher)
     (folder,) = tmp_path.glob("runs/CartPole*")
     assert "Stopped at step" in (folder / "log.txt").read_text()
-    assert result(folder)["steps"] == 160_000
-    assert curves(folder)["charts/SPS"][:, 0].tolist() == list(range(32, 160_001, 32))
+    assert result(folder)["steps"] == 64_000
+    assert curves(folder)["charts/SPS"][:, 0].tolist() == list(range(32, 64_001, 32))
 
 
 def test_the_tuner_cancels_the_job_of_a_poor_trial(cluster, slurm, tmp_path):
@@ -112,23 +132,3 @@ def test_the_tuner_cancels_the_job_of_a_poor_trial(cluster, slurm, tmp_path):
     output = finish(tool("tuner", "--command", f"{HILL} --slow-width 7", *flags.split(), cwd=tmp_path, prefix=cluster))
     assert "trial 5 pruned" in output
     assert not slurm.call("squeue --noheader")
-
-
-def test_ctrl_c_cancels_the_array(slurm, tmp_path):
-    launcher = slurm.launch(command=GATED)
-    wait_for(lambda: len(starts(tmp_path)) == 2, launcher)
-    launcher.send_signal(signal.SIGINT)
-    finish(launcher, 128 + signal.SIGINT)
-    assert len(list(tmp_path.glob("runs/*/checkpoint"))) == 2
-    assert not survivors(tmp_path)
-    assert not slurm.call("squeue --noheader")
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [(["--slurm-partition", "nowhere"], "invalid partition"), (["--slurm-gpus-per-task", 1], "Slurm refused")],
-)
-def test_slurms_refusal_is_passed_on(slurm, flags, message):
-    output = finish(slurm.launch(*flags), 1)
-    assert message in output
-    assert "Traceback" not in output

@@ -11,14 +11,18 @@ from cleanrl_utils.jobs import Job
 
 
 class Progress(ExitStack):
-    def __init__(self, jobs: list[Job]) -> None:
+    def __init__(self, jobs: list[Job], quiet: bool = False) -> None:
+        """`quiet` leaves out the lines about single runs."""
         super().__init__()
+        self.quiet = quiet
         self.jobs, self.todo = jobs, [job for job in jobs if not job.finished]
-        self.failed: list[Job] = []
+        self.failed: dict[Job, Job] = {}  # each with the job whose log has its output
+        self.dropped: set[Job] = set()  # no longer wanted: these are stopped, or never started
         self.signals: list[int] = []
         self.done = len(jobs) - len(self.todo)
-        self.say(f"{len(jobs)} runs: {self.done} finished already, {len(self.todo)} to do")
-        self.bar = self.enter_context(tqdm(total=len(jobs), initial=self.done, unit="run", smoothing=0, disable=None))
+        self.tell(f"{len(jobs)} runs: {self.done} finished already, {len(self.todo)} to do")
+        bar = tqdm(total=len(jobs), initial=self.done, unit="run", smoothing=0, disable=None, leave=not quiet)
+        self.bar = self.enter_context(bar)
         for number in (signal.SIGINT, signal.SIGTERM):
             self.callback(signal.signal, number, signal.signal(number, lambda n, _: self.signals.append(n)))
 
@@ -26,21 +30,32 @@ class Progress(ExitStack):
         tqdm.write(text)
         sys.stdout.flush()
 
+    def tell(self, text: str) -> None:
+        if not self.quiet:
+            self.say(text)
+
     def show(self, running: int) -> None:
         self.bar.set_postfix_str("stopping" if self.signals else f"{running} running, {len(self.failed)} failed")
 
+    def is_dropped(self, job: Job) -> bool:
+        return self.dropped.issuperset(job.members)
+
     def ended(self, job: Job, how: str) -> None:
-        if self.signals and not job.finished:
-            self.say(f"stopped {job.folder}")
-            return
-        self.done += 1
-        self.bar.update()
-        if job.finished:
-            self.say(f"[{self.done}/{len(self.jobs)}] finished {job.folder}")
-        else:
-            self.failed.append(job)
-            lines = indent("\n".join(job.last_lines()), "    ")
-            self.say(f"[{self.done}/{len(self.jobs)}] FAILED {job.folder} ({how})\n{lines}")
+        """The job's process is over. In a group, some seeds may have finished and others not."""
+        stopped = self.signals or self.is_dropped(job)
+        for member in job.members:
+            if stopped and not member.finished:
+                self.tell(f"stopped {member.folder}")
+                continue
+            self.done += 1
+            self.bar.update()
+            if member.finished:
+                self.tell(f"[{self.done}/{len(self.jobs)}] finished {member.folder}")
+            else:
+                self.failed[member] = job
+                self.tell(f"[{self.done}/{len(self.jobs)}] FAILED {member.folder} ({how})")
+        if not stopped and not job.finished:
+            self.tell(indent("\n".join(job.last_lines()), "    "))
 
     def conclude(self) -> int:
         """Sum up, and return the exit status."""
@@ -50,4 +65,6 @@ class Progress(ExitStack):
         self.say(f"{len(self.jobs) - len(left)} of {len(self.jobs)} runs have finished.{advice}")
         for job in self.failed:
             self.say(f"failed: {job.log}")
-        return 128 + self.signals[0] if self.signals else int(bool(left))
+        if self.signals:
+            return 128 + self.signals[0]
+        return 1 if left else 0

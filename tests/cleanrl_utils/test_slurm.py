@@ -11,7 +11,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from launches import STAND_IN, launch, starts, survivors
+from launches import HILL, STAND_IN, grouping_stand_in, groups, launch, starts, survivors, tool
 from scripts import ROOT, curves, finish, quick_flags, result, wait_for
 
 from cleanrl import ppo
@@ -24,16 +24,23 @@ pytestmark = pytest.mark.skipif(
 GATED = f"{STAND_IN} --gate open"
 
 
-@pytest.fixture
-def slurm(tmp_path):
+@pytest.fixture(scope="module")
+def cluster():
+    """The words that run a command on it."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with tempfile.TemporaryDirectory() as state, subprocess.Popen([ROOT / ".ci/slurm", state], **pipes) as cluster:
-        assert cluster.stdout.readline() == "ready\n"
-        prefix = ["nsenter", f"--target={cluster.pid}", "--net", "env", f"SLURM_CONF={state}/slurm.conf"]
-        yield SimpleNamespace(
-            launch=partial(launch, tmp_path, "--slurm-partition", "main", prefix=prefix),
-            call=lambda words: subprocess.check_output([*prefix, *shlex.split(words)], cwd=tmp_path, text=True),
-        )
+    with tempfile.TemporaryDirectory() as state, subprocess.Popen([ROOT / ".ci/slurm", state], **pipes) as daemons:
+        assert daemons.stdout.readline() == "ready\n"
+        yield ["nsenter", f"--target={daemons.pid}", "--net", "env", f"SLURM_CONF={state}/slurm.conf"]
+
+
+@pytest.fixture
+def slurm(cluster, tmp_path):
+    def call(words):
+        return subprocess.check_output([*cluster, *shlex.split(words)], cwd=tmp_path, text=True)
+
+    yield SimpleNamespace(launch=partial(launch, tmp_path, "--slurm-partition", "main", prefix=cluster), call=call)
+    call("scancel --me")
+    wait_for(lambda: not call("squeue --noheader"))
 
 
 def test_an_array_obeys_its_flags_reports_failures_and_is_found_again(slurm, tmp_path):
@@ -53,33 +60,17 @@ def test_an_array_obeys_its_flags_reports_failures_and_is_found_again(slurm, tmp
     assert [(record["env_id"], record["seed"]) for record in starts(tmp_path)] == [("a/b $(c)", s) for s in (1, 2, 3)]
 
 
-def test_a_job_that_times_out_checkpoints_and_is_requeued(slurm, tmp_path):
-    launcher = slurm.launch("--slurm-time", 2, "--num-seeds", 1, command=GATED)
-    wait_for(lambda: len(starts(tmp_path)) == 2, launcher)
+def test_groups_fit_the_memory_that_is_asked_for_and_are_found_again(slurm, tmp_path):
+    command = grouping_stand_in(tmp_path, 300_000) + " --gate open --fail-seed 4"
+    again = partial(slurm.launch, "--slurm-mem", "1M", "--num-seeds", 4, command=command, workers=1)
+    first = again()
+    wait_for(lambda: len(starts(tmp_path)) == 2, first)
+    first.kill()
+    second = again()
+    assert any("Slurm has 2 jobs, 0 of them new" in line for line in second.stdout)
     (tmp_path / "open").touch()
-    finish(launcher)
-    assert [record["resumed"] for record in starts(tmp_path)] == [False, True]
-
-
-def test_srun_alone_joins_the_multi_device_scripts_processes(slurm, tmp_path):
-    flags = [*quick_flags(multi), "--num-devices", "2", "--no-cuda", "--run-dir", "run"]
-    command = shlex.join([sys.executable, multi.__file__, *flags])
-    address = "JAX_COORDINATOR_ADDRESS=127.0.0.1:9999"  # The test cluster's node has no name that resolves.
-    output = slurm.call(f"env {address} JAX_NUM_CPU_DEVICES=1 srun --ntasks 2 {command}")
-    assert output.count("run folder") == 1
-    assert curves(tmp_path / "run")["charts/SPS"][:, 0].tolist() == [64, 128]
-
-
-def test_a_preempted_script_resumes(slurm, tmp_path):
-    command = shlex.join([sys.executable, ppo.__file__, *quick_flags(ppo), "--total-timesteps", "160000"])
-    launcher = slurm.launch("--num-seeds", 1, command=f"{command} --checkpoint-interval 0.2", env_ids=["CartPole-v1"])
-    wait_for(lambda: any(tmp_path.glob("runs/*/checkpoints/*.msgpack")), launcher)
-    slurm.call("srun --partition urgent --cpus-per-task 4 true")
-    finish(launcher)
-    (folder,) = tmp_path.glob("runs/CartPole*")
-    assert "Stopped at step" in (folder / "log.txt").read_text()
-    assert result(folder)["steps"] == 160_000
-    assert curves(folder)["charts/SPS"][:, 0].tolist() == list(range(32, 160_001, 32))
+    assert "3 of 4 runs have finished" in finish(second, 1)
+    assert groups(tmp_path) == [[1, 2], [3, 4]]
 
 
 def test_ctrl_c_cancels_the_array(slurm, tmp_path):
@@ -100,3 +91,44 @@ def test_slurms_refusal_is_passed_on(slurm, flags, message):
     output = finish(slurm.launch(*flags), 1)
     assert message in output
     assert "Traceback" not in output
+
+
+def test_a_job_that_times_out_checkpoints_and_is_requeued(slurm, tmp_path):
+    launcher = slurm.launch("--slurm-time", 2, "--num-seeds", 1, command=GATED)
+    wait_for(lambda: starts(tmp_path), launcher)
+    # Slurm looks at the time every 30 seconds. This brings the warning forward to its next look.
+    slurm.call(f"scontrol update JobId={slurm.call('squeue --noheader --format=%i').strip()} TimeLimit=1")
+    wait_for(lambda: len(starts(tmp_path)) == 2, launcher)
+    (tmp_path / "open").touch()
+    finish(launcher)
+    assert [record["resumed"] for record in starts(tmp_path)] == [False, True]
+
+
+def test_srun_alone_joins_the_multi_device_scripts_processes(slurm, tmp_path):
+    flags = [*quick_flags(multi), "--num-devices", "2", "--no-cuda", "--run-dir", "run"]
+    command = shlex.join([sys.executable, multi.__file__, *flags])
+    address = "JAX_COORDINATOR_ADDRESS=127.0.0.1:9999"  # The test cluster's node has no name that resolves.
+    output = slurm.call(f"env {address} JAX_NUM_CPU_DEVICES=1 srun --ntasks 2 {command}")
+    assert output.count("run folder") == 1
+    assert curves(tmp_path / "run")["charts/SPS"][:, 0].tolist() == [64, 128]
+
+
+def test_a_preempted_script_resumes(slurm, tmp_path):
+    command = shlex.join([sys.executable, ppo.__file__, *quick_flags(ppo), "--total-timesteps", "64000"])
+    launcher = slurm.launch("--num-seeds", 1, command=f"{command} --checkpoint-interval 0.2", env_ids=["CartPole-v1"])
+    wait_for(lambda: any(tmp_path.glob("runs/*/checkpoints/*.msgpack")), launcher)
+    slurm.call("srun --partition urgent --cpus-per-task 4 true")
+    finish(launcher)
+    (folder,) = tmp_path.glob("runs/CartPole*")
+    assert "Stopped at step" in (folder / "log.txt").read_text()
+    assert result(folder)["steps"] == 64_000
+    assert curves(folder)["charts/SPS"][:, 0].tolist() == list(range(32, 64_001, 32))
+
+
+def test_the_tuner_cancels_the_job_of_a_poor_trial(cluster, slurm, tmp_path):
+    flags = (
+        "--env-ids A --search width=2,3,4,5,6,7 --workers 3 --num-seeds 1 --confirm-seeds 2 --slurm-time 5 --out out"
+    )
+    output = finish(tool("tuner", "--command", f"{HILL} --slow-width 7", *flags.split(), cwd=tmp_path, prefix=cluster))
+    assert "trial 5 pruned" in output
+    assert not slurm.call("squeue --noheader")

@@ -1,0 +1,23 @@
+"""A quick version of the simulation behind the manual's error rates."""
+
+import math
+
+import pytest
+
+from benchmark.error_rates import ENVIRONMENTS, SEEDS, Simulation
+
+
+@pytest.mark.parametrize("environments", ENVIRONMENTS)
+@pytest.mark.parametrize("seeds", SEEDS)
+def test_on_normal_scores_one_claim_in_twenty_is_wrong_at_most(environments, seeds):
+    trials = max(60, min(3000, 12_000 // (environments * seeds)))
+    simulation = Simulation("normal", environments, seeds, trials, resamples=50)
+    limit = 0.05 + 3 * math.sqrt(0.05 * 0.95 / trials)  # for the simulation's own error
+    assert simulation.false_verdict() <= limit
+    assert simulation.mean_missed() <= limit
+    assert simulation.iqm_missed() <= limit
+
+
+@pytest.mark.parametrize("environments", ENVIRONMENTS)
+def test_three_seeds_find_a_gap_of_five_standard_deviations(environments):
+    assert Simulation("normal", environments, 3, trials=300, resamples=50).power() >= 0.8

@@ -5,7 +5,7 @@ import tempfile
 import hypothesis
 import jax
 import pytest
-from pictures import show_as_pictures
+from pictures import show_as_pictures, shrink_the_network
 from scripts import SCRIPTS, is_continuous, name, quick, sees_pictures
 
 CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
@@ -40,6 +40,11 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since the tests of Slurm and of signals mostly wait."""
+    return min(len(CORES) + 1, 8) if CORES else None
+
+
 @pytest.fixture(params=SCRIPTS, ids=name)
 def script(request):
     return request.param
@@ -57,10 +62,12 @@ def optimised():
 def probe(script, tmp_path, monkeypatch):
     """Makes the `Args` of a quick run of `script` on a probe, in `tmp_path`."""
 
-    def make(name, kwargs=None, **flags):
+    def make(name, kwargs=None, real_network=False, **flags):
         env_id, kwargs = f"probes:{'Continuous' * is_continuous(script)}{name}-v0", kwargs or {}
         if sees_pictures(script):
             show_as_pictures(script, monkeypatch)
+            if not real_network:
+                shrink_the_network(script, monkeypatch)
             return quick(script, tmp_path, env_kwargs={"probe": env_id, "kwargs": kwargs}, **flags)
         return quick(script, tmp_path, env_id=env_id, env_kwargs=kwargs, **flags)
 

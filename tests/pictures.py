@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import flax.linen as nn
 import numpy as np
 from scripts import is_procgen, name
 
@@ -28,6 +29,26 @@ def painted_simulator(script, env_id, seeds, kwargs, on_host=False):
         return handle, outcome._replace(obs=paint(script, outcome.obs), info=info)
 
     return probe._replace(first_obs=paint(script, probe.first_obs), handle=None if on_host else np.zeros(1), step=step)
+
+
+class SmallTrunk(nn.Module):
+    """In place of the IMPALA network, which takes long to compile."""
+
+    initial: object
+
+    @nn.compact
+    def __call__(self, obs):
+        return nn.tanh(nn.Dense(256)(obs[:, 0, [0, -1], 0] / 255))
+
+
+def small_cnn(obs):
+    return nn.tanh(nn.Dense(32)(obs[:, -1, 0, [0, -1]] / 255))
+
+
+def shrink_the_network(script, monkeypatch):
+    """For a test of what happens around the network. This one reads a pixel of each half."""
+    monkeypatch.setattr(script, "Impala", SmallTrunk, raising=False)
+    monkeypatch.setattr(script, "nature_cnn", small_cnn, raising=False)
 
 
 def show_as_pictures(script, monkeypatch):

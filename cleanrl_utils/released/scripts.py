@@ -17,6 +17,7 @@ from cleanrl_utils.harness.files import write_atomically
 from cleanrl_utils.harness.flags import JsonObject, RunArgs, parse_flags
 from cleanrl_utils.harness.loops import Metrics
 from cleanrl_utils.harness.memory import check_memory
+from cleanrl_utils.harness.python_envs import call_host
 from cleanrl_utils.harness.seeds import env_seeds
 from cleanrl_utils.released import functions
 from cleanrl_utils.released.run import player_of, run_class
@@ -28,7 +29,7 @@ MOVED: list[Callable] = [
     *(convolutions.convolve, convolutions.convolve_gradients, convolutions.conv3x3_gradients),
     *(processes.make_mesh, processes.require_same_flags, processes.spread, processes.lead, processes.follow),
     *(functions.open_envpool, functions.open_gymnasium, functions.is_procgen, functions.check_run_args),
-    *(functions.repeat, functions.means, functions.abandon_phase_if_signalled),
+    *(call_host, functions.repeat, functions.means, functions.abandon_phase_if_signalled),
 ]
 SHARED: dict[str, Any] = {f.__name__: f for f in MOVED} | {
     "cpu_convolve": convolutions.cpu_convolve,

@@ -6,7 +6,7 @@ import pytest
 from scripts import parse
 
 from benchmark import gpu, speed
-from benchmark.tasks import Task, ten_seeds
+from benchmark.tasks import Task, script
 
 
 def test_ratios_are_of_medians_against_the_faster_rival():
@@ -22,11 +22,11 @@ def test_a_goal_may_be_relative_to_another_of_our_scripts():
 
 
 def test_it_measures_our_scripts_and_sums_their_seeds(tmp_path, monkeypatch):
-    monkeypatch.setitem(speed.TASKS, "small", Task("Small", 4096, 1024, ten_seeds("ppo"), {}))
+    monkeypatch.setitem(speed.TASKS, "small", Task("Small", 4096, 1024, script("ppo", "--num-seeds 2", "2 seeds"), {}))
     monkeypatch.setattr(speed, "steps_per_second", lambda clock, warm_up: len(clock))
     speed.main(speed.Args(tasks=("small",), repeats=1, scale=0.5, out=tmp_path / "speed.csv"))
     (row,) = csv.DictReader((tmp_path / "speed.csv").read_text().splitlines())
-    assert (row["program"], row["steps"], row["steps_per_second"]) == ("ppo.py, 10 seeds", "2048", "40")
+    assert (row["program"], row["steps"], row["steps_per_second"]) == ("ppo.py, 2 seeds", "2048", "8")
     assert float(row["seconds"]) > 0 < float(row["megabytes"])
 
 

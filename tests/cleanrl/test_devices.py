@@ -65,7 +65,13 @@ def test_all_devices_stop_at_the_same_epoch(target_kl, epochs):
 
 def launch(folder, processes, second_flags=()):
     flags = [*quick_flags(multi), "--num-devices", 2, "--total-timesteps", 64 * 12, "--checkpoint-interval", 0]
-    flags += ["--no-cuda", "--env-kwargs", '{"max_episode_steps": 7}', "--run-dir", folder]
+    flags += [
+        "--no-cuda",
+        "--env-kwargs",
+        '{"max_episode_steps": 7, "img_height": 36, "img_width": 36}',
+        "--run-dir",
+        folder,
+    ]
     if processes == 1:
         return [start("-c", REPORT_WEIGHTS, *flags, cwd=folder.parent)]
     with socket.create_server(("127.0.0.1", 0)) as free:

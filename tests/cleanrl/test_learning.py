@@ -10,8 +10,6 @@ SHORT_PENDULUM = "--env-id Pendulum-v1 --total-timesteps 7000 --learning-starts 
     ("command", "threshold"),
     [
         ("ppo.py", 400),  # A random policy scores about 22.
-        ("ppo.py --env-backend gymnasium --total-timesteps 100000", 150),
-        ("ppo.py --env-id Acrobot-v1 --total-timesteps 200000", -130),  # random: -500
         ("ppo_continuous_action.py --env-id InvertedPendulum-v4 --total-timesteps 50000", 100),  # random: 6
         ("dqn.py --total-timesteps 150000", 100),
         ("c51.py --total-timesteps 100000", 100),

@@ -19,9 +19,9 @@ def first_state(args, agent, obs):
 
 
 @cache
-def prepare(actions=3, **flags):
+def prepare(**flags):
     args = ppg.Args(num_envs=2, num_steps=8, n_iteration=2, num_aux_rollouts=2, num_minibatches=1, **flags)
-    agent = ppg.Agent(actions, args.dual_network)
+    agent = ppg.Agent(3, args.dual_network)
     return (
         args,
         agent,
@@ -50,7 +50,8 @@ def test_the_value_heads_gradient_stays_out_of_the_policys_trunk(dual, reached):
 @pytest.mark.parametrize("script", [ppg])
 def test_the_stored_targets_bootstrap_at_a_time_limit_alone(script, probe, terminate, last):
     args = probe("AB", {"terminate": terminate}, num_steps=5, gamma=0.9, gae_lambda=0.0, norm_reward=False)
-    envs, (_, agent, state) = ppg.ScaledEnvs(args, [1, 2]), prepare(actions=2)
+    envs, agent = ppg.ScaledEnvs(args, [1, 2]), ppg.Agent(2)
+    state = jax.jit(partial(ppg.initialise, args, agent, envs))()
     always_5 = (np.zeros((256, 1), np.float32), np.float32([5]))
     state = state._replace(params={"params": state.params["params"] | {"value": always_5}})
     iterate = partial(ppg.iterate, args, agent, envs)

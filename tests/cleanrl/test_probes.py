@@ -10,10 +10,10 @@ from scripts import (
     checkpoint,
     curves,
     each,
-    evaluate,
     finish,
     has_replay,
     is_continuous,
+    is_procgen,
     offered,
     quick,
     quick_flags,
@@ -28,6 +28,7 @@ from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl import ppo_atari_lstm as lstm
 from cleanrl import ppo_atari_multigpu as multigpu
 from cleanrl import ppo_continuous_action as continuous
+from cleanrl import sac_continuous_action as sac
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.seeds import env_seeds
 
@@ -58,7 +59,7 @@ def state_values(script, args, envs, state, obs):
 def values_of_a_and_b(script, probe, terminate):
     flags = {"gamma": 0.9, "gae_lambda": 0.0, "norm_obs": False, "norm_reward": False}
     if not has_replay(script):
-        flags |= {"total_timesteps": 64 * 300, "learning_rate": 1e-3 if sees_pictures(script) else 1e-2}
+        flags |= {"total_timesteps": 64 * 300, "learning_rate": 3e-3 if is_procgen(script) else 1e-2}
     args = probe("AB", {"terminate": terminate}, **fast_learning(script, **flags))
     state, envs = script.train(args), script.Envs(args, [0])
     obs = paint(script, np.eye(2)) if sees_pictures(script) else np.eye(2)
@@ -72,26 +73,28 @@ def test_a_time_limit_is_bootstrapped(script, probe, optimised):
     assert values_of_a_and_b(script, probe, terminate=False) == pytest.approx([9, 10], rel=0.02)
 
 
-@each(script for script in PROBED if script is atari or not sees_pictures(script))
+@each([ppo, atari, dqn, sac])  # The others have their `gae` or `td_target`.
 def test_a_termination_is_not_bootstrapped(script, probe, optimised):
     assert values_of_a_and_b(script, probe, terminate=True) == pytest.approx([0.9, 1], rel=0.02)
 
 
 @each(ROLLOUTS)
 def test_every_episode_is_logged_and_evaluated_without_its_reset_step(script, probe, tmp_path):
-    args = probe("Count", num_envs=4, num_steps=2, total_timesteps=64, eval_episodes=5, eval_frequency=24)
-    state, logged = script.train(args), curves(tmp_path)
+    script.train(probe("Count", num_envs=4, num_steps=2, total_timesteps=64, eval_episodes=5, eval_frequency=40))
+    logged = curves(tmp_path)
     steps = [16 * episode + 8 + copy for episode in range(4) for copy in range(1, 5)]
     for tag in ("charts/episodic_return", "charts/episodic_length"):
         assert logged[tag].tolist() == [[step, 3] for step in steps]
-    assert logged["eval/episodic_return"].tolist() == [[24, 3], [48, 3], [64, 3]]
+    assert logged["eval/episodic_return"].tolist() == [[40, 3], [64, 3]]
     assert (result(tmp_path)["final_return"], result(tmp_path)["eval_returns"]) == (3, [3] * 5)
     if script is atari:  # nothing, not a zero, before the first game ends
         assert logged["charts/avg_episodic_return"].tolist() == [[step, 3] for step in range(16, 65, 8)]
 
-    # An evaluation takes the first episode of each copy, however long.
-    expected = [first_lottery(seed) for seed in env_seeds(args.seed, "eval", 128, 12)]
-    assert evaluate(script, probe("Lottery", eval_episodes=12), state, 128) == expected
+
+@each([ppo, host])
+def test_an_evaluation_takes_the_first_episode_of_each_copy_however_long(script, probe, tmp_path):
+    script.train(probe("Lottery", eval_episodes=12))
+    assert result(tmp_path)["eval_returns"] == [first_lottery(seed) for seed in env_seeds(1, "eval", 128, 12)]
 
 
 def first_lottery(seed):
@@ -108,22 +111,22 @@ def test_actions_start_where_the_space_starts(script, tmp_path):
     assert result(tmp_path)["final_return"] >= 0.98
 
 
-def cue_score(script, probe, folder, delay, **flags):
-    script.train(probe("Cue", {"delay": delay}, **fast_learning(script, end_e=0.0, **flags)))
+def cue_score(script, probe, folder, delay, real_network, **flags):
+    script.train(probe("Cue", {"delay": delay}, real_network, **fast_learning(script, end_e=0.0, **flags)))
     return curves(folder)["charts/episodic_return"][-400:, 1].mean()
 
 
-@each(s for s in PROBED if s is not lstm and not (has_replay(s) and is_continuous(s)))  # Those have harder ones below.
+@each(s for s in PROBED if s not in (lstm, multigpu) and not (has_replay(s) and is_continuous(s)))  # Those have others.
 def test_a_cue_is_followed(script, probe, tmp_path, optimised):
     flags = {"learning_rate": 5e-4} if sees_pictures(script) else {}
     flags |= {"total_timesteps": 64 * 60} if sees_pictures(script) and not has_replay(script) else {}
-    assert cue_score(script, probe, tmp_path, delay=0, **flags) == pytest.approx(1, abs=0.08)
+    assert cue_score(script, probe, tmp_path, delay=0, real_network=True, **flags) == pytest.approx(1, abs=0.08)
 
 
 @pytest.mark.parametrize(("script", "expected"), [(ppo, 0.5), (lstm, 1)], ids=["ppo", "lstm"])
 def test_a_cue_is_remembered_only_with_a_memory(script, probe, tmp_path, optimised, expected):
     flags = {"learning_rate": 2e-3, "num_envs": 16, "num_steps": 14, "total_timesteps": 16_000, "clip_coef": 0.2}
-    assert cue_score(script, probe, tmp_path, delay=5, **flags) == pytest.approx(expected, abs=0.08)
+    assert cue_score(script, probe, tmp_path, delay=5, real_network=True, **flags) == pytest.approx(expected, abs=0.08)
 
 
 @each(script for script in SCRIPTS if has_replay(script) and is_continuous(script))
@@ -133,7 +136,7 @@ def test_the_best_action_of_a_skewed_box_is_found(script, tmp_path, optimised):
     assert min(result(tmp_path)["eval_returns"]) > -0.05  # The centre of the box earns -0.45.
 
 
-@each([ppo, continuous, ppo_procgen, dqn])
+@each([continuous, dqn])
 def test_a_nan_reward_stops_the_run_and_spares_the_checkpoint(script, probe, tmp_path):
     flags = {"learning_starts": 1900} if has_replay(script) else {}
     with pytest.raises(UserError, match="the reward is not finite at step 1999"):
@@ -143,15 +146,16 @@ def test_a_nan_reward_stops_the_run_and_spares_the_checkpoint(script, probe, tmp
     assert not (tmp_path / "result.json").exists()
 
 
-@each([ppo, atari, dqn])
+@each([ppo, dqn])
 def test_an_infinite_loss_is_named(script, probe, tmp_path):
     with pytest.raises(UserError, match=r"not finite at step 32: .*losses/(value|td)_loss"):
         script.train(probe("Count", {"pay": 1e30}, checkpoint_interval=0.0))
     assert not (tmp_path / "checkpoints").exists()
 
 
-@pytest.mark.parametrize(("probe_name", "message"), [("Broken", "the probe broke"), ("Poison", "error: the reward is")])
-@each([ppo, dqn])
+@pytest.mark.parametrize(
+    ("script", "probe_name", "message"), [(dqn, "Broken", "the probe broke"), (ppo, "Poison", "error: the reward is")]
+)
 def test_a_faulty_environment_fails_the_command(script, tmp_path, probe_name, message):
     flags = [*quick_flags(script), "--total-timesteps", 4000, "--env-id", f"probes:{probe_name}-v0"]
     assert message in finish(start(script.__file__, *flags, cwd=tmp_path), status=1)

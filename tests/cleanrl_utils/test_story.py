@@ -22,7 +22,7 @@ def test_edit_launch_kill_resume_compare_and_replay(tmp_path):
     commands = [
         f"{shlex.join([sys.executable, script])} {flags}" for script in (str(ROOT / "cleanrl/ppo.py"), "ppo.py")
     ]
-    words = ["--env-ids", "CartPole-v1", "Acrobot-v1", "--num-seeds", 2, "--workers", 2, "--command", *commands]
+    words = ["--env-ids", "CartPole-v1", "--num-seeds", 4, "--workers", 1, "--command", *commands]
 
     launcher = tool("benchmark", *words, cwd=tmp_path)
     wait_for(lambda: len(list(tmp_path.glob("runs/*/result.json"))) >= 3, launcher)

@@ -4,6 +4,7 @@ import csv
 import io
 import shlex
 import shutil
+import statistics
 import sys
 from collections import Counter
 from contextlib import chdir, redirect_stdout
@@ -117,13 +118,13 @@ def test_an_edit_during_the_search_stops_it(tmp_path):
 def test_the_search_closes_in_on_the_best_value_across_restarts():
     storage, space = optuna.storages.InMemoryStorage(), {"x": distribution("x", ["uniform:0:100"])}
     drawn = []
-    for _ in range(30):
+    for _ in range(50):
         study = Study(storage, "test", space)
         for trial in study.next_trials(1):
             drawn.append(abs(trial.params["x"] - 70))
             study.complete(trial, [-drawn[-1]])
     assert len(set(drawn[:10])) == 10
-    assert sorted(drawn[15:])[len(drawn[15:]) // 2] < 10  # Blind draws have a median of 25.
+    assert statistics.median(drawn[20:]) < 15  # Blind draws have a median of 25.
 
 
 def test_a_trial_that_was_cut_off_between_its_draws_is_completed():

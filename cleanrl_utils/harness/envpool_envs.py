@@ -47,7 +47,7 @@ def quick_dispatch() -> AbstractContextManager:
     """
     if jax.default_backend() != "cpu":
         return nullcontext()
-    ffi_call = jax.ffi.ffi_call
+    ffi_call: Any = jax.ffi.ffi_call
 
     def pure_call(*arguments: Any, **options: Any) -> Any:
         return ffi_call(*arguments, **options | {"has_side_effect": False})

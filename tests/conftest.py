@@ -51,6 +51,15 @@ def script(request):
 
 
 @pytest.fixture
+def all_cores():
+    """For a test of how cores are shared out."""
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, CORES)
+    yield
+    os.sched_setaffinity(0, own)
+
+
+@pytest.fixture
 def optimised():
     """For a test that spends longer on running its compiled code than on compiling it."""
     jax.config.update("jax_disable_most_optimizations", False)

@@ -14,17 +14,19 @@ from cleanrl_utils.harness.places import run_folders, run_place, seed_folder
 
 def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
     """Call `train` with the command line's flags. A user's mistake ends in its message."""
-    failures: list[UserError] = []
+    failures: list[str] = []
     try:
-        for args in cohorts(parse_flags(args_class, sys.argv[1:])):
+        all_seeds = parse_flags(args_class, sys.argv[1:])
+        for args in cohorts(all_seeds):
             try:
                 train(args)
             except Diverged as error:  # The other seeds still get their turn.
-                failures.append(error)
+                unnamed = args.num_seeds == 1 < all_seeds.num_seeds
+                failures.append(f"seed {args.seed}: {error}" if unnamed else str(error))
     except UserError as error:
-        failures.append(error)
+        failures.append(str(error))
     if failures:
-        sys.exit("\n".join(f"error: {error}" for error in failures))
+        sys.exit("\n".join(f"error: {message}" for message in failures))
 
 
 def cohorts(args: AnyArgs) -> Iterator[AnyArgs]:

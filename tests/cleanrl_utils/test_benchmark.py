@@ -225,7 +225,7 @@ def test_odd_names_stay_text(tmp_path):
 
 
 @pytest.mark.parametrize(("workers", "gpus", "preallocate"), [(2, ["4,5", "6,7"], ""), (5, list("45674"), "false")])
-def test_workers_divide_the_machine(tmp_path, workers, gpus, preallocate):
+def test_workers_divide_the_machine(all_cores, tmp_path, workers, gpus, preallocate):
     variables = {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "XLA_PYTHON_CLIENT_PREALLOCATE": ""}
     finish(launch(tmp_path, "--num-seeds", workers, workers=workers, **variables))
     records, cores = starts(tmp_path), sorted(os.sched_getaffinity(0))

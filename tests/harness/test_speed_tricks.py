@@ -40,7 +40,7 @@ def test_convolutions_of_several_seeds_have_the_plain_gradients():
 
 @pytest.fixture
 def chooser(monkeypatch):
-    """Makes a chooser between two cores that no real run can claim, whose `place` is where its threads would be."""
+    """Makes a chooser between two cores that no real run can claim, and lists where threads would be moved."""
 
     def make():
         made = cores.CoreChooser()
@@ -72,3 +72,18 @@ def test_no_two_runs_take_one_core(chooser):
     first.release()
     third.pin()
     assert moves[2:] == [first.cores, first.cores[:1]]
+
+
+def test_every_thread_moves_to_the_core_and_back(all_cores):
+    def masks():
+        return {tuple(sorted(os.sched_getaffinity(int(thread)))) for thread in os.listdir("/proc/self/task")}
+
+    before, run = masks(), cores.CoreChooser()
+    try:
+        cores.move_threads(run.cores[-1:])
+        assert masks() == {(run.cores[-1],)}
+        cores.move_threads(run.cores)
+        assert masks() == {tuple(run.cores)}
+    finally:
+        cores.move_threads(list(min(before, key=len)))
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -56,11 +56,12 @@ class Args(TaskArgs):
     n_atoms: int = 101  # the values that a return may take, evenly spaced
     v_min: float = -100.0  # the least of them
     v_max: float = 100.0  # the greatest
+    hidden_sizes: tuple[int, ...] = (120, 84)  # the widths of the hidden layers
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(self, 1, 2**31 - 1, "train_frequency", "target_network_frequency")
-        check_replay_args(self, self.train_frequency)
+        check_replay_args(self)
         check_range(self, 0, 1, "start_e", "end_e")
         check_range(self, 0, math.inf, "learning_rate", "exploration_fraction")
         check_range(self, 2, math.inf, "n_atoms")
@@ -140,17 +141,23 @@ class CategoricalQNetwork(nn.Module):
 
     num_actions: int
     atoms: np.ndarray
+    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
 
     @nn.compact
     def distributions(self, obs: Array) -> Array:
         """The chance of each atom, [batch, actions, atoms]."""
-        hidden = nn.relu(linear(120, obs))
-        hidden = nn.relu(linear(84, hidden))
+        hidden = relu_layers(self.hidden_sizes, obs)
         logits = linear(self.num_actions * len(self.atoms), hidden)
         return nn.softmax(logits.reshape(len(obs), self.num_actions, -1))
 
     def __call__(self, obs: Array) -> Array:
         return self.distributions(obs) @ self.atoms
+
+
+def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
+    for size in sizes:
+        x = nn.relu(linear(size, x))
+    return x
 
 
 def linear(features: int, x: Array) -> Array:
@@ -162,7 +169,7 @@ def linear(features: int, x: Array) -> Array:
 
 def make_network(args: Args, envs: "Envs") -> CategoricalQNetwork:
     """With the atoms that the flags ask for."""
-    return CategoricalQNetwork(envs.num_actions, make_atoms(args))
+    return CategoricalQNetwork(envs.num_actions, make_atoms(args), args.hidden_sizes)
 
 
 # ---- One iteration: play, and learn after each step ----
@@ -316,7 +323,7 @@ def train(args: Args) -> TrainState:
         state = run.start(state, envs)
         # The state is donated, so that the buffer is changed in place and not copied.
         compiled = run.jit(play_and_learn, args, network, envs, donate_argnums=0)
-        for _ in run.iterations(args.num_steps * args.num_envs):
+        for _ in run.iterations(args.num_steps * args.num_envs, shorten_last=True):
             state, env_state, episodes, metrics = compiled(state, env_state, run.step)
             run.record(state, episodes, metrics)
     return state
@@ -325,7 +332,7 @@ def train(args: Args) -> TrainState:
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are random with chance `end_e`."""
     q = make_network(args, envs).apply(state.q.params, obs)
-    return epsilon_greedy(q, args.end_e, jax.random.bits(key, (len(obs), 2)))
+    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, jax.random.bits(key, (len(obs), 2)))
 
 
 if __name__ == "__main__":

@@ -51,11 +51,12 @@ class Args(TaskArgs):
     start_e: float = 1.0  # epsilon, the chance of a random action, at the start
     end_e: float = 0.05  # epsilon at its lowest, and in evaluations
     exploration_fraction: float = 0.5  # the share of the budget over which epsilon falls
+    hidden_sizes: tuple[int, ...] = (120, 84)  # the widths of the hidden layers
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(self, 1, 2**31 - 1, "train_frequency", "target_network_frequency")
-        check_replay_args(self, self.train_frequency)
+        check_replay_args(self)
         check_range(self, 0, 1, "tau", "start_e", "end_e")
         check_range(self, 0, math.inf, "learning_rate", "exploration_fraction")
 
@@ -109,12 +110,18 @@ class QNetwork(nn.Module):
     """Observations [batch, features] -> the value of each action [batch, actions]."""
 
     num_actions: int
+    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        hidden = nn.relu(linear(120, obs))
-        hidden = nn.relu(linear(84, hidden))
+        hidden = relu_layers(self.hidden_sizes, obs)
         return linear(self.num_actions, hidden)
+
+
+def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
+    for size in sizes:
+        x = nn.relu(linear(size, x))
+    return x
 
 
 def linear(features: int, x: Array) -> Array:
@@ -126,7 +133,7 @@ def linear(features: int, x: Array) -> Array:
 
 def make_network(args: Args, envs: "Envs") -> QNetwork:
     """For flat observations."""
-    return QNetwork(envs.num_actions)
+    return QNetwork(envs.num_actions, args.hidden_sizes)
 
 
 # ---- One iteration: play, and learn after each step ----
@@ -280,7 +287,7 @@ def train(args: Args) -> TrainState:
         state = run.start(state, envs)
         # The state is donated, so that the buffer is changed in place and not copied.
         compiled = run.jit(play_and_learn, args, network, envs, donate_argnums=0)
-        for _ in run.iterations(args.num_steps * args.num_envs):
+        for _ in run.iterations(args.num_steps * args.num_envs, shorten_last=True):
             state, env_state, episodes, metrics = compiled(state, env_state, run.step)
             run.record(state, episodes, metrics)
     return state
@@ -289,7 +296,7 @@ def train(args: Args) -> TrainState:
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are random with chance `end_e`."""
     q = make_network(args, envs).apply(state.q.params, obs)
-    return epsilon_greedy(q, args.end_e, jax.random.bits(key, (len(obs), 2)))
+    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, jax.random.bits(key, (len(obs), 2)))
 
 
 if __name__ == "__main__":

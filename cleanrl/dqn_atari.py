@@ -62,7 +62,7 @@ class Args(RunArgs):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(self, 1, 2**31 - 1, "train_frequency", "target_network_frequency")
-        check_replay_args(self, self.train_frequency)
+        check_replay_args(self)
         check_range(self, 0, 1, "tau", "start_e", "end_e")
         check_range(self, 0, math.inf, "learning_rate", "exploration_fraction")
         check_range(self, 2 * self.num_envs, math.inf, "buffer_size")  # Every second row may only reset its game.
@@ -121,11 +121,16 @@ class NatureQNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        x = jnp.moveaxis(obs, 1, -1) / 255
-        for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-            x = nn.relu(UniformConv(features, size, stride)(x))
-        hidden = nn.relu(linear(512, x.reshape(len(x), -1)))
+        hidden = nn.relu(linear(512, nature_convolutions(obs)))
         return linear(self.num_actions, hidden)
+
+
+def nature_convolutions(obs: Array) -> Array:
+    """Those of Mnih et al. 2015. Frames [batch, 4, 84, 84] -> features [batch, 3136]."""
+    x = jnp.moveaxis(obs, 1, -1) / 255
+    for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+        x = nn.relu(UniformConv(features, size, stride)(x))
+    return x.reshape(len(x), -1)
 
 
 class UniformConv(nn.Module):
@@ -202,7 +207,7 @@ class FrameBuffer(NamedTuple):
     def empty(args: Args, obs: Array) -> "FrameBuffer":
         """For observations shaped like `obs` [envs, 4, height, width]."""
         shape = (args.buffer_size // len(obs) + 4, len(obs))  # 3 more rows for the oldest stack, and 1 for the newest
-        check_buffer_fits(args, math.prod(shape) * (obs[0, 0].size + 14), saved=False)
+        check_buffer_fits(args, math.prod(shape) * (obs[0, 0].size + 14))
         return FrameBuffer(
             frame=jnp.zeros(shape + obs.shape[2:], obs.dtype),
             earlier=jnp.zeros(shape, int),
@@ -358,7 +363,7 @@ def train(args: Args) -> TrainState:
         first_step = run.step
         # The state is donated, so that the buffer is changed in place and not copied.
         compiled = run.jit(play_and_learn, args, network, envs, convolutions=True, donate_argnums=0)
-        for _ in run.iterations(args.num_steps * args.num_envs):
+        for _ in run.iterations(args.num_steps * args.num_envs, shorten_last=True):
             if run.step == first_step > 0:
                 say(f"Refilling the replay buffer: no updates until step {run.step + args.learning_starts}.")
             state, env_state, episodes, metrics = compiled(state._replace(buffer=buffer), env_state, run.step)
@@ -371,7 +376,7 @@ def train(args: Args) -> TrainState:
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are random with chance `end_e`."""
     q = make_network(args, envs).apply(state.q.params, obs)
-    return epsilon_greedy(q, args.end_e, jax.random.bits(key, (len(obs), 2)))
+    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, jax.random.bits(key, (len(obs), 2)))
 
 
 if __name__ == "__main__":

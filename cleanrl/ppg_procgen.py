@@ -92,8 +92,6 @@ class Args(RunArgs):
         require(self.batch_size > 1 or not self.adv_norm_fullbatch, "--adv-norm-fullbatch needs 2 samples a batch")
         phase = f"{self.phase_size}, one phase (--n-iteration x --num-envs x --num-steps)"
         require(self.total_timesteps >= self.phase_size, f"--total-timesteps must be at least {phase}")
-        count = self.n_iteration * self.num_envs
-        require(count % self.num_aux_rollouts == 0, f"--num-aux-rollouts must divide a phase's {count} rollouts")
 
     @property
     def batch_size(self) -> int:
@@ -483,7 +481,8 @@ class AuxiliaryPhase:
         for epoch_key in jax.random.split(shuffle_key, self.args.e_auxiliary):
             order = np.array(jax.random.permutation(epoch_key, len(logits)))
             history = []
-            for chosen in order.reshape(-1, self.args.num_aux_rollouts):
+            for start in range(0, len(order), self.args.num_aux_rollouts):
+                chosen = order[start : start + self.args.num_aux_rollouts]
                 minibatch = Rollouts(
                     obs=rollouts.obs[chosen], target=rollouts.target[chosen], valid=rollouts.valid[chosen]
                 )
@@ -618,7 +617,8 @@ def train(args: Args) -> TrainState:
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
     policy, _ = make_agent(args, envs).apply(state.params, obs)
-    return policy.sample(Policy.noise(key, (len(obs), envs.num_actions)))
+    noise = Policy.noise(key, (len(obs), envs.num_actions))
+    return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 
 
 if __name__ == "__main__":

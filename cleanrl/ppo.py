@@ -54,6 +54,7 @@ class Args(TaskArgs):
     vf_coef: float = 0.5  # the weight of the value loss
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
+    hidden_sizes: tuple[int, ...] = (64, 64)  # the widths of the hidden layers
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -179,12 +180,17 @@ class Agent(nn.Module):
     """Observations [batch, features] -> the policy and the critic's values [batch]."""
 
     num_actions: int
+    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
 
     @nn.compact
     def __call__(self, obs: Array) -> tuple[Policy, Array]:
-        actor = nn.Sequential([dense(64), nn.tanh, dense(64), nn.tanh, dense(self.num_actions, gain=0.01)])
-        critic = nn.Sequential([dense(64), nn.tanh, dense(64), nn.tanh, dense(1, gain=1.0)])
+        actor = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(self.num_actions, gain=0.01)])
+        critic = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(1, gain=1.0)])
         return Policy(actor(obs)), critic(obs)[:, 0]
+
+
+def tanh_layers(sizes: tuple[int, ...]) -> list[Any]:
+    return [layer for size in sizes for layer in (dense(size), nn.tanh)]
 
 
 def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
@@ -192,7 +198,8 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_agent(args: Args, envs: "Envs") -> Agent:
-    return Agent(envs.num_actions)
+    """With the widths that the flags ask for."""
+    return Agent(envs.num_actions, args.hidden_sizes)
 
 
 # ---- One iteration: collect, then update ----
@@ -327,7 +334,8 @@ def train(args: Args) -> TrainState:
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
     policy, _ = make_agent(args, envs).apply(state.params, obs)
-    return policy.sample(Policy.noise(key, (len(obs), envs.num_actions)))
+    noise = Policy.noise(key, (len(obs), envs.num_actions))
+    return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 
 
 if __name__ == "__main__":

@@ -347,7 +347,8 @@ class Lives(gym.Wrapper):
         lost_life = 0 < info["lives"] < self.lives  # Some games show 0 lives for a few frames before they end.
         self.lives = info["lives"]
         self.game_over = terminated or truncated
-        return obs, reward, terminated or lost_life, truncated, {"raw_reward": reward, "game_over": self.game_over}
+        info |= {"raw_reward": reward, "game_over": self.game_over}
+        return obs, reward, terminated or lost_life, truncated, info
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         actions = [0, *self.opening]  # After a lost life, the game goes on with a no-op.
@@ -402,7 +403,8 @@ def train(args: Args) -> TrainState:
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
     policy, _ = make_agent(args, envs).apply(state.params, obs)
-    return policy.sample(Policy.noise(key, (len(obs), envs.num_actions)))
+    noise = Policy.noise(key, (len(obs), envs.num_actions))
+    return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 
 
 if __name__ == "__main__":

@@ -400,7 +400,8 @@ def act_with_memory(
 ) -> tuple[Array, Memory]:
     """The agent's actions in an evaluation, which are sampled as in training, and its next memory."""
     policy, _, memory = make_agent(args, envs).apply(state.params, obs[None], resetting[None], memory)
-    return policy.sample(Policy.noise(key, (len(obs), envs.num_actions))), memory
+    noise = Policy.noise(key, (len(obs), envs.num_actions))
+    return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise), memory
 
 
 if __name__ == "__main__":

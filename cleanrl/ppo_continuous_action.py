@@ -59,6 +59,7 @@ class Args(TaskArgs):
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     norm_obs: bool = True  # standardise observations by their running mean and variance
     norm_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
+    hidden_sizes: tuple[int, ...] = (64, 64)  # the widths of the hidden layers
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -186,13 +187,18 @@ class Agent(nn.Module):
     """Normalised observations [batch, features] -> the policy and the critic's values [batch]."""
 
     num_actions: int
+    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
 
     @nn.compact
     def __call__(self, obs: Array) -> tuple[Policy, Array]:
-        actor = nn.Sequential([dense(64), nn.tanh, dense(64), nn.tanh, dense(self.num_actions, gain=0.01)])
-        critic = nn.Sequential([dense(64), nn.tanh, dense(64), nn.tanh, dense(1, gain=1.0)])
+        actor = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(self.num_actions, gain=0.01)])
+        critic = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(1, gain=1.0)])
         log_std = self.param("log_std", nn.initializers.zeros, (self.num_actions,))
         return Policy(actor(obs), log_std), critic(obs)[:, 0]
+
+
+def tanh_layers(sizes: tuple[int, ...]) -> list[Any]:
+    return [layer for size in sizes for layer in (dense(size), nn.tanh)]
 
 
 def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
@@ -200,7 +206,8 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_agent(args: Args, envs: "Envs") -> Agent:
-    return Agent(envs.num_actions)
+    """With the widths that the flags ask for."""
+    return Agent(envs.num_actions, args.hidden_sizes)
 
 
 # ---- One iteration: collect, then update ----
@@ -424,7 +431,8 @@ def train(args: Args) -> TrainState:
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training. The normaliser is frozen."""
     policy, _ = make_agent(args, envs).apply(state.params, state.normaliser.scale_obs(args, obs))
-    return policy.sample(Policy.noise(key, (len(obs), envs.num_actions)))
+    noise = Policy.noise(key, (len(obs), envs.num_actions))
+    return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 
 
 if __name__ == "__main__":

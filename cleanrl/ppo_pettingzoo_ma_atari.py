@@ -453,7 +453,8 @@ def log_each_side(run: TrainingRun, episodes: Episodes) -> None:
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
     policy, _ = make_agent(args, envs).apply(state.params, obs)
-    return policy.sample(Policy.noise(key, (len(obs), envs.num_actions)))
+    noise = Policy.noise(key, (len(obs), envs.num_actions))
+    return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 
 
 def act_against_random(args: Args, envs: Duels, state: TrainState, obs: Array, key: Array) -> Array:

@@ -54,6 +54,7 @@ class Args(TaskArgs):
     target_network_frequency: int = 1  # steps between moves of the target networks
     autotune: bool = True  # learn alpha, the weight of the entropy, starting from 1
     alpha: float = 0.2  # the weight of the entropy with --no-autotune
+    hidden_sizes: tuple[int, ...] = (256, 256)  # the widths of the hidden layers
 
     checkpoint_interval: float = 300.0  # seconds between checkpoints, which hold the replay buffer
 
@@ -85,9 +86,11 @@ def td_target(reward: Array, terminated: Array, next_value: Array | np.ndarray, 
     return reward + gamma * jnp.where(terminated, 0.0, next_value)
 
 
-def critic_loss(critics: list[Any], batch: Experience, target: Array) -> tuple[Array, Metrics]:
+def critic_loss(
+    critics: list[Any], batch: Experience, target: Array, sizes: tuple[int, ...] = Args.hidden_sizes
+) -> tuple[Array, Metrics]:
     """The sum of the critics' mean squared errors, and what to log."""
-    values = q_values(critics, batch.obs, batch.action)
+    values = q_values(critics, batch.obs, batch.action, sizes)
     errors = jnp.array([jnp.mean((q - target) ** 2) for q in values])
     metrics = {"losses/qf_loss": errors.mean()}
     for i, q in enumerate(values):
@@ -107,9 +110,9 @@ def update_sac_critics(
     args: Args, actor: "GaussianActor", batch: Experience, state: "TrainState", key: Array
 ) -> tuple["TrainState", Metrics]:
     next_action, log_prob = actor.apply(state.actor.params, batch.next_obs, key)
-    next_q = jnp.minimum(*q_values(state.critics.target, batch.next_obs, next_action))
+    next_q = jnp.minimum(*q_values(state.critics.target, batch.next_obs, next_action, args.hidden_sizes))
     target = td_target(batch.reward, batch.terminated, next_q - state.alpha(args) * log_prob, args.gamma)
-    grads, metrics = jax.grad(critic_loss, has_aux=True)(state.critics.params, batch, target)
+    grads, metrics = jax.grad(critic_loss, has_aux=True)(state.critics.params, batch, target, args.hidden_sizes)
     state = state._replace(critics=state.critics.descend(grads, args.q_lr))
     return state, metrics | {"losses/alpha": state.alpha(args)}
 
@@ -122,7 +125,7 @@ def update_sac_actor(
 
     def actor_loss(params: Any) -> Array:
         action, log_prob = actor.apply(params, batch.obs, actor_key)
-        q = jnp.minimum(*q_values(state.critics.params, batch.obs, action))
+        q = jnp.minimum(*q_values(state.critics.params, batch.obs, action, args.hidden_sizes))
         return jnp.mean(state.alpha(args) * log_prob - q)
 
     loss, grads = jax.value_and_grad(actor_loss)(state.actor.params)
@@ -148,28 +151,36 @@ class GaussianActor(nn.Module):
     """Observations [batch, features] and a key -> sampled actions [batch, actions] and their log-densities [batch]."""
 
     half_width: np.ndarray  # of each dimension's bounds, since the density is in the task's units
+    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
 
     @nn.compact
-    def __call__(self, obs: Array, key: Array) -> tuple[Array, Array]:
-        hidden = nn.relu(linear(256, obs))
-        hidden = nn.relu(linear(256, hidden))
+    def __call__(self, obs: Array, key: Array, greedy: bool = False) -> tuple[Array, Array]:
+        hidden = relu_layers(self.hidden_sizes, obs)
         mean, spread = jnp.split(linear(2 * len(self.half_width), hidden), 2, axis=-1)
         log_std = -5 + 3.5 * (nn.tanh(spread) + 1)  # from -5 to 2
-        return squashed_gaussian(self.half_width, mean, log_std, jax.random.normal(key, mean.shape))
+        noise = jnp.zeros_like(mean) if greedy else jax.random.normal(key, mean.shape)
+        return squashed_gaussian(self.half_width, mean, log_std, noise)
 
 
 class Critic(nn.Module):
     """Observations [batch, features] and actions [batch, actions] -> their values [batch]."""
 
+    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
+
     @nn.compact
     def __call__(self, obs: Array, action: Array) -> Array:
-        hidden = nn.relu(linear(256, jnp.hstack([obs, action])))
-        hidden = nn.relu(linear(256, hidden))
+        hidden = relu_layers(self.hidden_sizes, jnp.hstack([obs, action]))
         return linear(1, hidden)[:, 0]
 
 
-def q_values(critics: list[Any], obs: Array, action: Array) -> list[Array]:
-    return [Critic().apply(params, obs, action) for params in critics]
+def q_values(critics: list[Any], obs: Array, action: Array, sizes: tuple[int, ...] = Args.hidden_sizes) -> list[Array]:
+    return [Critic(sizes).apply(params, obs, action) for params in critics]
+
+
+def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
+    for size in sizes:
+        x = nn.relu(linear(size, x))
+    return x
 
 
 def linear(features: int, x: Array) -> Array:
@@ -181,7 +192,7 @@ def linear(features: int, x: Array) -> Array:
 
 def make_network(args: Args, envs: "Envs") -> GaussianActor:
     """The actor, whose density depends on the bounds."""
-    return GaussianActor(half_width=envs.high / 2 - envs.low / 2)
+    return GaussianActor(half_width=envs.high / 2 - envs.low / 2, hidden_sizes=args.hidden_sizes)
 
 
 # ---- One iteration: play, and learn after each step ----
@@ -251,7 +262,7 @@ class TrainState(NamedTuple):
         (action, _), params = actor.init_with_output(actor_key, obs, key)
         return TrainState(
             actor=Weights.initial(params, has_target=False),
-            critics=Weights.initial([Critic().init(key, obs, action) for key in critic_keys]),
+            critics=Weights.initial([Critic(args.hidden_sizes).init(key, obs, action) for key in critic_keys]),
             log_alpha=Weights.initial(jnp.zeros(()), has_target=False),
             buffer=ReplayBuffer.empty(args, obs[0], action[0]),
             key=key,
@@ -366,7 +377,7 @@ def train(args: Args) -> TrainState:
         state = run.start(state, envs)
         # The state is donated, so that the buffer is changed in place and not copied.
         compiled = run.jit(play_and_learn, args, actor, envs, donate_argnums=0)
-        for _ in run.iterations(args.num_steps * args.num_envs):
+        for _ in run.iterations(args.num_steps * args.num_envs, shorten_last=True):
             state, env_state, episodes, metrics = compiled(state, env_state, run.step)
             run.record(state, episodes, metrics)
     return state
@@ -374,7 +385,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training, in the task's own units."""
-    action, _ = make_network(args, envs).apply(state.actor.params, obs, key)
+    action, _ = make_network(args, envs).apply(state.actor.params, obs, key, args.eval_greedy)
     return stretch(envs, action)
 
 

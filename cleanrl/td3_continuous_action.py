@@ -53,6 +53,7 @@ class Args(TaskArgs):
     exploration_noise: float = 0.1  # the standard deviation of the noise on actions, in half-widths of their range
     policy_noise: float = 0.2  # the same for the noise on the target's action
     noise_clip: float = 0.5  # the most noise on the target's action, in the same unit
+    hidden_sizes: tuple[int, ...] = (256, 256)  # the widths of the hidden layers
 
     checkpoint_interval: float = 300.0  # seconds between checkpoints, which hold the replay buffer
 
@@ -83,9 +84,11 @@ def td_target(reward: Array, terminated: Array, next_value: Array | np.ndarray, 
     return reward + gamma * jnp.where(terminated, 0.0, next_value)
 
 
-def critic_loss(critics: list[Any], batch: Experience, target: Array) -> tuple[Array, Metrics]:
+def critic_loss(
+    critics: list[Any], batch: Experience, target: Array, sizes: tuple[int, ...] = Args.hidden_sizes
+) -> tuple[Array, Metrics]:
     """The sum of the critics' mean squared errors, and what to log."""
-    values = q_values(critics, batch.obs, batch.action)
+    values = q_values(critics, batch.obs, batch.action, sizes)
     errors = jnp.array([jnp.mean((q - target) ** 2) for q in values])
     metrics = {"losses/qf_loss": errors.mean()}
     for i, q in enumerate(values):
@@ -99,9 +102,9 @@ def update_td3_critics(
     noise = args.policy_noise * jax.random.normal(key, batch.action.shape)
     noise = jnp.clip(noise, -args.noise_clip, args.noise_clip)
     next_action = jnp.clip(actor.apply(state.actor.target, batch.next_obs) + noise, -1, 1)
-    next_value = jnp.minimum(*q_values(state.critics.target, batch.next_obs, next_action))
+    next_value = jnp.minimum(*q_values(state.critics.target, batch.next_obs, next_action, args.hidden_sizes))
     target = td_target(batch.reward, batch.terminated, next_value, args.gamma)
-    grads, metrics = jax.grad(critic_loss, has_aux=True)(state.critics.params, batch, target)
+    grads, metrics = jax.grad(critic_loss, has_aux=True)(state.critics.params, batch, target, args.hidden_sizes)
     return state._replace(critics=state.critics.descend(grads, args.learning_rate)), metrics
 
 
@@ -110,7 +113,7 @@ def update_actor(args: Args, actor: "Actor", batch: Experience, state: "TrainSta
 
     def actor_loss(params: Any) -> Array:
         action = actor.apply(params, batch.obs)
-        return -Critic().apply(state.critics.params[0], batch.obs, action).mean()
+        return -Critic(args.hidden_sizes).apply(state.critics.params[0], batch.obs, action).mean()
 
     loss, grads = jax.value_and_grad(actor_loss)(state.actor.params)
     weights = state.actor.descend(grads, args.learning_rate).move_target(args.tau)
@@ -125,26 +128,33 @@ class Actor(nn.Module):
     """Observations [batch, features] -> actions [batch, actions], from -1 to 1."""
 
     num_actions: int
+    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        hidden = nn.relu(linear(256, obs))
-        hidden = nn.relu(linear(256, hidden))
+        hidden = relu_layers(self.hidden_sizes, obs)
         return nn.tanh(linear(self.num_actions, hidden))
 
 
 class Critic(nn.Module):
     """Observations [batch, features] and actions [batch, actions] -> their values [batch]."""
 
+    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
+
     @nn.compact
     def __call__(self, obs: Array, action: Array) -> Array:
-        hidden = nn.relu(linear(256, jnp.hstack([obs, action])))
-        hidden = nn.relu(linear(256, hidden))
+        hidden = relu_layers(self.hidden_sizes, jnp.hstack([obs, action]))
         return linear(1, hidden)[:, 0]
 
 
-def q_values(critics: list[Any], obs: Array, action: Array) -> list[Array]:
-    return [Critic().apply(params, obs, action) for params in critics]
+def q_values(critics: list[Any], obs: Array, action: Array, sizes: tuple[int, ...] = Args.hidden_sizes) -> list[Array]:
+    return [Critic(sizes).apply(params, obs, action) for params in critics]
+
+
+def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
+    for size in sizes:
+        x = nn.relu(linear(size, x))
+    return x
 
 
 def linear(features: int, x: Array) -> Array:
@@ -156,7 +166,7 @@ def linear(features: int, x: Array) -> Array:
 
 def make_network(args: Args, envs: "Envs") -> Actor:
     """The actor. The critics need nothing of the environment but their inputs."""
-    return Actor(envs.num_actions)
+    return Actor(envs.num_actions, args.hidden_sizes)
 
 
 # ---- One iteration: play, and learn after each step ----
@@ -223,7 +233,7 @@ class TrainState(NamedTuple):
     def initial(args: Args, actor: Actor, obs: Array) -> "TrainState":
         key, actor_key, *critic_keys = jax.random.split(jax.random.PRNGKey(args.seed), 4)
         action, params = actor.init_with_output(actor_key, obs)
-        critics = Weights.initial([Critic().init(key, obs, action) for key in critic_keys])
+        critics = Weights.initial([Critic(args.hidden_sizes).init(key, obs, action) for key in critic_keys])
         buffer = ReplayBuffer.empty(args, obs[0], action[0])
         return TrainState(actor=Weights.initial(params), critics=critics, buffer=buffer, key=key)
 
@@ -328,7 +338,7 @@ def train(args: Args) -> TrainState:
         state = run.start(state, envs)
         # The state is donated, so that the buffer is changed in place and not copied.
         compiled = run.jit(play_and_learn, args, actor, envs, donate_argnums=0)
-        for _ in run.iterations(args.num_steps * args.num_envs):
+        for _ in run.iterations(args.num_steps * args.num_envs, shorten_last=True):
             state, env_state, episodes, metrics = compiled(state, env_state, run.step)
             run.record(state, episodes, metrics)
     return state

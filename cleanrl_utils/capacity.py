@@ -4,11 +4,11 @@ import math
 import re
 import shutil
 import subprocess
-from pathlib import Path
 from typing import Any
 
 import psutil
 
+from cleanrl_utils.harness.allowance import cgroup_limits
 from cleanrl_utils.harness.errors import UserError
 
 USABLE = 0.75  # A script's figure is an estimate, and JAX takes just this share of a GPU.
@@ -22,17 +22,6 @@ def output_of(*words: str) -> str:
         return ""
     answer = subprocess.run(words, capture_output=True, text=True)
     return "" if answer.returncode else answer.stdout.strip()
-
-
-def cgroup_limits(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
-    """Those of the container or Slurm job that this process is in."""
-    files = []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        own = Path(line.partition(":/")[2])
-        for group in (own, *own.parents):
-            files += [root / group / "memory.max", root / "memory" / group / "memory.limit_in_bytes"]
-    limits = [file.read_text().strip() for file in files if file.exists()]
-    return [int(limit) for limit in limits if limit.isdigit()]
 
 
 def local_memory(workers: int, gpus: list[str]) -> float:

@@ -109,7 +109,7 @@ def parse(script, words):
 
 
 def evaluate(script, args, state, step):
-    return Player(script.Envs, script.act).evaluate(args, state, step).ravel().tolist()
+    return Player(script.Envs, script.act).evaluate(args, state, step).returns.ravel().tolist()
 
 
 def edited_copy(script, folder, edits):

@@ -12,7 +12,8 @@ from pathlib import Path
 OWN_NAMES = {"Args"}  # Each script has its own.
 # These have variants, which say in their docstring's first line how they differ. Those that say the same are the same.
 VARIED = {"Envs", "Policy", "Agent", "make_agent", "make_network", "TrainState", "initialise", "train", "act"}
-VARIED |= {"collect", "update", "iterate", "learn", "explore"}
+VARIED |= {"act_with_memory", "collect", "update", "iterate", "learn", "explore", "optimiser"}
+VARIED |= {"Transition", "Sample", "Memory", "FrameBuffer", "CategoricalQNetwork"}
 
 
 def label(name: str, node: ast.stmt) -> str:

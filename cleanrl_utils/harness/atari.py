@@ -10,10 +10,12 @@ import gymnasium as gym
 
 from cleanrl_utils.harness.backends import env_options
 from cleanrl_utils.harness.envpool_envs import envpool_families, envpool_simulator
-from cleanrl_utils.harness.envs import Outcome, Timestep, VectorEnvs
+from cleanrl_utils.harness.envs import Outcome, Simulator, Timestep, VectorEnvs
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.flags import RunArgs
-from cleanrl_utils.harness.python_envs import vector_simulator
+from cleanrl_utils.harness.info import with_info
+from cleanrl_utils.harness.python_envs import python_simulator
+from cleanrl_utils.harness.standins import replaceable
 
 
 class EnvPoolGames(VectorEnvs):
@@ -23,7 +25,8 @@ class EnvPoolGames(VectorEnvs):
         env_id = args.env_id.replace("NoFrameskip-v4", "-v5")  # The preprocessing is EnvPool's under either name.
         is_atari = envpool_families().get(env_id) == "envpool.atari"
         require(is_atari, f"{args.env_id} is none of EnvPool's Atari games, whose ids read like Breakout-v5")
-        super().__init__(envpool_simulator(env_id, seeds, options | env_options(args), on_host))
+        simulator = envpool_simulator(env_id, seeds, options | env_options(args), on_host)
+        super().__init__(with_info(simulator, args.log_info))
         self.num_actions = int(self.action_space.n)
 
     def timestep(self, outcome: Outcome) -> Timestep:
@@ -31,25 +34,30 @@ class EnvPoolGames(VectorEnvs):
         return super().timestep(outcome)._replace(raw_reward=outcome.info["reward"], episode_over=game_over)
 
 
+@replaceable
+def ale_simulator(args: RunArgs, seeds: list[int], make_game: Callable[[str, dict[str, Any]], gym.Env]) -> Simulator:
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or it prints a banner
+    is_atari = args.env_id in gym.registry and "ale_py" in str(gym.registry[args.env_id].entry_point)
+    require(is_atari, f"{args.env_id} is none of ale-py's games, such as PongNoFrameskip-v4 or ALE/Pong-v5")
+    make = partial(make_game, args.env_id, env_options(args))
+    try:
+        return python_simulator(make, seeds, list(dict.fromkeys(["raw_reward", "game_over", *args.log_info])))
+    except TypeError as error:
+        if "keyword argument" not in str(error):  # a fault in the preprocessing
+            raise
+        raise UserError(f"Gymnasium cannot make {args.env_id}: {error}") from error
+
+
 class AleGames(VectorEnvs):
     """One game per seed, from `make_game(env_id, kwargs)`. Its infos have the `raw_reward` and `game_over`."""
 
     def __init__(self, args: RunArgs, seeds: list[int], make_game: Callable[[str, dict[str, Any]], gym.Env]) -> None:
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or it prints a banner
-        is_atari = args.env_id in gym.registry and "ale_py" in str(gym.registry[args.env_id].entry_point)
-        require(is_atari, f"{args.env_id} is none of ale-py's games, such as PongNoFrameskip-v4 or ALE/Pong-v5")
-        try:
-            pool = gym.vector.SyncVectorEnv([partial(make_game, args.env_id, env_options(args))] * len(seeds))
-        except TypeError as error:
-            if "keyword argument" not in str(error):  # a fault in the preprocessing
-                raise
-            raise UserError(f"Gymnasium cannot make {args.env_id}: {error}") from error
-        super().__init__(vector_simulator(pool, seeds, {"raw_reward": float, "game_over": bool}))
+        super().__init__(with_info(ale_simulator(args, seeds, make_game), args.log_info))
         self.num_actions = int(self.action_space.n)
 
     def timestep(self, outcome: Outcome) -> Timestep:
         timestep = super().timestep(outcome)
-        return timestep._replace(raw_reward=outcome.info["raw_reward"], episode_over=outcome.info["game_over"])
+        return timestep._replace(raw_reward=outcome.info["raw_reward"], episode_over=outcome.info["game_over"] > 0)
 
 
 def open_game(args: RunArgs) -> Any:

@@ -5,50 +5,63 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 
-from cleanrl_utils.harness.envpool_envs import envpool_families, envpool_simulator
+from cleanrl_utils.harness.envpool_envs import envpool_families, envpool_simulator, without_mission
 from cleanrl_utils.harness.envs import Simulator
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs, TaskArgs
+from cleanrl_utils.harness.info import with_info
 from cleanrl_utils.harness.jax_envs import jax_simulator
 from cleanrl_utils.harness.jax_tasks import JAX_LIBRARIES
 from cleanrl_utils.harness.python_envs import gymnasium_simulator
+from cleanrl_utils.harness.standins import replaceable
 
 
-def open_simulator(args: TaskArgs, seeds: list[int]) -> Simulator:
-    """One copy of the environment for each of `seeds`."""
-    env_id, backend = locate(args)
+def open_simulator(args: TaskArgs, seeds: list[int], last_wrapper: Callable | None = None) -> Simulator:
+    """One copy of the environment for each of `seeds`. A Python environment gets `last_wrapper` after the user's."""
+    return with_info(open_backend(args, seeds, last_wrapper), args.log_info)
+
+
+@replaceable
+def open_backend(args: TaskArgs, seeds: list[int], last_wrapper: Callable | None) -> Simulator:
+    env_id, backend = locate(args, prefer_gymnasium=last_wrapper is not None)
+    if backend in ("gymnasium", "subprocess"):
+        wrappers = [*args.env_wrappers, last_wrapper] if last_wrapper else args.env_wrappers
+        return gymnasium_simulator(env_id, seeds, env_options(args), wrappers, args.log_info, backend == "subprocess")
+    cure = "name Gymnasium's version, as in minigrid:MiniGrid-Empty-5x5-v0, or edit the script's `Envs`"
+    require(not args.env_wrappers, f"--env-wrappers needs a Python environment, and {env_id} runs on {backend}: {cure}")
     if backend == "jax":
         require(not args.capture_video, "an environment written in JAX cannot be filmed: drop --capture-video")
         return jax_simulator(env_id, seeds, args.env_kwargs)
-    if backend == "gymnasium":
-        return gymnasium_simulator(env_id, seeds, env_options(args))
     # Handing small environments to several threads costs more than it saves.
     threads = {} if is_mujoco(env_id) else {"num_threads": 1}
-    return envpool_simulator(env_id, seeds, threads | env_options(args))
+    simulator = envpool_simulator(env_id, seeds, threads | env_options(args))
+    return without_mission(simulator) if envpool_families()[env_id] == "envpool.minigrid" else simulator
 
 
 def env_options(args: RunArgs) -> dict[str, Any]:
     return args.env_kwargs | ({"render_mode": "rgb_array"} if args.capture_video else {})
 
 
-def locate(args: TaskArgs) -> tuple[str, str]:
+def locate(args: TaskArgs, prefer_gymnasium: bool = False) -> tuple[str, str]:
     """The id to open, and the backend to open it with."""
     env_id = args.env_id
     if task := re.fullmatch(r"dm_control/(\w+-\w+)-v0", env_id):  # EnvPool calls cheetah-run CheetahRun-v1.
         env_id = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", task[1])) + "-v1"
         require(env_id in envpool_families(), f"EnvPool has no {args.env_id}, which it would call {env_id}")
-        require(args.env_backend != "gymnasium", f"{args.env_id} runs on EnvPool alone")
+        require(args.env_backend in ("auto", "envpool"), f"{args.env_id} runs on EnvPool alone")
     prepare_mujoco(env_id, args.capture_video)
     if args.env_backend != "auto":
         return env_id, args.env_backend
     if env_id.partition("/")[0] in JAX_LIBRARIES:
         return env_id, "jax"
-    prefer_gymnasium = env_id in gym.registry and (args.env_kwargs or sys.platform != "linux")
-    return env_id, "envpool" if env_id in envpool_families() and not prefer_gymnasium else "gymnasium"
+    wants_python = prefer_gymnasium or args.env_kwargs or args.env_wrappers or sys.platform != "linux"
+    takes_envpool = env_id in envpool_families() and not (wants_python and env_id in gym.registry)
+    return env_id, "envpool" if takes_envpool else "gymnasium"
 
 
 def is_mujoco(env_id: str) -> bool:

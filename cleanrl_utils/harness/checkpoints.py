@@ -1,43 +1,65 @@
 """A checkpoint: the training state and a few notes on it, as MessagePack with checksums."""
 
 import zlib
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import jax
+import msgpack
 import numpy as np
 from flax import serialization
 
-from cleanrl_utils.harness.config import read
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.files import write_atomically
+from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.files import open_atomically
+from cleanrl_utils.harness.packing import StoredArray, flat_pieces, pack, unpack
+
+BUFFER = "buffer"  # the field of a state that only training needs
 
 
 def checksums(state: Any) -> list[int]:
-    return [zlib.crc32(np.ascontiguousarray(x).data) for x in jax.tree.leaves(state)]
+    def checksum(x: Any) -> int:
+        return reduce(lambda crc, piece: zlib.crc32(np.ascontiguousarray(piece).data, crc), flat_pieces(x), 0)
+
+    return [checksum(x) for x in jax.tree.leaves(state)]
+
+
+def all_finite(state: Any) -> bool:
+    return all(np.isfinite(piece).all() for x in jax.tree.leaves(state) for piece in flat_pieces(x))
+
+
+def without_buffer(state: Any) -> Any:
+    """As nested dictionaries."""
+    fields = serialization.to_state_dict(state)
+    return fields | {BUFFER: None} if BUFFER in fields else fields
 
 
 def write_checkpoint(path: Path, notes: dict[str, Any], state: Any) -> None:
     fields = serialization.to_state_dict(state)
-    write_atomically(path, serialization.msgpack_serialize(notes | {"crc": checksums(fields), "state": fields}))
+    with open_atomically(path) as file:
+        file.writelines(pack(notes | {"crc": checksums(fields), "state": fields}))
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Its notes, and its `state` as nested dictionaries."""
-    saved = read(path, serialization.msgpack_restore)
-    require(saved.get("crc") == checksums(saved.get("state")), f"{path} is damaged")
+    """Its notes, and its `state` as nested dictionaries. The file stays open for as long as its large arrays live."""
+    try:
+        file = open(path, "rb")
+        saved = dict(unpack(file))
+        intact = not file.read(1) and saved.get("crc") == checksums(saved.get("state"))
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException) as error:
+        raise UserError(f"{path} is missing or damaged: {error}") from error
+    if not any(isinstance(x, StoredArray) for x in jax.tree.leaves(saved.get("state"))):
+        file.close()
+    require(intact, f"{path} is damaged")
     return saved
 
 
-def restore_state(like: Any, fields: dict[str, Any]) -> Any:
-    """A checkpoint's `state`, in the types of `like`."""
-    return serialization.from_state_dict(like, chain_adam(serialization.to_state_dict(like), fields))
-
-
-def chain_adam(like: Any, fields: Any) -> Any:
-    """Format 1 may hold Adam's moments bare, where `optax.adam` has them as the first link of a chain."""
-    if not (isinstance(like, dict) and isinstance(fields, dict)):
-        return fields
-    if set(fields) == {"count", "mu", "nu"} and set(like) == {"0", "1"}:
-        return {"0": fields, "1": {}}
-    return {name: chain_adam(like.get(name), part) for name, part in fields.items()}
+def checkpoint_path(folder: Path, choice: str) -> Path:
+    """For `latest`, `best` or a step."""
+    name = f"step-{choice}" if choice.isdigit() else choice
+    path = folder / "checkpoints" / f"{name}.msgpack"
+    if choice != "latest" and not path.exists():
+        kept = ", ".join(sorted(other.stem.removeprefix("step-") for other in path.parent.glob("*.msgpack")))
+        cure = "an evaluation keeps the best, and with --keep-checkpoints its own step"
+        raise UserError(f"{folder} has no checkpoint {choice}, only {kept or 'none'}: {cure}")
+    return path

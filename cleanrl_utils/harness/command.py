@@ -1,13 +1,16 @@
 """A script as a command."""
 
 import dataclasses
+import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
-from cleanrl_utils.harness.errors import Diverged, UserError
-from cleanrl_utils.harness.flags import AnyArgs, parse_flags
+from cleanrl_utils.harness.errors import Diverged, UserError, require
+from cleanrl_utils.harness.files import DISK_FULL
+from cleanrl_utils.harness.flags import NOTEBOOK, AnyArgs, parse_flags
 from cleanrl_utils.harness.folder import RunFolder
 from cleanrl_utils.harness.places import run_folders, run_place, seed_folder
 
@@ -16,7 +19,10 @@ def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
     """Call `train` with the command line's flags. A user's mistake ends in its message."""
     failures: list[str] = []
     try:
-        all_seeds = parse_flags(args_class, sys.argv[1:])
+        in_notebook = args_class.script.path == NOTEBOOK and "IPython" in sys.modules  # whose flags are its own
+        all_seeds = parse_flags(args_class, [] if in_notebook else sys.argv[1:])
+        out = all_seeds.eval_out
+        require(not (out and os.path.exists(out)), f"{out} exists already: delete it, or choose another --eval-out")
         for args in cohorts(all_seeds):
             try:
                 train(args)
@@ -25,6 +31,12 @@ def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
                 failures.append(f"seed {args.seed}: {error}" if unnamed else str(error))
     except UserError as error:
         failures.append(str(error))
+    except KeyboardInterrupt:  # before training, or after it
+        sys.exit(128 + signal.SIGINT)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        failures.append(f"cannot write: {error}. The last good checkpoint stays: make room, and resume from it")
     if failures:
         sys.exit("\n".join(f"error: {message}" for message in failures))
 
@@ -36,7 +48,9 @@ def cohorts(args: AnyArgs) -> Iterator[AnyArgs]:
         return
     place = run_place(args)
     seed = args.seed
-    reached = [RunFolder(path).reached for path in run_folders(args, place)]
+    reached = [
+        RunFolder(path, args.checkpoint if args.eval_only else None).reached for path in run_folders(args, place)
+    ]
     for _, alike in groupby(reached):
         count = len(list(alike))
         run_dir = place if count > 1 else seed_folder(place, seed)

@@ -8,6 +8,7 @@ from typing import Any
 from cleanrl_utils.harness.errors import UserError, require
 
 FORMAT = 2  # of the run folders that are written. Every earlier one is read too.
+SET_ASIDE = "earlier-start-"  # begins the name of a subfolder with what a run wrote before it had to start again
 
 
 def read(path: Path, parse: Callable) -> dict[str, Any]:

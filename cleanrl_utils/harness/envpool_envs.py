@@ -4,15 +4,19 @@ import ctypes
 import sys
 import warnings
 from contextlib import AbstractContextManager, nullcontext, suppress
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import gymnasium as gym
 import jax
 import numpy as np
 from jax import Array
 
+from cleanrl_utils.harness.checks import check_copies
 from cleanrl_utils.harness.envs import Outcome, Simulator
 from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.standins import replaceable
 
 with suppress(OSError):  # EnvPool 1.2.5 can film MuJoCo only if EGL is loaded before it.
     ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
@@ -31,6 +35,7 @@ def envpool_families() -> dict[str, str]:
 
 def make_pool(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Any:
     require(env_id in envpool_families(), f"EnvPool has no {env_id}: envpool.list_all_envs() gives its ids")
+    check_copies("envpool", len(seeds))
     warnings.filterwarnings("ignore", ".*precision lowered by casting")  # about the bounds of EnvPool's spaces
     try:
         pool = envpool.make(env_id, "gymnasium", num_envs=len(seeds), seed=seeds, **kwargs)
@@ -55,6 +60,7 @@ def quick_dispatch() -> AbstractContextManager:
     return mock.patch.object(jax.ffi, "ffi_call", pure_call)
 
 
+@replaceable
 def envpool_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any], on_host: bool = False) -> Simulator:
     """Its step runs inside XLA, or with `on_host` takes and gives NumPy's arrays."""
     require(on_host or sys.platform == "linux", "EnvPool's XLA interface exists on Linux alone")
@@ -73,3 +79,23 @@ def envpool_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any], on_
 
     first_obs, _ = pool.reset()
     return Simulator("envpool", pool, first_obs, handle, step, lambda index: np.asarray(pool.render([index]))[0])
+
+
+def without_mission(simulator: Simulator) -> Simulator:
+    """For MiniGrid, whose mission EnvPool gives as the codes of its characters. They would drown the rest."""
+
+    def drop(parts: Any) -> dict[str, Any]:
+        return {name: part for name, part in parts.items() if name != "mission"}
+
+    def step(handle: Any, action: Array) -> tuple[Any, Outcome]:
+        handle, outcome = simulator.step(handle, action)
+        return handle, outcome._replace(obs=drop(outcome.obs))
+
+    space = gym.spaces.Dict(drop(simulator.pool.single_observation_space))
+    vars(space)["left_out"] = ["obs['mission']"]
+    pool = SimpleNamespace(
+        single_observation_space=space,
+        single_action_space=simulator.pool.single_action_space,
+        close=simulator.pool.close,
+    )
+    return simulator._replace(pool=pool, first_obs=drop(simulator.first_obs), step=step)

@@ -5,7 +5,8 @@ next step ignores its action, pays 0 and is no transition.
 """
 
 import copy
-from collections.abc import Callable
+from collections import namedtuple
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -44,6 +45,24 @@ class Episodes(NamedTuple):
     lengths: Any
 
 
+class Notes(NamedTuple):
+    """What a step has for the logs beside its reward. The arrays are shaped like the reward."""
+
+    logged: dict[str, Any]  # the values from `info` that the flags ask for
+    faults: dict[str, Any]  # a message -> where it holds
+
+
+# Steps that have notes are one field longer, and a script hands them on unawares.
+NotedTimestep: Any = namedtuple("NotedTimestep", [*Timestep._fields, "notes"])  # type: ignore[misc]
+NotedEpisodes: Any = namedtuple("NotedEpisodes", [*Episodes._fields, "notes"])  # type: ignore[misc]
+NOTES = "notes for the logs"  # their key in an `Outcome`'s info
+
+
+def notes_of(steps: Timestep | Episodes) -> Notes:
+    notes = getattr(steps, "notes", None)
+    return notes if isinstance(notes, Notes) else Notes(logged={}, faults={})
+
+
 class Outcome(NamedTuple):
     """A step as Gymnasium has it."""
 
@@ -63,10 +82,13 @@ class Simulator(NamedTuple):
     handle: Any
     step: Callable[[Any, Any], tuple[Any, Outcome]]  # of the handle and the actions; it can be jitted
     render: Callable[[int], Any]  # a picture of one copy
+    opened: Any = None  # this simulator as it was opened, before anything was added to it
 
 
 class VectorEnvs:
     """One copy of an environment per seed. A script's `Envs` adds its preprocessing."""
+
+    remarks: Sequence[str] = ()  # for a run to say when it starts
 
     def __init__(self, simulator: Simulator) -> None:
         self.simulator = simulator
@@ -89,7 +111,7 @@ class VectorEnvs:
         return handle, self.timestep(outcome)
 
     def timestep(self, outcome: Outcome) -> Timestep:
-        return Timestep(
+        timestep = Timestep(
             obs=outcome.obs,
             reward=outcome.reward,
             terminated=outcome.terminated,
@@ -97,6 +119,7 @@ class VectorEnvs:
             raw_reward=outcome.reward,
             episode_over=outcome.terminated | outcome.truncated,
         )
+        return NotedTimestep(*timestep, outcome.info[NOTES]) if NOTES in outcome.info else timestep
 
     def render(self, index: int = 0) -> np.ndarray:
         return self.simulator.render(index)
@@ -174,4 +197,5 @@ def tally(now: EnvState, timestep: Timestep) -> tuple[EnvState, Episodes]:
         episode_return=episodes.returns * ~episodes.over,
         episode_length=episodes.lengths * ~episodes.over,
     )
-    return after, episodes
+    notes = notes_of(timestep)
+    return after, NotedEpisodes(*episodes, notes) if notes.logged or notes.faults else episodes

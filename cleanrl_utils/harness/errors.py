@@ -1,5 +1,8 @@
 """Mistakes that end in a message, and not in a traceback."""
 
+import importlib
+from types import ModuleType
+
 
 class UserError(Exception):
     """A problem whose message is all that the user needs."""
@@ -11,4 +14,11 @@ def require(condition: object, message: str) -> None:
 
 
 class Diverged(UserError):
-    """A number in training is not finite."""
+    """One seed cannot go on, as when a number in its training is not finite."""
+
+
+def import_extra(module: str, extra: str, package: str = "") -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(f"{error}: pip install {package or extra}, or this package's extra `{extra}`") from error

@@ -43,10 +43,12 @@ def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Simu
             return jax.tree.map(lambda fresh, x: choose_rows(copies.ended, fresh, x), reset(keys()), stepped)
 
         obs, state = lax.cond(copies.ended.any(), with_resets, lambda: stepped)  # A reset may cost many steps.
+        terminated = jnp.logical_and(outcome.terminated.reshape(len(action)), ~copies.ended)
         outcome = outcome._replace(
-            obs=obs,
+            # A simulation that ends by blowing up may show NaN. Nothing is learned from that, but 0 times NaN is NaN.
+            obs=jax.tree.map(lambda x: choose_rows(terminated, jnp.nan_to_num(x, posinf=0, neginf=0), x), obs),
             reward=jnp.where(copies.ended, 0.0, outcome.reward.reshape(len(action))),
-            terminated=jnp.logical_and(outcome.terminated.reshape(len(action)), ~copies.ended),
+            terminated=terminated,
             truncated=jnp.logical_and(outcome.truncated.reshape(len(action)), ~copies.ended),
         )
         after = copies._replace(

@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -14,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from cleanrl_utils.harness.envs import Outcome
-from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.errors import UserError, import_extra, require
 
 
 class Task(NamedTuple):
@@ -90,13 +89,6 @@ def brax_task(env: Any, limit: float) -> Task:
         )
 
     return Task(reset, step, gym.spaces.Box(-1, 1, (env.action_size,)))
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise UserError(f"{error}: pip install {extra}, or this package's extra `{extra}`") from error
 
 
 def with_options(params: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -1,19 +1,21 @@
 """All that is checked and written down for one seed."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from tensorboard.plugins.text.summary_v2 import text_pb
 
-from cleanrl_utils.harness.envs import Episodes
+from cleanrl_utils.harness.checkpoints import all_finite, without_buffer
+from cleanrl_utils.harness.envs import Episodes, notes_of
 from cleanrl_utils.harness.errors import Diverged
 from cleanrl_utils.harness.events import EventFile
 from cleanrl_utils.harness.flags import RunArgs
 from cleanrl_utils.harness.folder import RunFolder
+from cleanrl_utils.harness.progress import say
 from cleanrl_utils.harness.tracking import open_tracker, track_video
 
 EPISODE_TAGS = ("charts/episodic_return", "charts/episodic_length")
@@ -29,6 +31,8 @@ class Journal(ExitStack):
         self.recent: list[list[Any]] = folder.saved["recent"]  # the return and length of the last 100 episodes
         self.result: dict[str, Any] = {}
         self.tracker: Any = None
+        self.info_checked = False
+        self.has_learned = bool(folder.saved["step"])
 
     def open(self) -> None:
         self.folder.cut_logs()
@@ -49,26 +53,38 @@ class Journal(ExitStack):
             for step, row in zip(steps, rows, strict=True):
                 self.tracker.log(dict(zip(tags, row, strict=True), global_step=step))
 
-    def record(self, start: int, episodes: Episodes, scalars: dict[str, float], speed: dict[str, float]) -> None:
+    def record(self, start: int, episodes: Episodes, scalars: dict[str, float], state: Callable[[], Any]) -> None:
         """Check and log the iteration that began at step `start`. `episodes` has an entry for each of its steps."""
         end = start + len(episodes.over)
-        finite = np.isfinite(episodes.returns)
-        if not finite.all():
-            raise Diverged(f"the reward is not finite at step {start + finite.argmin() + 1}")
+        notes = notes_of(episodes)
+        for fault, where in ({"the reward is not finite": ~np.isfinite(episodes.returns)} | notes.faults).items():
+            if where.any():
+                raise Diverged(f"{fault} at step {start + where.argmax() + 1}")
         if faults := [tag for tag, x in scalars.items() if not math.isfinite(x) and tag != MAY_BE_NAN]:
-            raise Diverged(f"not finite at step {end}: {', '.join(faults)}")
+            # A mean over no episodes is NaN too, and does no harm.
+            if any(math.isinf(scalars[tag]) for tag in faults) or not all_finite(without_buffer(state())):
+                raise Diverged(f"not finite at step {end}: {', '.join(faults)}")
+            scalars = {tag: x for tag, x in scalars.items() if tag not in faults}
         ended = episodes.over.nonzero()[0]
         if len(ended):
             rows = list(map(list, zip(episodes.returns[ended].tolist(), episodes.lengths[ended].tolist(), strict=True)))
             self.log_rows(EPISODE_TAGS, (start + ended + 1).tolist(), rows)
             self.recent = (self.recent + rows[-100:])[-100:]
-        self.log(end, scalars | speed)
+            self.log_info(start + ended + 1, {key: values[ended] for key, values in notes.logged.items()})
+        self.has_learned = self.has_learned or any(not tag.startswith("charts/") for tag in scalars)
+        self.log(end, scalars)
 
-    def record_evaluation(self, step: int, tag: str, returns: list[float], video: Path | None) -> None:
-        if not np.isfinite(returns).all():
-            raise Diverged(f"the reward is not finite in the evaluation at step {step}")
+    def log_info(self, steps: np.ndarray, info: dict[str, np.ndarray]) -> None:
+        for key, values in info.items():
+            known = np.isfinite(values)
+            self.log_rows((f"info/{key}",), steps[known].tolist(), values[known, None].tolist())
+            if not (self.info_checked or known.all()):
+                say(f"warning: an episode ended with no number in info[{key!r}]. Its curve leaves out such ones.")
+        self.info_checked = self.info_checked or not all(np.isfinite(values).all() for values in info.values())
+
+    def record_evaluation(self, step: int, means: dict[str, float], video: Path | None) -> None:
         if not self.args.eval_only:
-            self.log(step, {tag: np.mean(returns)})
+            self.log(step, means)
         if self.tracker and video:
             track_video(self.tracker, video, step)
 
@@ -80,7 +96,7 @@ class Journal(ExitStack):
         self.events.file.flush()
 
     def save(self, step: int, seconds: float, state: Any) -> None:
-        if not all(np.isfinite(x).all() for x in jax.tree.leaves(state)):
+        if not all_finite(state):
             raise Diverged(f"the weights are not finite at step {step}")
         self.flush()
         self.folder.save(state, step=step, seconds=seconds, recent=self.recent)
@@ -89,4 +105,6 @@ class Journal(ExitStack):
         self.flush()
         final_return, _ = self.average(100)
         summary = {"steps": step, "seconds": seconds, "final_return": final_return, "eval_returns": []}
-        self.folder.write_result(summary | self.result)
+        self.folder.write_json("result.json", summary | self.result)
+        if not self.has_learned:
+            say("warning: the budget ended before learning started, so the agent is untrained.")

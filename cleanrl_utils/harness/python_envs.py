@@ -1,7 +1,7 @@
 """The adapter to Gymnasium and other Python environments, which compiled code steps through a callback."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -11,36 +11,40 @@ from jax import Array
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
-from cleanrl_utils.harness.envs import Outcome, Simulator, Timestep
-from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.checks import check_copies
+from cleanrl_utils.harness.copies import make_python_env
+from cleanrl_utils.harness.crews import ProcessCrew, ThreadCrew
+from cleanrl_utils.harness.envs import NotedTimestep, Notes, Outcome, Simulator, Timestep
+from cleanrl_utils.harness.python_pool import PythonPool
 
 
-def gymnasium_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Simulator:
-    sys.path.insert(0, "")  # for my_module:MyEnv-v0 in the current folder
-    try:
-        pool = gym.make_vec(env_id, len(seeds), "sync", **kwargs)
-    except (gym.error.Error, ImportError, TypeError) as error:
-        if isinstance(error, TypeError) and "argument" not in str(error):  # a fault in the environment's own code
-            raise
-        raise UserError(f"Gymnasium cannot make {env_id}: {error}") from error
-    return vector_simulator(pool, seeds, {})
+def gymnasium_simulator(
+    env_id: str,
+    seeds: list[int],
+    kwargs: dict[str, Any],
+    wrappers: Sequence[str | Callable] = (),
+    info_keys: Sequence[str] = (),
+    in_processes: bool = False,
+) -> Simulator:
+    # Another process has not seen what the script itself has registered.
+    env = gym.registry.get(env_id, env_id) if in_processes else env_id
+    return python_simulator(partial(make_python_env, env, kwargs, wrappers), seeds, info_keys, in_processes)
 
 
-def vector_simulator(pool: Any, seeds: list[int], info_types: dict[str, type]) -> Simulator:
-    """For one of Gymnasium's vector environments. Of its infos, the keys of `info_types` are passed on."""
-    first_obs, _ = pool.reset(seed=seeds)
-    flags: Any = np.zeros(len(seeds), bool)
-    info: dict[str, Any] = {key: flags.astype(kind) for key, kind in info_types.items()}
-    example = Outcome(first_obs, flags.astype(float), flags, flags, info)
-
-    def host_step(action: np.ndarray) -> Outcome:
-        outcome = Outcome(*pool.step(action.astype(pool.action_space.dtype)))
-        return outcome._replace(info={key: outcome.info[key].astype(kind) for key, kind in info_types.items()})
+def python_simulator(
+    make: Callable[[], gym.Env], seeds: list[int], info_keys: Sequence[str] = (), in_processes: bool = False
+) -> Simulator:
+    """Of each step's `info`, the numbers under `info_keys` are passed on, with NaN for a missing one."""
+    crew = ProcessCrew() if in_processes else ThreadCrew()
+    check_copies(crew.backend, len(seeds))
+    pool = PythonPool(crew, make, seeds, info_keys)
+    numbers: Any = np.zeros(len(seeds))
+    example = Outcome(pool.obs, numbers, numbers > 0, numbers > 0, dict.fromkeys(info_keys, numbers))
 
     def step(handle: None, action: Array) -> tuple[None, Outcome]:
-        return handle, call_python(host_step, example, action)
+        return handle, call_python(lambda action: Outcome(*pool.step(action)), example, action)
 
-    return Simulator("gymnasium", pool, first_obs, None, step, lambda index: pool.envs[index].render())
+    return Simulator(crew.backend, pool, pool.obs, None, step, partial(crew.call_one, "render"))
 
 
 def call_python(f: Callable[[np.ndarray], Any], example: Any, action: Array) -> Any:
@@ -57,11 +61,16 @@ def call_python(f: Callable[[np.ndarray], Any], example: Any, action: Array) -> 
     return io_callback(lambda action: f(np.asarray(action)), shapes, action, ordered=True)
 
 
-def call_host(step: Callable[[np.ndarray], Timestep], first_obs: Any, action: Array) -> Timestep:
+def call_host(
+    step: Callable[[np.ndarray], Timestep], first_obs: Any, action: Array, info_keys: Sequence[str] = ()
+) -> Timestep:
     """`step(action)`, a Python function, from inside compiled code."""
     numbers: Any = np.zeros(len(first_obs))
     flags: Any = np.zeros(len(first_obs), bool)
-    return call_python(step, Timestep(first_obs, numbers, flags, flags, numbers, flags), action)
+    example = Timestep(first_obs, numbers, flags, flags, numbers, flags)
+    if info_keys:
+        example = NotedTimestep(*example, Notes(logged=dict.fromkeys(info_keys, numbers), faults={}))
+    return call_python(step, example, action)
 
 
 def called_back(make_envs: Callable) -> Callable:
@@ -70,7 +79,7 @@ def called_back(make_envs: Callable) -> Callable:
     def make(args: Any, seeds: list[int]) -> Any:
         envs = make_envs(args, seeds)
         host_step = envs.step
-        envs.step = lambda handle, action: (handle, call_host(host_step, envs.first_obs, action))
+        envs.step = lambda handle, action: (handle, call_host(host_step, envs.first_obs, action, args.log_info))
         return envs
 
     return make

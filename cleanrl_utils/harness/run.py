@@ -3,31 +3,53 @@
 import dataclasses
 import os
 import shlex
-import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from cleanrl_utils.harness.checkpoints import restore_state
+from cleanrl_utils.harness.chance import seed_globals
 from cleanrl_utils.harness.cores import CoreChooser
 from cleanrl_utils.harness.device import choose_device, jit_convolutions, run_once
 from cleanrl_utils.harness.envs import Episodes
-from cleanrl_utils.harness.errors import Diverged, require
-from cleanrl_utils.harness.evaluation import Player
-from cleanrl_utils.harness.flags import RunArgs
+from cleanrl_utils.harness.errors import Diverged, UserError, require
+from cleanrl_utils.harness.evaluation import CannotOpen, Player, Scores
+from cleanrl_utils.harness.flags import RunArgs, with_flags
 from cleanrl_utils.harness.folder import RunFolder
+from cleanrl_utils.harness.hub import check_upload
 from cleanrl_utils.harness.journal import Journal
-from cleanrl_utils.harness.loops import Metrics, Total
+from cleanrl_utils.harness.loops import Metrics
 from cleanrl_utils.harness.memory import describe_memory
+from cleanrl_utils.harness.metrics import read_metrics
+from cleanrl_utils.harness.parents import Parent, read_parent
 from cleanrl_utils.harness.places import run_folders, run_place
-from cleanrl_utils.harness.progress import ProgressBar, say
-from cleanrl_utils.harness.seeds import all_env_seeds, for_each_seed, one_by_one, stack_seeds, take_seed
+from cleanrl_utils.harness.progress import READER_GONE, ProgressBar, say
+from cleanrl_utils.harness.publishing import publish
+from cleanrl_utils.harness.python_pool import has_failed, hold_failures, raise_failure
+from cleanrl_utils.harness.remarks import describe_extension, remark_on, replay_name
+from cleanrl_utils.harness.reports import report_scores, write_episodes
+from cleanrl_utils.harness.restoring import inherit_state, only_training_needs, restore_state
+from cleanrl_utils.harness.seeds import all_env_seeds, for_each_seed, one_by_one, take_seed
+from cleanrl_utils.harness.stops import noting_signals
 from cleanrl_utils.harness.video import prepare_to_film
+
+SIGPIPE = 13  # Windows has no name for it.
+
+
+class Loaded(Exception):
+    """Ends a `train` that was called only for what it builds."""
+
+    def __init__(self, player: Player, state: Any, envs: Any) -> None:
+        self.player = player
+        self.state = state
+        self.envs = envs
 
 
 class TrainingRun(ExitStack):
@@ -36,6 +58,8 @@ class TrainingRun(ExitStack):
     Evaluations play `act` in `make_envs(args, seeds)`, as `Player` describes. With `held_out`, they also play in the
     environments of those flags. With `--num-seeds`, what `once` and `jit` return has the seeds on its first axis.
     """
+
+    loading: ClassVar[ContextVar[bool]] = ContextVar("loading", default=False)  # If so, `start` raises `Loaded`.
 
     def __init__(
         self,
@@ -47,22 +71,40 @@ class TrainingRun(ExitStack):
     ) -> None:
         super().__init__()
         choose_device(args)
-        if args.capture_video:
+        if args.capture_video or args.upload_model:
             prepare_to_film()
+        if args.upload_model:
+            check_upload(args)
         self.args = args
         self.player = Player(make_envs, act, blank_memory)
         self.held_out = held_out
         self.dir = run_place(args)
-        self.folders = [RunFolder(path, args.eval_only) for path in run_folders(args, self.dir)]
+        needs = str(args.checkpoint) if args.eval_only else None
+        self.folders = [RunFolder(path, needs) for path in run_folders(args, self.dir)]
         alike = len({folder.reached for folder in self.folders}) == 1
         require(alike, f"the seeds in {self.dir} are at different steps: resume them from the command line")
         self.step: int = self.folders[0].saved["step"]
         self.seconds: float = self.folders[0].saved["seconds"]
         self.journals: list[Journal] = []  # of the seeds that have not diverged
         self.failures: list[str] = []
+        self.parents: list[Parent] = []
         self.signal = 0
+        self.resumable_steps: Container[int] = ()  # those between two iterations
+        self.last_num_steps = 0  # of an iteration that the budget ends inside
         self.cores = CoreChooser()
         self.callback(self.cores.release)
+        self.training_envs = self.enter_context(ExitStack())
+        if not self.loading.get():
+            seed_globals(args.seed, self.step)
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
+        """What training had reached before an exception is saved, if it is still there."""
+        if isinstance(error, Exception) and not isinstance(error, Diverged) and self.step in self.resumable_steps:
+            if self.journals and self.step > self.journals[0].folder.saved["step"] and not is_used_up(self.state):
+                with suppress(OSError, Diverged):
+                    self.save()
+                    self.say_how_to_resume()
+        return bool(super().__exit__(kind, error, trace))
 
     def env_seeds(self, count: int) -> list[int]:
         """The seeds of `count` training environments, for each of the run's seeds in turn."""
@@ -74,19 +116,36 @@ class TrainingRun(ExitStack):
         if os.environ.get("CLEANRL_DESCRIBE"):
             first_obs = [x.first_obs for x in fixed if hasattr(x, "first_obs")]
             describe_memory(self.args, jax.eval_shape(for_all), first_obs)
-        return run_once(for_all)
+        return jax.eval_shape(for_all) if self.loading.get() else run_once(for_all)
 
     def jit(self, f: Callable, *fixed: Any, convolutions: bool = False, **options: Any) -> Callable:
         """`jax.jit(partial(f, *fixed), **options)`, for each seed. Say if `f` has `convolutions`: a CPU gains by it."""
         compiler: Callable = jit_convolutions if convolutions else jax.jit
-        return compiler(for_each_seed(self.args.num_seeds, f, *fixed), **options)
+
+        @cache
+        def compiled(num_steps: int) -> Callable:
+            own = [with_flags(x, num_steps=num_steps) if num_steps and isinstance(x, RunArgs) else x for x in fixed]
+            return compiler(for_each_seed(self.args.num_seeds, f, *own), **options)
+
+        return lambda *arguments, **named: compiled(self.last_num_steps)(*arguments, **named)
 
     def start(self, state: Any, envs: Any) -> Any:
-        """Take the folder, and return its checkpoint's state if it has one, else `state`."""
+        """Take the folder, and return its checkpoint's state if it has one, else `state` or its parent's."""
         args = self.args
-        self.callback(envs.pool.close)
+        self.envs = envs
+        self.training_envs.callback(envs.pool.close)
+        if self.loading.get():
+            fields = self.folders[0].saved.pop("state")
+            raise Loaded(self.player, restore_state(state, [fields], self.dir, only_training_needs), envs)
         require(not args.capture_video or envs.render() is not None, "--capture-video needs rgb_array rendering")
-        print(f"backend: {envs.backend}, device: {jax.devices()[0].device_kind}, run folder: {self.dir}", flush=True)
+        say(f"backend: {envs.backend}, device: {jax.devices()[0].device_kind}, run folder: {self.dir}")
+        remark_on(envs)
+        if args.eval_episodes or args.log_info:
+            self.player.rehearse(args, state, envs)
+        if args.init_from and not self.step:
+            self.parents = [read_parent(args, args.seed + index) for index in range(args.num_seeds)]
+            state = inherit_state(state, [parent.state for parent in self.parents], self.parents[0].folder)
+            say(f"Starting from the agent of {args.init_from}, at its step {self.parents[0].record['step']}.")
         for index, folder in enumerate(self.folders):
             own_args = dataclasses.replace(args, seed=args.seed + index)
             if not args.eval_only:
@@ -94,39 +153,60 @@ class TrainingRun(ExitStack):
             folder.check(own_args)
             self.journals.append(self.enter_context(Journal(index, own_args, folder)))
         if self.step:
-            state = stack_seeds([restore_state(state, folder.saved.pop("state")) for folder in self.folders])
+            state = restore_state(state, [folder.saved.pop("state") for folder in self.folders], self.dir)
+        hold_failures(envs.pool, self.step)
         self.state = state
         return state
 
-    def iterations(self, batch_size: int) -> Iterator[float]:
-        """Before each iteration still to do, yield the share of training that remains. Then write the result."""
-        args = self.args
+    def iterations(self, batch_size: int, shorten_last: bool = False) -> Iterator[float]:
+        """Before each iteration still to do, yield the share of training that remains. Then write the result.
+
+        The budget is rounded down to whole iterations. With `shorten_last`, what `jit` compiled does the rest of it in
+        one more, with a smaller `num_steps`.
+        """
+        args: Any = self.args
+        unit = batch_size // args.num_steps if shorten_last else batch_size
+        total = args.total_timesteps // unit * unit
         if args.eval_only:
-            self.evaluate(f"replay-{self.step}.mp4")
-        elif self.folders[0].reached.finished:
-            print("This run has finished already.")
+            self.training_envs.close()
+            self.evaluate(replay_name(args, self.folders[0].path, self.step))
+        elif self.folders[0].reached.finished and not self.folders[0].is_extended_by(args):
+            say("This run has finished already.")
         else:
-            total = args.total_timesteps // batch_size * batch_size
             self.open_logs(total)
+            self.resumable_steps = range(self.step, total + 1, batch_size)
             while self.step < total:
                 self.stop_if_signalled()
                 if time.monotonic() - self.saved_at >= args.checkpoint_interval:
                     self.save()
                 if args.eval_frequency and self.step and self.step % args.eval_frequency < batch_size:
-                    self.evaluate(f"{self.step}.mp4")
+                    self.evaluate(f"{self.step}.mp4", beside_training=True)
+                self.last_num_steps = (total - self.step) // unit if total - self.step < batch_size else 0
                 yield 1 - self.step / total
             self.save()
+            self.training_envs.close()  # Some simulators allow only so many copies at a time.
             self.evaluate(f"{self.step}.mp4")
             self.for_each_journal(lambda journal: journal.finish(self.step, self.seconds))
+        if args.upload_model:
+            self.training_envs.close()
+            for journal in self.journals:
+                publish(journal, self.player, self.own_state(journal), self.step)
         if self.failures:
             raise Diverged("; ".join(self.failures))
 
     def open_logs(self, total: int) -> None:
-        for journal in self.journals:
-            journal.folder.describe(journal.args)
-            journal.open()
         if self.step:
-            print(f"Resuming at step {self.step}.", flush=True)
+            say(f"Resuming at step {self.step}.")
+        if self.step and self.folders[0].is_extended_by(self.args):
+            say(describe_extension(self.args, self.folders[0].path, self.step))
+        for journal in self.journals:
+            if journal.folder.is_extended_by(self.args):
+                journal.folder.extend(self.args)
+            journal.folder.describe(
+                journal.args, self.parents[journal.index].record if self.parents else None, self.envs
+            )
+            journal.open()
+        self.parents = []
         self.progress = ProgressBar(self.step, total)
         self.callback(lambda: self.progress.close(self.step))
         self.catch_signals()
@@ -135,12 +215,13 @@ class TrainingRun(ExitStack):
     def catch_signals(self) -> None:
         """A signal is noted now, and obeyed once the state is whole."""
 
-        def note(number: int, _: Any) -> None:
+        def note(number: int) -> None:
+            if in_notebook and self.signal:
+                raise KeyboardInterrupt
             self.signal = number
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            earlier = signal.signal(number, note)
-            self.callback(signal.signal, number, earlier)
+        in_notebook = "ipykernel" in sys.modules  # whose process must live on
+        self.enter_context(noting_signals(note, may_exit=not in_notebook))
 
     def for_each_journal(self, write: Callable[[Journal], None]) -> None:
         """A seed that turns out to have diverged is dropped, and the run ends with the last one."""
@@ -157,19 +238,28 @@ class TrainingRun(ExitStack):
         if not self.journals:
             raise Diverged("; ".join(self.failures))
 
+    def own_state(self, journal: Journal) -> Any:
+        return take_seed(self.state, journal.index, self.args.num_seeds)
+
     def record(self, state: Any, episodes: Episodes, metrics: Metrics) -> None:
         """Check and log one iteration."""
         num_seeds = self.args.num_seeds
-        by_seed = Episodes(*(np.asarray(x).reshape(num_seeds, -1) for x in episodes))  # an entry for each step
+        leaves, structure = jax.tree.flatten(episodes)
+        by_seed = [np.asarray(x).reshape(num_seeds, -1) for x in leaves]  # an entry for each step
+        steps = by_seed[0].shape[1]
+        if has_failed(self.envs.pool) and is_used_up(self.state):  # so this iteration's state is the one to save
+            self.state = state
+            self.step += steps
+        raise_failure(self.envs.pool)
         scalars = read_metrics(metrics, num_seeds)
         now = time.monotonic()
         elapsed = now - self.recorded_at
-        steps = by_seed.over.shape[1]
         speed = {"charts/SPS": (self.step + steps) / (self.seconds + elapsed), "charts/SPS_update": steps / elapsed}
 
         def write(journal: Journal) -> None:
-            own = Episodes(*(x[journal.index] for x in by_seed))
-            journal.record(self.step, own, scalars[journal.index], speed)
+            own = structure.unflatten([x[journal.index] for x in by_seed])
+            own_state = partial(take_seed, state, journal.index, num_seeds)
+            journal.record(self.step, own, scalars[journal.index] | speed, own_state)
 
         self.for_each_journal(write)
         self.state = state
@@ -194,64 +284,62 @@ class TrainingRun(ExitStack):
                 score, length = journal.average(count)
                 journal.log(self.step, {"charts/avg_episodic_return": score, "charts/avg_episodic_length": length})
 
-    def evaluate(self, name: str) -> None:
-        """Play the test episodes. `name` is that of the video, if there is one."""
-        if not self.args.eval_episodes:
+    def evaluate(self, name: str, beside_training: bool = False) -> None:
+        """Play the test episodes, and keep the agent if it is the best. `name` is that of any video."""
+        args = self.args
+        if not args.eval_episodes:
             return
         self.cores.release()  # or the threads and processes that start here would stay on one core
-        videos = [folder.path / "videos" / name for folder in self.folders if self.args.capture_video]
-        returns = self.player.evaluate(self.args, self.state, self.step, videos, self.stop_if_signalled)
-        self.report(f"evaluation at step {self.step}", "eval/episodic_return", "eval_returns", returns, videos)
-        if self.held_out:
-            unseen = self.player.evaluate(self.held_out, self.state, self.step, [], self.stop_if_signalled)
-            self.report("on held-out levels", "eval/held_out_return", "held_out_returns", unseen, [])
+        videos = [folder.path / "videos" / name for folder in self.folders if args.capture_video]
+        scores = self.play(args, videos, beside_training)
 
-    def report(self, title: str, tag: str, result_key: str, returns: np.ndarray, videos: list) -> None:
         def write(journal: Journal) -> None:
-            own = returns[journal.index].tolist()
-            video = videos[journal.index] if videos else None
-            journal.record_evaluation(self.step, tag, own, video)
-            journal.result[result_key] = own
-            whose = f"seed {journal.args.seed}, " if self.args.num_seeds > 1 else ""
-            say(f"{whose}{title}: mean {np.mean(own):.2f} of {np.round(own, 2).tolist()}")
-            if video:
-                say(f"video: {video}")
+            report_scores(journal, self.step, scores, videos[journal.index] if videos else None, held_out=False)
+            if args.save_model and not args.eval_only:
+                score = float(scores.returns[journal.index].mean())
+                journal.folder.keep_agent(self.own_state(journal), self.step, score, args.keep_checkpoints)
 
         self.for_each_journal(write)
+        if args.eval_out:
+            write_episodes(args, scores)
+        if self.held_out:
+            unseen = self.play(self.held_out, [], beside_training)
+            self.for_each_journal(lambda journal: report_scores(journal, self.step, unseen, None, held_out=True))
+
+    def play(self, args: RunArgs, videos: list[Path], beside_training: bool) -> Scores:
+        in_python = self.envs.backend not in ("envpool", "jax")
+        at_once = getattr(args, "num_envs", None) if in_python else None
+        try:
+            return self.player.evaluate(args, self.state, self.step, videos, self.stop_if_signalled, at_once)
+        except CannotOpen as error:
+            cause: Any = error.__cause__
+            if not beside_training:
+                raise cause from cause.__cause__
+            cure = "Resume with --eval-frequency 0, which evaluates only after training's copies are closed"
+            raise UserError(
+                f"an evaluation cannot open its environments beside training's: {cause!r}\n{cure}"
+            ) from cause
 
     def save(self) -> None:
-        def write(journal: Journal) -> None:
-            journal.save(self.step, self.seconds, take_seed(self.state, journal.index, self.args.num_seeds))
-
         if self.args.save_model and self.step:
-            self.for_each_journal(write)
+            self.for_each_journal(lambda journal: journal.save(self.step, self.seconds, self.own_state(journal)))
         self.saved_at = time.monotonic()
 
     def stop_if_signalled(self, save: bool = True) -> None:
         """Exit if asked to. Where the state alone is not enough to go on from, say not to `save` it."""
-        if not self.signal:
+        if not (self.signal or READER_GONE.is_set()):
             return
-        if save:
+        if save and not self.args.eval_only:
             self.save()
+        self.say_how_to_resume()
+        sys.exit(128 + (self.signal or SIGPIPE))
+
+    def say_how_to_resume(self) -> None:
         saved_step = self.journals[0].folder.saved["step"]
         advice = f" To go on from step {saved_step}, repeat the command with --run-dir {shlex.quote(str(self.dir))}"
         say(f"Stopped at step {self.step}.{advice if self.args.save_model else ''}")
-        sys.exit(128 + self.signal)
 
 
-def read_metrics(metrics: Metrics, num_seeds: int) -> list[dict[str, float]]:
-    """The numbers to log for each seed."""
-
-    def for_seeds(x: Any) -> list[float]:
-        numbers = np.asarray(x).ravel().tolist()
-        return numbers * num_seeds if len(numbers) == 1 else numbers
-
-    scalars: list[dict[str, float]] = [{} for _ in range(num_seeds)]
-    for tag, metric in metrics.items():
-        amounts = for_seeds(metric.amount if isinstance(metric, Total) else metric)
-        counts = for_seeds(metric.times) if isinstance(metric, Total) else [1] * num_seeds
-        require(len(amounts) == num_seeds, f"the metric {tag} is an array, and a curve needs one number")
-        for own, amount, count in zip(scalars, amounts, counts, strict=True):
-            if count:
-                own[tag] = amount / count
-    return scalars
+def is_used_up(state: Any) -> bool:
+    """Whether it was donated to a compiled function."""
+    return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state))

@@ -1,6 +1,5 @@
 """Running code that is written for one agent for many seeds at once. Their arrays are stacked on a first axis."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -12,7 +11,7 @@ from jax import Array, lax
 
 from cleanrl_utils.harness.envs import VectorEnvs
 from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.flags import RunArgs
+from cleanrl_utils.harness.flags import RunArgs, with_flags
 
 
 def env_seeds(seed: int, purpose: Literal["train", "eval"], step: int, count: int) -> list[int]:
@@ -61,9 +60,7 @@ def one_by_one(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
 def seeds_view(x: Any, index: Array, num_seeds: int) -> Any:
     """Flags with one seed's `seed`, environments with its copies alone, or its part of a state. All else is shared."""
     if isinstance(x, RunArgs):
-        args = copy.copy(x)
-        object.__setattr__(args, "seed", jnp.uint32(x.seed) + index.astype(jnp.uint32))
-        return args
+        return with_flags(x, seed=jnp.uint32(x.seed) + index.astype(jnp.uint32))
     if isinstance(x, VectorEnvs):
         return x.share(index, num_seeds)
     if isinstance(x, tuple):

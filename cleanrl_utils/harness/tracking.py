@@ -1,5 +1,7 @@
 """Mirroring a run to Weights & Biases."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,8 @@ from cleanrl_utils.harness.folder import RunFolder
 from cleanrl_utils.harness.places import fresh_name
 
 
-def open_tracker(args: RunArgs, folder: RunFolder) -> Any:
+@contextmanager
+def open_tracker(args: RunArgs, folder: RunFolder) -> Iterator[Any]:
     """A run of Weights & Biases: the same one each time that this folder resumes."""
     import wandb
 
@@ -23,7 +26,16 @@ def open_tracker(args: RunArgs, folder: RunFolder) -> Any:
     )
     tracker.define_metric("*", step_metric="global_step")
     tracker.save(folder.script, base_path=folder.path, glob=False)
-    return tracker
+    try:
+        yield tracker
+    except (SystemExit, KeyboardInterrupt):  # A stop that was asked for is no crash.
+        tracker.mark_preempting()
+        tracker.finish(exit_code=1)  # With 0, it would count as finished.
+        raise
+    except BaseException:
+        tracker.finish(exit_code=1)
+        raise
+    tracker.finish()
 
 
 def track_video(tracker: Any, video: Path, step: int) -> None:

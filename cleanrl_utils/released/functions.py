@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from cleanrl_utils.harness import checks
 from cleanrl_utils.harness.envpool_envs import envpool_families, envpool_simulator
 from cleanrl_utils.harness.flags import RunArgs
 from cleanrl_utils.harness.loops import Metrics, Total, for_range
@@ -25,6 +26,11 @@ def open_gymnasium(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> tup
 
 def is_procgen(env_id: str) -> bool:
     return envpool_families()[env_id] == "envpool.procgen"
+
+
+def check_replay_args(args: Any, train_frequency: int = 1) -> None:
+    """A budget need no longer reach the first update, which `train_frequency` placed."""
+    checks.check_replay_args(args)
 
 
 def check_run_args(args: RunArgs) -> None:

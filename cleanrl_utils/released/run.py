@@ -53,8 +53,8 @@ class OneSeedRun(TrainingRun):
     def average(self, count: int) -> list[Any]:
         return self.journals[0].average(count)
 
-    def evaluate(self, name: str) -> list[float]:  # type: ignore[override]
-        super().evaluate(name)
+    def evaluate(self, name: str, beside_training: bool = False) -> list[float]:  # type: ignore[override]
+        super().evaluate(name, beside_training)
         return self.result.get("eval_returns", [])
 
 

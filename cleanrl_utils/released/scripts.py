@@ -9,10 +9,10 @@ from typing import Any
 
 from cleanrl_utils.harness import atari, backends, convolutions, envs, processes, procgen, spaces
 from cleanrl_utils.harness.checkpoints import checksums
-from cleanrl_utils.harness.checks import check_replay_args
 from cleanrl_utils.harness.config import read
 from cleanrl_utils.harness.device import jit_convolutions, run_once
 from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.evaluation import CannotOpen
 from cleanrl_utils.harness.files import write_atomically
 from cleanrl_utils.harness.flags import JsonObject, RunArgs, parse_flags
 from cleanrl_utils.harness.loops import Metrics
@@ -23,7 +23,7 @@ from cleanrl_utils.released import functions
 from cleanrl_utils.released.run import player_of, run_class
 
 MOVED: list[Callable] = [
-    *(UserError, require, check_replay_args, check_memory, read, checksums, write_atomically),
+    *(UserError, require, functions.check_replay_args, check_memory, read, checksums, write_atomically),
     *(env_seeds, run_once, jit_convolutions, envs.Timestep, envs.EnvState, envs.Episodes),
     *(spaces.flatten, spaces.action_bounds, backends.locate, backends.is_mujoco, atari.open_game),
     *(convolutions.convolve, convolutions.convolve_gradients, convolutions.conv3x3_gradients),
@@ -44,13 +44,17 @@ RENAMED = {  # script -> the released name -> today's
     "ppo_procgen": {"update_ppo": "update", "iterate_ppo": "iterate"},
     "ppg_procgen": {"update_policy": "update", "iterate_policy": "iterate", "adam_step": "apply_gradient"},
 }
+LATER_SCRIPTS = """c51_atari crossq_continuous_action ppo_cnn ppo_lstm ppo_masked ppo_rnd_envpool pqn pqn_atari_envpool
+rainbow_atari rpo_continuous_action sac_atari""".split()
+LATER_FLAGS = ["hidden_sizes"]
 FIRST_FLAGS = "env_id distribution_mode num_levels start_level env_kwargs env_backend seed".split()
 LAST_FLAGS = """exp_name run_dir save_model checkpoint_interval eval_episodes eval_frequency eval_max_steps eval_only
 capture_video track wandb_project_name wandb_entity cuda deterministic""".split()
 
 
 def restore_names(script: ModuleType) -> None:
-    if not issubclass(getattr(script, "Args", object), RunArgs):  # a user's copy of a released script
+    is_ours = issubclass(getattr(script, "Args", object), RunArgs)  # and not a user's copy of a released script
+    if not is_ours or script.__name__.removeprefix("cleanrl.") in LATER_SCRIPTS:
         return
     for name, value in (SHARED | own_names(script)).items():
         vars(script).setdefault(name, value)
@@ -66,7 +70,11 @@ def own_names(script: ModuleType) -> dict[str, Any]:
     def evaluate(
         args: Any, state: Any, step: int = 0, video: Path | None = None, each_step: Callable = lambda: None
     ) -> list[float]:
-        return player_of(script).evaluate(args, state, step, [video] if video else [], each_step).ravel().tolist()
+        try:
+            scores = player_of(script).evaluate(args, state, step, [video] if video else [], each_step)
+        except CannotOpen as error:
+            raise error.__cause__ or error from None
+        return scores.returns.ravel().tolist()
 
     def first_state(args: Any, agent: Any, obs: Any) -> Any:
         return script.initialise(args, agent, SimpleNamespace(first_obs=obs))
@@ -91,6 +99,7 @@ def own_names(script: ModuleType) -> dict[str, Any]:
 def allow_positions(args_class: Any) -> None:
     """Let `Args` take its flags by position, in their released order."""
     parameters = dict(inspect.signature(args_class).parameters)
+    parameters |= {name: p.replace(kind=p.KEYWORD_ONLY) for name, p in parameters.items() if name in LATER_FLAGS}
     own = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD and name not in LAST_FLAGS]
     order = [name for name in dict.fromkeys([*FIRST_FLAGS, *own, *LAST_FLAGS]) if name in parameters]
     positional = [parameters.pop(name).replace(kind=inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in order]

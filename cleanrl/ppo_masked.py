@@ -1,0 +1,357 @@
+"""Proximal Policy Optimization (PPO) with forbidden actions, and actions of several parts.
+
+Play a batch of steps, and estimate by how much each action beat the critic's expectation: its advantage. Then make
+advantageous actions likelier, over a few epochs of minibatches. The loss stops rewarding a change once an action's
+probability has moved by `clip_coef`, which keeps the policy near the one that gathered the data.
+
+Papers: Schulman et al. 2017, https://arxiv.org/abs/1707.06347; Huang and Ontañón 2020, https://arxiv.org/abs/2006.14171
+
+    python cleanrl/ppo_masked.py --env-id Taxi-v4
+
+It differs from ppo.py in its policy: a distribution for each part of an action, in which a forbidden choice has no
+chance. The mask is kept with the observation, so the loss applies the same one as the acting did.
+"""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from cleanrl_utils.harness.checks import check_batch, check_range
+from cleanrl_utils.harness.command import main
+from cleanrl_utils.harness.envs import EnvState, Episodes, Timestep, advance, first_env_state
+from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.flags import TaskArgs
+from cleanrl_utils.harness.loops import Metrics, scan_until
+from cleanrl_utils.harness.masks import MaskedEnvs
+from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.shuffling import permutation
+from cleanrl_utils.harness.spaces import flatten
+
+
+@dataclasses.dataclass(frozen=True)
+class Args(TaskArgs):
+    """Train a PPO agent on an environment with Discrete, MultiDiscrete or MultiBinary actions."""
+
+    env_id: str = "CartPole-v1"  # an id of EnvPool or Gymnasium, gymnax/ID, or my_module:MyEnv-v0
+    total_timesteps: int = 500_000  # the budget, summed over all environments
+    num_envs: int = 4  # environments played side by side
+    num_steps: int = 128  # steps in each environment per iteration
+    num_minibatches: int = 4  # gradient steps per epoch
+    update_epochs: int = 4  # passes over each rollout
+    learning_rate: float = 2.5e-4  # Adam's step size at the start
+    anneal_lr: bool = True  # lower the learning rate linearly to zero
+    gamma: float = 0.99  # the discount
+    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    norm_adv: bool = True  # standardise the advantages within each minibatch
+    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    anneal_clip_coef: bool = False  # lower the clip range linearly to zero
+    clip_vloss: bool = True  # clip the change of the value by the same range
+    ent_coef: float = 0.01  # the weight of the entropy bonus
+    vf_coef: float = 0.5  # the weight of the value loss
+    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
+    hidden_sizes: tuple[int, ...] = (64, 64)  # the widths of the hidden layers
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, 0, 1, "gamma", "gae_lambda")
+        check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
+        check_range(self, 1, math.inf, "update_epochs")
+        check_batch(self)
+        require(self.batch_size > self.num_minibatches or not self.norm_adv, "--norm-adv needs 2 samples a minibatch")
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+
+# ---- Mathematics ----
+
+
+class Transition(NamedTuple):
+    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+
+    obs: Array
+    action: Array
+    log_prob: Array  # of the action, under the policy that took it
+    value: Array  # of `obs`, by the critic of that time
+    reward: Array
+    terminated: Array
+    truncated: Array
+    valid: Array  # false for a step that only reset its environment
+
+
+def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float) -> Array:
+    """Generalised advantage estimates (Schulman et al. 2016). `next_value` and the result are [steps, envs]."""
+    # A time limit is not a termination: the task goes on, so the final observation's value still counts.
+    td_error = rollout.reward + gamma * jnp.where(rollout.terminated, 0.0, next_value) - rollout.value
+    # Both cut the trace, since what follows belongs to another episode.
+    decay = jnp.where(rollout.terminated | rollout.truncated, 0.0, gamma * gae_lambda)
+
+    def accumulate(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        td_error, decay = now
+        advantage = td_error + decay * later
+        return advantage, advantage
+
+    _, advantages = lax.scan(accumulate, jnp.zeros_like(td_error[0]), (td_error, decay), reverse=True)
+    return advantages
+
+
+def ppo_loss(
+    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, clip_coef: Array | float
+) -> tuple[Array, Metrics]:
+    """The loss of the current `policy` and `value` [samples] on a minibatch, and what to log."""
+    mean = partial(masked_mean, mask=old.valid)
+    target = old.value + advantage
+    if args.norm_adv:
+        advantage = standardise(advantage, old.valid)
+
+    log_ratio = policy.log_prob(old.action) - old.log_prob
+    ratio = jnp.exp(log_ratio)
+    clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
+    policy_loss = -mean(jnp.minimum(advantage * ratio, advantage * clipped_ratio))
+
+    squared_error = (value - target) ** 2
+    if args.clip_vloss:
+        clipped_value = old.value + jnp.clip(value - old.value, -clip_coef, clip_coef)
+        squared_error = jnp.maximum(squared_error, (clipped_value - target) ** 2)
+    value_loss = 0.5 * mean(squared_error)
+
+    entropy = mean(policy.entropy())
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {
+        "losses/loss": loss,
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": value_loss,
+        "losses/entropy": entropy,
+        "losses/old_approx_kl": mean(-log_ratio),
+        "losses/approx_kl": mean(ratio - 1 - log_ratio),
+        "losses/clipfrac": mean(jnp.abs(ratio - 1) > clip_coef),
+    }
+
+
+def masked_mean(x: Array, mask: Array) -> Array:
+    """The mean of `x` where `mask` is true, and 0 if that is nowhere."""
+    return jnp.sum(x, where=mask) / jnp.maximum(mask.sum(), 1)
+
+
+def standardise(x: Array, mask: Array) -> Array:
+    """`x` shifted and scaled to mean 0 and sample standard deviation 1 where `mask` is true."""
+    centred = x - masked_mean(x, mask)
+    variance = jnp.sum(centred**2, where=mask) / jnp.maximum(mask.sum() - 1, 1)
+    return centred / (jnp.sqrt(variance) + 1e-8)
+
+
+def explained_variance(value: Array, target: Array, mask: Array) -> Array:
+    """1 for a perfect critic, 0 for a constant one, and NaN if the targets are all alike."""
+    variance = jnp.var(target, where=mask)
+    return jnp.where(variance > 0, 1 - jnp.var(target - value, where=mask) / variance, jnp.nan)
+
+
+# ---- Networks ----
+
+
+class Masked(NamedTuple):
+    """An observation."""
+
+    features: Array  # [batch, features]
+    allowed: Array  # [batch, parts, choices]. A part that has fewer choices than another is filled up with false.
+
+
+class Policy(NamedTuple):
+    """A categorical distribution for each part of an action. They are independent, so their logarithms add up."""
+
+    logits: Array  # [batch, parts, choices]
+
+    def log_prob(self, action: Array) -> Array:
+        chosen = nn.one_hot(action, self.logits.shape[-1], dtype=bool)
+        return jnp.sum(nn.log_softmax(self.logits), axis=(1, 2), where=chosen)
+
+    def entropy(self) -> Array:
+        return -jnp.sum(nn.softmax(self.logits) * nn.log_softmax(self.logits), axis=(1, 2))
+
+    def sample(self, noise: Array) -> Array:
+        return jnp.argmax(self.logits + noise.reshape(self.logits.shape), axis=-1)
+
+    @staticmethod
+    def noise(key: Array, shape: tuple[int, ...]) -> Array:
+        """The largest of the logits plus Gumbel noise is a draw from the distribution."""
+        return jax.random.gumbel(key, shape)
+
+
+class Agent(nn.Module):
+    """Observations with their masks -> the policy and the critic's values [batch]."""
+
+    num_actions: int
+    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
+
+    @nn.compact
+    def __call__(self, obs: Masked) -> tuple[Policy, Array]:
+        actor = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(self.num_actions, gain=0.01)])
+        critic = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(1, gain=1.0)])
+        logits = actor(obs.features).reshape(obs.allowed.shape)
+        # A forbidden choice gets no chance and no gradient. With -inf, the entropy would be NaN.
+        return Policy(jnp.where(obs.allowed, logits, -1e8)), critic(obs.features)[:, 0]
+
+
+def tanh_layers(sizes: tuple[int, ...]) -> list[Any]:
+    return [layer for size in sizes for layer in (dense(size), nn.tanh)]
+
+
+def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
+    return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
+
+
+def make_agent(args: Args, envs: "Envs") -> Agent:
+    """With the widths that the flags ask for."""
+    return Agent(envs.num_actions, args.hidden_sizes)
+
+
+# ---- One iteration: collect, then update ----
+
+
+class TrainState(NamedTuple):
+    """What a checkpoint holds."""
+
+    params: Any
+    opt_state: optax.OptState
+    key: Array
+
+
+def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    clip = optax.clip_by_global_norm(args.max_grad_norm)
+    return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
+
+
+def collect(
+    args: Args, agent: Agent, envs: "Envs", params: Any, start: EnvState, key: Array
+) -> tuple[EnvState, tuple[Transition, Episodes]]:
+    """Play `num_steps` steps in every environment. After an episode's last step comes one that only resets."""
+
+    def play(now: EnvState, noise: Array) -> tuple[EnvState, tuple[Transition, Episodes]]:
+        policy, value = agent.apply(params, now.obs)
+        action = policy.sample(noise)
+        after, timestep, episodes = advance(envs, now, action)
+        transition = Transition(
+            obs=now.obs,
+            action=action,
+            log_prob=policy.log_prob(action),
+            value=value,
+            reward=timestep.reward,
+            terminated=timestep.terminated,
+            truncated=timestep.truncated,
+            valid=~now.resetting,
+        )
+        return after, (transition, episodes)
+
+    # One draw of random numbers for the whole rollout is far cheaper than one a step.
+    return lax.scan(play, start, Policy.noise(key, (args.num_steps, args.num_envs, envs.num_actions)))
+
+
+def update(
+    args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
+) -> tuple[TrainState, Metrics]:
+    """Descend the loss for `update_epochs` epochs. `remaining` is the share of training left, from 1 towards 0."""
+    learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
+    clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
+    samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
+
+    def loss(params: Any, rows: Array) -> tuple[Array, Metrics]:
+        old, advantage = jax.tree.map(lambda x: x[rows], samples)
+        policy, value = agent.apply(params, old.obs)
+        return ppo_loss(args, policy, value, old, advantage, clip_coef)
+
+    def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
+        grads, metrics = jax.grad(loss, has_aux=True)(state.params, rows)
+        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+        return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
+
+    def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
+        minibatches = permutation(key, args.batch_size).reshape(args.num_minibatches, -1)
+        return lax.scan(descend, state, minibatches)
+
+    keys = jax.random.split(key, args.update_epochs)
+    if args.target_kl is None:
+        state, history = lax.scan(epoch, state, keys)
+    else:
+        state, history = scan_until(lambda logged: logged["losses/approx_kl"][-1] > args.target_kl, epoch, state, keys)
+    means = {tag: values.mean(axis=1).mean() for tag, values in history.items()}
+    return state, means | {"charts/learning_rate": learning_rate}
+
+
+def iterate(
+    args: Args, agent: Agent, envs: "Envs", state: TrainState, env_state: EnvState, remaining: Array
+) -> tuple[TrainState, EnvState, Episodes, Metrics]:
+    """Play a rollout, estimate its advantages, and learn from it."""
+    key, collect_key, update_key = jax.random.split(state.key, 3)
+    env_state, (rollout, episodes) = collect(args, agent, envs, state.params, env_state, collect_key)
+    # The row after an episode's last step holds its final observation, so its value is the one to bootstrap from.
+    _, last_value = agent.apply(state.params, env_state.obs)
+    next_value = jnp.vstack([rollout.value[1:], last_value])
+    advantage = gae(rollout, next_value, args.gamma, args.gae_lambda)
+    state, metrics = update(args, agent, state._replace(key=key), rollout, advantage, remaining, update_key)
+    metrics["losses/values"] = masked_mean(rollout.value, rollout.valid)
+    metrics["losses/explained_variance"] = explained_variance(rollout.value, rollout.value + advantage, rollout.valid)
+    return state, env_state, episodes, metrics
+
+
+# ---- Environment ----
+
+
+class Envs(MaskedEnvs):
+    """One copy of the environment per seed, with flat observations and masks, and actions [envs, parts] from 0."""
+
+    def __init__(self, args: Args, seeds: list[int]) -> None:
+        super().__init__(args, seeds)
+        self.num_actions = len(self.choices) * max(self.choices)
+        self.first_obs = self.observe(self.first_obs)
+
+    def observe(self, obs: Any) -> Masked:
+        return Masked(features=flatten(*self.without_mask(obs)), allowed=self.allowed(obs))
+
+    def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
+        handle, timestep = super().step(handle, self.from_parts(action))
+        return handle, timestep._replace(obs=self.observe(timestep.obs))
+
+
+# ---- Training and acting ----
+
+
+def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvState]:
+    key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
+    params = agent.init(init_key, envs.first_obs)
+    opt_state = optimiser(args, args.learning_rate).init(params)
+    return TrainState(params=params, opt_state=opt_state, key=key), first_env_state(envs)
+
+
+def train(args: Args) -> TrainState:
+    """Train, or carry on from the checkpoint in the run folder, and return the final state."""
+    with TrainingRun(args, Envs, act) as run:
+        envs = Envs(args, run.env_seeds(args.num_envs))
+        agent = make_agent(args, envs)
+        state, env_state = run.once(initialise, args, agent, envs)
+        state = run.start(state, envs)
+        compiled_iterate = run.jit(iterate, args, agent, envs)
+        for remaining in run.iterations(args.batch_size):
+            state, env_state, episodes, metrics = compiled_iterate(state, env_state, remaining)
+            run.record(state, episodes, metrics)
+    return state
+
+
+def act(args: Args, envs: Envs, state: TrainState, obs: Masked, key: Array) -> Array:
+    """The agent's actions in an evaluation, which are sampled as in training, among those allowed."""
+    policy, _ = make_agent(args, envs).apply(state.params, obs)
+    noise = Policy.noise(key, (len(obs.features), envs.num_actions))
+    return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
+
+
+if __name__ == "__main__":
+    main(Args, train)

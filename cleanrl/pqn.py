@@ -1,0 +1,305 @@
+"""Parallelised Q-Network (PQN).
+
+Q-learning with neither a replay buffer nor a target network. Play a batch of steps in many environments, work out each
+one's lambda-return, and fit the values of the actions taken to those, over a few epochs of minibatches. Layer
+normalisation keeps that stable.
+
+Paper: Gallici et al. 2024, https://arxiv.org/abs/2407.04811
+
+    python cleanrl/pqn.py --env-id Acrobot-v1
+
+It has the loop of ppo.py, and the exploration of dqn.py. Small pictures, such as MinAtar's, get the authors' network.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from cleanrl_utils.harness.backends import open_simulator
+from cleanrl_utils.harness.checks import check_batch, check_range
+from cleanrl_utils.harness.command import main
+from cleanrl_utils.harness.convolutions import conv
+from cleanrl_utils.harness.envs import EnvState, Episodes, Timestep, VectorEnvs, advance, first_env_state
+from cleanrl_utils.harness.flags import TaskArgs
+from cleanrl_utils.harness.loops import Metrics
+from cleanrl_utils.harness.pictures import channels_last, is_picture
+from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.shuffling import permutation
+from cleanrl_utils.harness.spaces import count_actions, flatten
+
+
+@dataclasses.dataclass(frozen=True)
+class Args(TaskArgs):
+    """Train a PQN agent on an environment with discrete actions."""
+
+    env_id: str = "CartPole-v1"  # an id of EnvPool or Gymnasium, gymnax/ID, or my_module:MyEnv-v0
+    total_timesteps: int = 500_000  # the budget, summed over all environments
+    num_envs: int = 4  # environments played side by side
+    num_steps: int = 128  # steps in each environment per iteration
+    num_minibatches: int = 4  # gradient steps per epoch
+    update_epochs: int = 4  # passes over each rollout
+    learning_rate: float = 2.5e-4  # RAdam's step size at the start
+    anneal_lr: bool = True  # lower the learning rate linearly to zero
+    gamma: float = 0.99  # the discount
+    q_lambda: float = 0.65  # targets from one step (0) up to whole returns (1)
+    max_grad_norm: float = 10.0  # longer gradients are scaled down to this norm
+    start_e: float = 1.0  # epsilon, the chance of a random action, at the start
+    end_e: float = 0.05  # epsilon at its lowest, and in evaluations
+    exploration_fraction: float = 0.5  # the share of the budget over which epsilon falls
+    hidden_sizes: tuple[int, ...] = ()  # the widths of the hidden layers; if none, 120 84, or 128 after a convolution
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, 0, 1, "gamma", "q_lambda", "start_e", "end_e")
+        check_range(self, 0, math.inf, "learning_rate", "max_grad_norm", "exploration_fraction")
+        check_range(self, 1, math.inf, "update_epochs")
+        check_range(self, 1, 2**31 - 1, "total_timesteps")  # Compiled code counts steps in 32 bits.
+        check_batch(self)
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+
+# ---- Mathematics ----
+
+
+class Transition(NamedTuple):
+    """One step of Q-learning. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+
+    obs: Array
+    action: Array
+    value: Array  # of the best action in `obs`, by the network of that time
+    reward: Array
+    terminated: Array
+    truncated: Array
+    valid: Array  # false for a step that only reset its environment
+
+
+def lambda_returns(rollout: Transition, next_value: Array, gamma: float, q_lambda: float) -> Array:
+    """Targets by Peng's Q(lambda), in which random actions do not cut the trace. All arrays are [steps, envs]."""
+
+    def accumulate(later: Array, now: tuple[Transition, Array]) -> tuple[Array, Array]:
+        step, next_value = now
+        # At a time limit the task goes on, so the final observation's value counts. `later` is another episode's.
+        ahead = jnp.where(step.truncated, next_value, q_lambda * later + (1 - q_lambda) * next_value)
+        target = step.reward + gamma * jnp.where(step.terminated, 0.0, ahead)
+        return target, target
+
+    _, targets = lax.scan(accumulate, next_value[-1], (rollout, next_value), reverse=True)
+    return targets
+
+
+def pqn_loss(q: Array, old: Transition, target: Array) -> tuple[Array, Metrics]:
+    """The mean squared error of the values of the actions taken, and what to log. `q` is [samples, actions]."""
+    taken = jnp.sum(q, axis=1, where=nn.one_hot(old.action, q.shape[1], dtype=bool))
+    loss = masked_mean((taken - target) ** 2, old.valid)
+    return loss, {"losses/td_loss": loss, "losses/q_values": masked_mean(taken, old.valid)}
+
+
+def masked_mean(x: Array, mask: Array) -> Array:
+    """The mean of `x` where `mask` is true, and 0 if that is nowhere."""
+    return jnp.sum(x, where=mask) / jnp.maximum(mask.sum(), 1)
+
+
+def epsilon_at(args: Args, step: Array) -> Array:
+    """The chance of a random action, which falls in a straight line from `start_e` to `end_e` and stays there."""
+    progress = jnp.minimum(step / max(args.exploration_fraction * args.total_timesteps, 1), 1)
+    return args.start_e + progress * (args.end_e - args.start_e)
+
+
+def epsilon_greedy(q: Array, epsilon: Array | float, dice: Array) -> Array:
+    """The best action by `q` [batch, actions], or with chance `epsilon` any. `dice` is [batch, 2] random uint32."""
+    random_action = (dice[:, 1] % q.shape[1]).astype(int)
+    return jnp.where(dice[:, 0] / 2.0**32 < epsilon, random_action, q.argmax(axis=1))
+
+
+# ---- Networks ----
+
+
+class NormalisedQNetwork(nn.Module):
+    """Flat observations [batch, features] -> the value of each action [batch, actions]."""
+
+    num_actions: int
+    hidden_sizes: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for size in self.hidden_sizes:
+            x = dense(size)(x)
+            x = nn.relu(nn.LayerNorm(epsilon=1e-5)(x))
+        return dense(self.num_actions)(x)
+
+
+class MinAtarQNetwork(nn.Module):
+    """Pictures [batch, height, width, channels] -> the value of each action [batch, actions]."""
+
+    num_actions: int
+    hidden_sizes: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, obs: Array) -> Array:
+        he_normal = nn.initializers.he_normal()
+        kernel = self.param("kernel", he_normal, (3, 3, obs.shape[-1], 16))
+        bias = self.param("bias", nn.initializers.zeros, (16,))
+        x = conv(obs / 255, kernel, bias, stride=1)  # The authors divide even MinAtar's zeros and ones by 255.
+        x = nn.relu(nn.LayerNorm()(x)).reshape(len(x), -1)
+        for size in self.hidden_sizes:
+            x = nn.Dense(size, kernel_init=he_normal)(x)
+            x = nn.relu(nn.LayerNorm()(x))
+        return nn.Dense(self.num_actions)(x)
+
+
+def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
+    return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
+
+
+def make_network(args: Args, envs: "Envs") -> nn.Module:
+    """For pictures if the environment shows them, and else for flat observations."""
+    if envs.shows_pictures:
+        return MinAtarQNetwork(envs.num_actions, args.hidden_sizes or (128,))
+    return NormalisedQNetwork(envs.num_actions, args.hidden_sizes or (120, 84))
+
+
+# ---- One iteration: collect, then update ----
+
+
+class TrainState(NamedTuple):
+    """What a checkpoint holds."""
+
+    params: Any
+    opt_state: optax.OptState
+    key: Array
+
+
+def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+    """RAdam, after clipping."""
+    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    clip = optax.clip_by_global_norm(args.max_grad_norm)
+    return optax.flatten(optax.chain(clip, optax.radam(learning_rate)))
+
+
+def collect(
+    args: Args, network: nn.Module, envs: "Envs", params: Any, start: EnvState, first_step: Array, key: Array
+) -> tuple[EnvState, tuple[Transition, Episodes]]:
+    """Play `num_steps` epsilon-greedy steps in every environment. After an episode's end comes one that only resets."""
+
+    def play(now: EnvState, row: tuple[Array, Array]) -> tuple[EnvState, tuple[Transition, Episodes]]:
+        epsilon, dice = row
+        q = network.apply(params, now.obs)
+        action = epsilon_greedy(q, epsilon, dice)
+        after, timestep, episodes = advance(envs, now, action)
+        transition = Transition(
+            obs=now.obs,
+            action=action,
+            value=q.max(axis=1),
+            reward=timestep.reward,
+            terminated=timestep.terminated,
+            truncated=timestep.truncated,
+            valid=~now.resetting,
+        )
+        return after, (transition, episodes)
+
+    epsilons = epsilon_at(args, first_step + args.num_envs * jnp.arange(args.num_steps))
+    # One draw of random numbers for the whole rollout is far cheaper than one a step.
+    dice = jax.random.bits(key, (args.num_steps, args.num_envs, 2))
+    return lax.scan(play, start, (epsilons, dice))
+
+
+def update(
+    args: Args, network: nn.Module, state: TrainState, rollout: Transition, target: Array, remaining: Array, key: Array
+) -> tuple[TrainState, Metrics]:
+    """Fit the values for `update_epochs` epochs. `remaining` is the share of training left, from 1 towards 0."""
+    learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
+    samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, target))
+
+    def loss(params: Any, rows: Array) -> tuple[Array, Metrics]:
+        old, target = jax.tree.map(lambda x: x[rows], samples)
+        return pqn_loss(network.apply(params, old.obs), old, target)
+
+    def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
+        grads, metrics = jax.grad(loss, has_aux=True)(state.params, rows)
+        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+        return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
+
+    def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
+        minibatches = permutation(key, args.batch_size).reshape(args.num_minibatches, -1)
+        return lax.scan(descend, state, minibatches)
+
+    state, history = lax.scan(epoch, state, jax.random.split(key, args.update_epochs))
+    return state, jax.tree.map(jnp.mean, history) | {"charts/learning_rate": learning_rate}
+
+
+def iterate(
+    args: Args, network: nn.Module, envs: "Envs", state: TrainState, env_state: EnvState, step: Array, remaining: Array
+) -> tuple[TrainState, EnvState, Episodes, Metrics]:
+    """Play a rollout, work out its targets, and learn from it."""
+    key, collect_key, update_key = jax.random.split(state.key, 3)
+    env_state, (rollout, episodes) = collect(args, network, envs, state.params, env_state, step, collect_key)
+    # The row after an episode's last step holds its final observation, so its value is the one to bootstrap from.
+    last_value = network.apply(state.params, env_state.obs).max(axis=1)
+    next_value = jnp.vstack([rollout.value[1:], last_value])
+    target = lambda_returns(rollout, next_value, args.gamma, args.q_lambda)
+    state, metrics = update(args, network, state._replace(key=key), rollout, target, remaining, update_key)
+    return state, env_state, episodes, metrics
+
+
+# ---- Environment ----
+
+
+class Envs(VectorEnvs):
+    """One copy of the environment per seed, with flat observations or else small pictures, and actions from 0."""
+
+    def __init__(self, args: Args, seeds: list[int]) -> None:
+        super().__init__(open_simulator(args, seeds))
+        self.num_actions = count_actions(args.env_id, self.action_space)
+        self.shows_pictures = is_picture(self.observation_space)
+        self.first_obs = self.observe(self.first_obs)
+
+    def observe(self, obs: Any) -> Array:
+        return channels_last(obs) if self.shows_pictures else flatten(self.observation_space, obs)
+
+    def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
+        handle, timestep = super().step(handle, action + int(self.action_space.start))
+        return handle, timestep._replace(obs=self.observe(timestep.obs))
+
+
+# ---- Training and acting ----
+
+
+def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
+    """The first state, of one Q-network."""
+    key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
+    params = network.init(init_key, envs.first_obs)
+    opt_state = optimiser(args, args.learning_rate).init(params)
+    return TrainState(params=params, opt_state=opt_state, key=key), first_env_state(envs)
+
+
+def train(args: Args) -> TrainState:
+    """Train the values, from the run folder's checkpoint if it has one, and return the final state."""
+    with TrainingRun(args, Envs, act) as run:
+        envs = Envs(args, run.env_seeds(args.num_envs))
+        network = make_network(args, envs)
+        state, env_state = run.once(initialise, args, network, envs)
+        state = run.start(state, envs)
+        compiled_iterate = run.jit(iterate, args, network, envs, convolutions=envs.shows_pictures)
+        for remaining in run.iterations(args.batch_size):
+            state, env_state, episodes, metrics = compiled_iterate(state, env_state, run.step, remaining)
+            run.record(state, episodes, metrics)
+    return state
+
+
+def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
+    """The agent's actions in an evaluation: the best, or with chance `end_e` any."""
+    q = make_network(args, envs).apply(state.params, obs)
+    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, jax.random.bits(key, (len(obs), 2)))
+
+
+if __name__ == "__main__":
+    main(Args, train)

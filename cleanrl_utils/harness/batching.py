@@ -1,0 +1,74 @@
+"""Stacking the observations of Python environments, and checking them against their space."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from cleanrl_utils.harness.errors import UserError
+
+ARRAY_SPACES = (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
+
+
+class BadObservation(UserError):
+    def __init__(self, copy: int, message: str) -> None:
+        super().__init__(message)
+        self.copy = copy
+
+
+def array_type(space: Any) -> np.dtype:
+    """JAX has 32 bits, in which a wide integer would wrap around."""
+    is_wide = isinstance(space, gym.spaces.Box) and space.dtype.itemsize == 8
+    return np.dtype(np.float32) if is_wide else space.dtype
+
+
+def stack_observations(space: Any, rows: Sequence, unused: Sequence[bool], name: str = "the observation") -> Any:
+    """An `unused` row follows a termination, so nothing is learned from it. Its bad values are replaced."""
+    if isinstance(space, ARRAY_SPACES):
+        return stack_arrays(space, rows, unused, name)
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        raise UserError(f"observations of {space} are not supported: add a wrapper that turns them into arrays")
+
+    def stack_part(key: Any) -> Any:
+        try:
+            parts = [row[key] for row in rows]
+        except (LookupError, TypeError) as error:
+            raise BadObservation(0, f"{name} has no part {key!r}, which its space has") from error
+        return stack_observations(space[key], parts, unused, f"{name}'s part {key!r}")
+
+    if isinstance(space, gym.spaces.Dict):
+        return {key: stack_part(key) for key in space}
+    return tuple(map(stack_part, range(len(space))))
+
+
+def stack_arrays(space: Any, rows: Sequence, unused: Sequence[bool], name: str) -> np.ndarray:
+    try:
+        given = np.array(rows)
+    except ValueError:  # They differ in shape.
+        given = np.zeros(())
+    if given.shape != (len(rows), *space.shape):
+        copy = next(i for i, row in enumerate(rows) if np.shape(row) != space.shape)
+        raise BadObservation(copy, f"{name} has shape {np.shape(rows[copy])}, where its space has {space.shape}")
+    with np.errstate(invalid="ignore", over="ignore"):
+        batch = given.astype(array_type(space), copy=False)
+    good = allowed_values(space, given, batch)
+    if good.all():
+        return batch
+    for copy in np.flatnonzero(~good.reshape(len(rows), -1).all(axis=1)).tolist():
+        if not unused[copy]:
+            value = given[copy][~good[copy]].flat[0] if space.shape else given[copy]
+            fault = f"is not finite ({value})" if batch.dtype.kind == "f" else f"holds {value}, outside its {space}"
+            raise BadObservation(copy, f"{name} {fault}")
+    return np.where(good, batch, getattr(space, "start", 0)).astype(batch.dtype)
+
+
+def allowed_values(space: Any, given: np.ndarray, batch: np.ndarray) -> np.ndarray:
+    """Where they would be learned from as they were meant. A Box's bounds do not matter to that."""
+    if batch.dtype.kind == "f":
+        return np.isfinite(batch)
+    good = np.array([True]) if given is batch else given == batch
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        count = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
+        return good & (space.start <= batch) & (batch < space.start + count)
+    return good

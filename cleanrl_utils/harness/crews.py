@@ -1,0 +1,168 @@
+"""Where the copies of a Python environment live: all in one thread, or each in a process of its own."""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import cloudpickle
+
+from cleanrl_utils.harness.chance import seed_globals
+from cleanrl_utils.harness.copies import Copy
+from cleanrl_utils.harness.errors import UserError
+
+GRACE = 10  # seconds that a copy's process has to close in
+BOOT = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); pickle.load(sys.stdin.buffer)()"
+
+
+@cache
+def env_thread() -> queue.SimpleQueue:
+    """Its jobs. OpenGL, SQLite and many simulators work only in the thread that opened them, and XLA has several."""
+    jobs: queue.SimpleQueue = queue.SimpleQueue()
+
+    def work() -> None:
+        while True:
+            job, answer = jobs.get()
+            try:
+                answer.put((job(), None))
+            except BaseException as error:
+                answer.put((None, error))
+
+    threading.Thread(target=work, name="environments", daemon=True).start()
+    return jobs
+
+
+def on_env_thread(job: Callable[[], Any]) -> Any:
+    answer: queue.SimpleQueue = queue.SimpleQueue()
+    env_thread().put((job, answer))
+    result, error = answer.get()
+    if error:
+        raise error
+    return result
+
+
+class ThreadCrew:
+    backend = "gymnasium"
+
+    def __init__(self) -> None:
+        self.copies: list[Copy] = []
+
+    def open(self, make: Callable[[], Copy], seeds: Sequence[int]) -> None:
+        for _ in seeds:
+            self.copies.append(on_env_thread(make))
+
+    def call_all(self, method: str, arguments: Iterable) -> list:
+        return on_env_thread(lambda: [getattr(one, method)(x) for one, x in zip(self.copies, arguments, strict=True)])
+
+    def call_one(self, method: str, index: int) -> Any:
+        return on_env_thread(getattr(self.copies[index], method))
+
+    def close(self) -> None:
+        while self.copies:
+            on_env_thread(self.copies.pop().close)
+
+
+class ProcessCrew:
+    """Each is a new Python. A fork could deadlock on JAX's threads, and `multiprocessing` would import the script."""
+
+    backend = "subprocess"
+
+    def __init__(self) -> None:
+        self.children: list[Any] = []
+
+    def open(self, make: Callable[[], Copy], seeds: Sequence[int]) -> None:
+        for index, seed in enumerate(seeds):
+            self.children.append(
+                subprocess.Popen([sys.executable, "-c", BOOT], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            )
+            self.send(index, pickle.dumps(sys.path) + cloudpickle.dumps(partial(serve_copy, make, seed)))
+        for index in range(len(seeds)):
+            self.receive(index)
+
+    def call_all(self, method: str, arguments: Iterable) -> list:
+        for index, x in enumerate(arguments):
+            self.send(index, pickle.dumps((method, x)))
+        return [self.receive(index) for index in range(len(self.children))]
+
+    def call_one(self, method: str, index: int) -> Any:
+        self.send(index, pickle.dumps((method,)))
+        return self.receive(index)
+
+    def send(self, index: int, message: bytes) -> None:
+        with suppress(OSError):  # It has died, which `receive` will say.
+            self.children[index].stdin.write(message)
+            self.children[index].stdin.flush()
+
+    def receive(self, index: int) -> Any:
+        child = self.children[index]
+        try:
+            result, failure = pickle.load(child.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            status = child.wait()
+            cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            raise UserError(f"the process of the environment's copy {index} {cause}") from None
+        if failure:
+            raise UserError(failure)
+        return result
+
+    def close(self) -> None:
+        for child in self.children:
+            with suppress(OSError):
+                child.stdin.close()
+            child.stdout.close()
+        deadline = time.monotonic() + GRACE
+        while self.children:
+            child = self.children.pop()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(deadline - time.monotonic())
+            child.kill()
+            child.wait()
+
+
+def serve_copy(make: Callable[[], Copy], seed: int) -> None:
+    """The life of a copy's process, which ends when its input does."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What the environment prints must not get among the answers.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # The run still needs this copy, until it has saved.
+        signal.signal(getattr(signal, name, signal.SIGTERM), lambda *_: None)
+    calls: queue.SimpleQueue = queue.SimpleQueue()
+    requests = os.fdopen(os.dup(0), "rb")
+
+    def listen() -> None:
+        with suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                calls.put(pickle.load(requests))
+        calls.put(None)
+        time.sleep(GRACE)
+        os._exit(1)  # The run has gone, and the environment hangs.
+
+    def answer(result: Any, failure: str = "") -> None:
+        with suppress(OSError):
+            answers.write(cloudpickle.dumps((result, failure)))
+            answers.flush()
+
+    threading.Thread(target=listen, daemon=True).start()
+    copy = None
+    try:
+        seed_globals(seed)
+        copy = make()
+        answer(None)
+        for method, *arguments in iter(calls.get, None):
+            if method == "reset":
+                seed_globals(*arguments)
+            answer(getattr(copy, method)(*arguments))
+    except UserError as error:
+        answer(None, str(error))
+    except Exception:
+        answer(None, f"the environment raised, in its own process:\n{traceback.format_exc().rstrip()}")
+    if copy:
+        copy.close()

@@ -1,0 +1,114 @@
+"""Publishing a run folder on the Hugging Face Hub, and fetching one from there."""
+
+import dataclasses
+import json
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cleanrl_utils.harness.config import read, training_flags
+from cleanrl_utils.harness.errors import UserError, import_extra, require
+from cleanrl_utils.harness.spelling import flag
+
+HUB = "hf://"
+PUBLISHED = ["config.json", "result.json", "spaces.json", "script.py", "events.out.tfevents.*"]
+PUBLISHED += ["cleanrl_utils/__init__.py", "cleanrl_utils/harness/*.py", "videos/*.mp4", "checkpoints/*.msgpack"]
+
+
+@contextmanager
+def hub_library(doing: str) -> Iterator[Any]:
+    library = import_extra("huggingface_hub", "hub", "huggingface_hub")
+    try:
+        yield library
+    except UserError:
+        raise
+    except Exception as error:  # It has many kinds, which change with its HTTP client.
+        raise UserError(f"cannot {doing}: {' '.join(str(error).split())}") from error
+
+
+def locate_run(place: str, patterns: list[str] | None = None) -> Path:
+    """A run's folder. For hf://owner/name, the files that match these patterns are downloaded, or else all."""
+    if not place.startswith(HUB):
+        return Path(place)
+    with hub_library(f"fetch {place}") as library:
+        return Path(library.snapshot_download(place.removeprefix(HUB).rstrip("/"), allow_patterns=patterns))
+
+
+def repository_name(args: Any, seed: int) -> str:
+    """CleanRL's, in the characters that the Hub allows."""
+    experiment = re.sub(r"\W+", "-", f"{args.env_id}-{args.exp_name}", flags=re.ASCII)[:80].strip("-")
+    return f"{args.hf_entity}/{experiment}-seed{seed}".lstrip("/")
+
+
+def check_upload(args: Any) -> None:
+    with hub_library("upload to the Hugging Face Hub") as library:
+        require(library.get_token(), "--upload-model needs a token: run `hf auth login`, or set HF_TOKEN")
+        library.utils.validate_repo_id(repository_name(args, args.seed))
+        library.HfApi().whoami()
+
+
+def training_command(args: Any, folder: Path) -> str:
+    """With the flags that differ from the script's defaults."""
+    defaults = {field.name: field.default for field in dataclasses.fields(args)} | {"env_kwargs": {}}
+    words = ["python", "script.py"]
+    for name, value in training_flags(folder).items():
+        if value == json.loads(json.dumps(defaults[name], default=str)) and name not in ("env_id", "seed"):
+            continue
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, list):
+            words += [flag(name), *map(str, value)]
+        else:
+            words += [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
+    return shlex.join(words)
+
+
+def model_card(args: Any, folder: Path, repository: str, has_video: bool) -> str:
+    """The user's words stand only in indented blocks, where Markdown leaves them as they are."""
+
+    def block(text: str) -> str:
+        return "\n".join(f"    {line}" for line in text.splitlines())
+
+    result = read(folder / "result.json", json.loads)
+    returns = result["eval_returns"]
+    score = f"{np.mean(returns):.2f} ± {np.std(returns):.2f} over {len(returns)} episodes" if returns else "not taken"
+    video = f'<video controls src="https://huggingface.co/{repository}/resolve/main/replay.mp4"></video>'
+    paragraphs = [
+        "---\nlibrary_name: cleanrl-jax\npipeline_tag: reinforcement-learning\ntags: [jax]\n---",
+        "# A reinforcement-learning agent",
+        f"It was trained for {result['steps']:,} steps, by `script.py` in these files:",
+        block(training_command(args, folder)),
+        f"Its return in the final evaluation: {score}.",
+        video if has_video else "",
+        "To let it play, read `script.py` and `cleanrl_utils/`, which this runs:",
+        block(f"python -m cleanrl_utils.enjoy {HUB}{repository} --trust-remote-code"),
+    ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def upload_run(args: Any, folder: Path, write_latest: Any, video: Path) -> str:
+    """`write_latest(path)` writes the checkpoint without its buffer. Returns the run's new address."""
+    with hub_library(f"upload {folder}, which is whole: repeat the command to try again") as library:
+        api = library.HfApi()
+        repository = api.create_repo(repository_name(args, args.seed), exist_ok=True).repo_id
+        with tempfile.TemporaryDirectory() as temporary:
+            staged = Path(temporary)
+            write_latest(staged / "checkpoints/latest.msgpack")
+            for path in (path for pattern in PUBLISHED for path in folder.glob(pattern)):
+                copy = staged / path.relative_to(folder)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                if not copy.exists():
+                    shutil.copy(path, copy)
+            if video.exists():
+                shutil.copy(video, staged / "replay.mp4")
+            (staged / "README.md").write_text(model_card(args, folder, repository, video.exists()), "utf-8")
+            # An earlier upload's logs and checkpoints would be taken for this run's. They stay in the Hub's history.
+            api.upload_folder(repo_id=repository, folder_path=staged, delete_patterns=[*PUBLISHED, "replay.mp4"])
+    return HUB + repository

@@ -1,0 +1,66 @@
+"""Finding the pictures in an observation."""
+
+from typing import Any
+
+import gymnasium as gym
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cleanrl_utils.harness.progress import say
+from cleanrl_utils.harness.spaces import flatten
+
+
+def is_picture(space: gym.Space) -> bool:
+    """A Box of 3 or 4 axes, or of 2 that are bytes or each at least 8 long."""
+    if not isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
+        return False
+    if len(space.shape) == 2:
+        return min(space.shape) >= (3 if space.dtype == np.uint8 else 8)
+    return len(space.shape) in (3, 4)
+
+
+def channels_last(x: Any) -> Array:
+    """A batch of pictures as [batch, height, width, channels]. A stack of coloured frames becomes more channels."""
+    x = jnp.asarray(x)
+    if x.ndim == 3:
+        return x[..., None]
+    first, middle, last = x.shape[-3:]
+    # Two equal sides are the height and the width. Else the channels are at the shorter end.
+    if first != middle and (middle == last or first < last):
+        x = jnp.moveaxis(x, -3, -1)
+    return x if x.ndim == 4 else jnp.moveaxis(x, 1, 3).reshape(len(x), *x.shape[2:4], -1)
+
+
+def parts_of(space: gym.Space, obs: Any = None) -> list[tuple[Any, Any]]:
+    """Each of its arrays' spaces, with that part of `obs`."""
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return [(space, obs)]
+    keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
+    return [part for key in keys for part in parts_of(space[key], None if obs is None else obs[key])]
+
+
+def sort_out_pictures(space: gym.Space, obs: Any) -> tuple[list[Array], Array]:
+    """The pictures in a batch of observations, with their channels last, and all the rest as [batch, features]."""
+    parts = parts_of(space, obs)
+    pictures = [channels_last(x) for part, x in parts if is_picture(part)]
+    rest = [flatten(part, x) for part, x in parts if not is_picture(part)]
+    _, any_part = parts[0]
+    return pictures, jnp.hstack(rest) if rest else jnp.zeros((len(any_part), 0))
+
+
+def picture_scales(space: gym.Space) -> tuple[float, ...]:
+    """The greatest size of each picture's values by its bounds, or 1 if it has none."""
+    pictures = [part for part, _ in parts_of(space) if is_picture(part)]
+    bounds = [float(np.abs(np.float64([getattr(part, "low", 0), getattr(part, "high", 1)])).max()) for part in pictures]
+    return tuple(bound if 0 < bound < 1e9 else 1.0 for bound in bounds)
+
+
+def warn_of_flat_pictures(space: gym.Space, first_obs: Any) -> None:
+    """For a script whose `first_obs` is flat. A small grid of codes, such as MiniGrid's, does well enough so."""
+    for part, _ in parts_of(space):
+        is_large = is_picture(part) and sorted(part.shape)[-2] >= 16
+        if is_large and getattr(first_obs, "ndim", 0) == 2:
+            say(
+                f"warning: this script flattens the picture of {part.shape}, unscaled. ppo_cnn.py learns from pictures."
+            )

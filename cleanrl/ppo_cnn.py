@@ -248,18 +248,15 @@ class Agent(nn.Module):
 def picture_features(pictures: Array, scale: float) -> Array:
     """[batch, height, width, channels] -> [batch, features], by convolutions that suit the size."""
     side = min(pictures.shape[1:3])
-    if side >= 36:
-        layers = [Conv(32, 8, 4), Conv(64, 4, 2), Conv(64, 3, 1)]  # Mnih et al. 2015
+    if side >= 36:  # Mnih et al. 2015
+        layers = nn.Sequential([Conv(32, 8, 4), nn.relu, Conv(64, 4, 2), nn.relu, Conv(64, 3, 1), nn.relu])
     elif side >= 16:
-        layers = [Conv(32, 4, 2), Conv(32, 3, 2)]
-    else:
-        layers = [Conv(16, min(3, side), 1)]  # Young and Tian 2019, for grids
+        layers = nn.Sequential([Conv(32, 4, 2), nn.relu, Conv(32, 3, 2), nn.relu])
+    else:  # A grid often holds codes far below its bound, as MiniGrid's does. Normalised, their scale does not matter.
+        layers = nn.Sequential([Conv(16, min(3, side), 1), nn.LayerNorm(), nn.relu])
 
     def convolutions(x: Array) -> Array:
-        x = x / scale
-        for layer in layers:
-            x = nn.relu(layer(x))
-        return x.reshape(len(x), -1)
+        return layers(x / scale).reshape(len(x), -1)
 
     return in_chunks(convolutions, pictures) if side >= 36 else convolutions(pictures)
 

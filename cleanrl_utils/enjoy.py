@@ -2,41 +2,71 @@
 
 python -m cleanrl_utils.enjoy runs/NAME --episodes 5 --capture-video
 
-Any other flag is passed on to that script.
+Any other flag is passed on to that script, such as --checkpoint best, --eval-greedy, --env-id or --eval-out.
 """
 
 import argparse
 import os
+import re
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 from cleanrl_utils import cli
-from cleanrl_utils.cli import UserError
-from cleanrl_utils.folders import read_config
+from cleanrl_utils.folders import file_name, read_config
+from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.hub import HUB, locate_run
+from cleanrl_utils.released.hashes import todays_script
+
+NOT_IN_FORMAT_1 = re.compile(
+    "--(checkpoint|eval-greedy|eval-out|log-info|env-id|env-kwargs|env-wrappers|env-backend)(=|$)"
+)
+
+
+def download(address: str) -> Path:
+    """Into runs/, since videos are written to the folder, and the Hub's cache is not ours to change."""
+    snapshot = locate_run(address)
+    folder = Path("runs") / file_name(f"hf__{address.removeprefix(HUB)}"[:70] + f"__{snapshot.name[:8]}")
+    shutil.copytree(snapshot, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    return folder
 
 
 def main(argv: list[str]) -> int:
     parser = cli.new_parser("enjoy", __doc__)
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="one run's folder")
-    parser.add_argument("--episodes", type=cli.at_least(1), default=10, metavar="N", help="how many to play (10)")
-    parser.add_argument("--capture-video", action=argparse.BooleanOptionalAction, help="film the first as an MP4")
+    add = parser.add_argument
+    add("run_dir", metavar="RUN_DIR", help=f"one run's folder, or {HUB}owner/name")
+    add("--episodes", type=cli.at_least(1), default=10, metavar="N", help="how many to play (10)")
+    add("--capture-video", action=argparse.BooleanOptionalAction, help="film the first as an MP4")
+    add("--trust-remote-code", action="store_true", help=f"run the code that comes from {HUB}")
     args, others = parser.parse_known_args(cli.respell(argv, "--capture-video"))
 
-    script = args.run_dir.absolute() / "script.py"
-    if not script.is_file():
-        raise UserError(f"{args.run_dir} is not one run's folder: it has no script.py")
-    saved = read_config(args.run_dir)["flags"]
-    if not any(args.run_dir.glob("checkpoints/*")):
-        raise UserError(f"{args.run_dir} has no checkpoint: it ran with --no-save-model, or stopped before its first")
+    is_remote = args.run_dir.startswith(HUB)
+    cure = "read its script.py and cleanrl_utils/ on the Hub, and pass --trust-remote-code"
+    require(args.trust_remote_code or not is_remote, f"this would run code from {args.run_dir}: {cure}")
+    folder = download(args.run_dir) if is_remote else Path(args.run_dir)
+    script = folder.absolute() / "script.py"
+    require(script.is_file(), f"{folder} is not one run's folder: it has no script.py")
+    config = read_config(folder)
+    has_one = any(folder.glob("checkpoints/*"))
+    require(has_one, f"{folder} has no checkpoint: it ran with --no-save-model, or stopped before its first")
+    if config["format"] == 1 and any(map(NOT_IN_FORMAT_1.match, others)):
+        script = todays_script(script)
 
     # With --eval-only, a script reads its training flags from the folder itself.
+    saved = config["flags"]
     flags = [f"--{name}={saved[name]}" for name in ("eval_max_steps", "cuda", "deterministic") if name in saved]
-    flags += [f"--run-dir={args.run_dir}", "--eval-only", f"--eval-episodes={args.episodes}"]
+    flags += [f"--run-dir={folder}", "--eval-only", f"--eval-episodes={args.episodes}"]
+    if saved.get("log_info") and not any(word.startswith("--env-") for word in others):
+        flags += ["--log-info", *saved["log_info"]]
     if args.capture_video:
         flags.append("--capture-video")
     # First the run's own harness, and then the user's own modules.
     path = os.pathsep.join(filter(None, [str(script.parent), os.getcwd(), os.getenv("PYTHONPATH")]))
-    os.execve(sys.executable, [sys.executable, "-B", str(script), *flags, *others], os.environ | {"PYTHONPATH": path})
+    command = [sys.executable, "-B", str(script), *flags, *others]
+    if sys.platform == "win32":  # There, `execve` would hand the prompt back before the script has ended.
+        return subprocess.call(command, env=os.environ | {"PYTHONPATH": path})
+    os.execve(sys.executable, command, os.environ | {"PYTHONPATH": path})
 
 
 if __name__ == "__main__":

@@ -24,7 +24,11 @@ def objections(ours: Experiment, theirs: Experiment, env_ids: list[str]) -> list
         if not reaches(min(our_steps + their_steps), max(our_steps + their_steps)):
             found.append(f"their budgets differ ({span(our_steps)} and {span(their_steps)} steps)")
             break
-    for side in (ours, theirs):
+    for side, other in [(ours, theirs), (theirs, ours)]:
+        if side.example.settings.get("init_from") and not other.example.settings.get("init_from"):
+            found.append(f"only {side.label} began from a trained agent")
+        if side.example.settings.get("extended") not in (None, other.example.settings.get("extended")):
+            found.append(f"the budget of {side.label} was raised in mid-run")
         if count := side.count_left_out([*ours.runs, *theirs.runs]):
             found.append(f"it leaves out {counted(count, 'run')} of {side.label}")
     return found

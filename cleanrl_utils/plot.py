@@ -31,7 +31,7 @@ def add_score_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def points_in_score(args: argparse.Namespace) -> int:
-    return args.last or (100 if args.tag.startswith("charts/episodic_") else 1)
+    return args.last or (100 if args.tag.startswith(("charts/episodic_", "info/")) else 1)
 
 
 def parse_args(argv: list[str]) -> argparse.Namespace:

@@ -51,7 +51,8 @@ def find(roots: list[Path]) -> list[Path]:
         if not root.is_dir():
             raise UserError(f"{root} is not a folder")
         for parent, subfolders, files in os.walk(root, followlinks=True):
-            subfolders[:] = sorted(name for name in subfolders if name != "wandb")  # which holds copies
+            copies = [name for name in subfolders if name == "wandb" or name.startswith(configs.SET_ASIDE)]
+            subfolders[:] = sorted(set(subfolders) - set(copies))
             folder = Path(parent)
             stillborn = LOG in files and RUN_NAME.fullmatch(folder.name)
             if stillborn or {"config.json", "script.py"} <= set(files) or any(folder.glob(EVENTS)):
@@ -109,6 +110,12 @@ def describe_ours(folder: Path, tag: str) -> tuple[dict[str, Any], bool]:
     if tag.startswith("eval/"):
         names += ["eval_episodes", "eval_frequency", "eval_max_steps"]
     settings = {name: config["flags"].get(name) for name in names}
+    if tag.startswith("eval/") and config["flags"].get("eval_greedy"):
+        settings["eval_greedy"] = True
+    if "parent" in config:
+        settings["checkpoint"] = config["parent"]["checkpoint"]
+    if "extensions" in config:  # Its schedules were not those of a run that had the whole budget from the start.
+        settings["extended"] = "+".join(f"{e['step']}/{e['earlier_total_timesteps']}" for e in config["extensions"])
     return settings | {"script": script_hash(folder / "script.py")}, (folder / "result.json").exists()
 
 

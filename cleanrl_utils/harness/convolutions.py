@@ -15,7 +15,19 @@ from jax.custom_batching import sequential_vmap
 
 def conv(x: Array, kernel: Array, bias: Array, stride: int) -> Array:
     """A convolution without padding. On a CPU, the plain gradient is over 10 times slower in a compiled loop."""
-    return (cpu_convolve if jax.default_backend() == "cpu" else convolve)(x, kernel, stride) + bias
+    if jax.default_backend() != "cpu":
+        return convolve(x, kernel, stride) + bias
+    is_grid = stride == 1 and max(x.shape[1:]) < 16
+    return (convolve_patches(x, kernel) if is_grid else cpu_convolve(x, kernel, stride)) + bias
+
+
+def convolve_patches(x: Array, kernel: Array) -> Array:
+    """`convolve` with stride 1, as one product of matrices. For a small grid, a CPU does that faster."""
+    size, _, _, features = kernel.shape
+    height, width = (side - size + 1 for side in x.shape[1:3])
+    shifts = [x[:, row : row + height, col : col + width] for row, col in product(range(size), repeat=2)]
+    patches = lax.collapse(jnp.concatenate(shifts, axis=-1), 0, 3)
+    return (patches @ kernel.reshape(-1, features)).reshape(len(x), height, width, features)
 
 
 def conv3x3(x: Array, kernel: Array, bias: Array) -> Array:

@@ -97,6 +97,18 @@ class TrainingRun(ExitStack):
         if not self.loading.get():
             seed_globals(args.seed, self.step)
 
+    @classmethod
+    def load(cls, train: Callable, args: RunArgs) -> Loaded:
+        """What `train(args)` has built when it calls `start`. The state has only what acting needs."""
+        token = cls.loading.set(True)
+        try:
+            train(args)
+        except Loaded as loaded:
+            return loaded
+        finally:
+            cls.loading.reset(token)
+        raise UserError("the script's `train` never calls `run.start`")
+
     def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
         """What training had reached before an exception is saved, if it is still there."""
         if isinstance(error, Exception) and not isinstance(error, Diverged) and self.step in self.resumable_steps:
@@ -135,8 +147,9 @@ class TrainingRun(ExitStack):
         self.envs = envs
         self.training_envs.callback(envs.pool.close)
         if self.loading.get():
-            fields = self.folders[0].saved.pop("state")
-            raise Loaded(self.player, restore_state(state, [fields], self.dir, only_training_needs), envs)
+            state = restore_state(state, [self.folders[0].saved.pop("state")], self.dir, only_training_needs)
+            state = jax.tree.map(lambda x: None if isinstance(x, jax.ShapeDtypeStruct) else x, state)
+            raise Loaded(self.player, state, envs)
         require(not args.capture_video or envs.render() is not None, "--capture-video needs rgb_array rendering")
         say(f"backend: {envs.backend}, device: {jax.devices()[0].device_kind}, run folder: {self.dir}")
         remark_on(envs)

@@ -28,9 +28,9 @@ def open_tracker(args: RunArgs, folder: RunFolder) -> Iterator[Any]:
     tracker.save(folder.script, base_path=folder.path, glob=False)
     try:
         yield tracker
-    except (SystemExit, KeyboardInterrupt):  # A stop that was asked for is no crash.
+    except SystemExit as stop:  # A stop that was asked for is no crash.
         tracker.mark_preempting()
-        tracker.finish(exit_code=1)  # With 0, it would count as finished.
+        tracker.finish(exit_code=stop.code if isinstance(stop.code, int) else 1)  # 0 would count as finished.
         raise
     except BaseException:
         tracker.finish(exit_code=1)

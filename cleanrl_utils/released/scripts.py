@@ -20,6 +20,7 @@ from cleanrl_utils.harness.memory import check_memory
 from cleanrl_utils.harness.python_envs import call_host
 from cleanrl_utils.harness.seeds import env_seeds
 from cleanrl_utils.released import functions
+from cleanrl_utils.released.hashes import RELEASED_SCRIPTS
 from cleanrl_utils.released.run import player_of, run_class
 
 MOVED: list[Callable] = [
@@ -44,8 +45,6 @@ RENAMED = {  # script -> the released name -> today's
     "ppo_procgen": {"update_ppo": "update", "iterate_ppo": "iterate"},
     "ppg_procgen": {"update_policy": "update", "iterate_policy": "iterate", "adam_step": "apply_gradient"},
 }
-LATER_SCRIPTS = """c51_atari crossq_continuous_action ppo_cnn ppo_lstm ppo_masked ppo_rnd_envpool pqn pqn_atari_envpool
-rainbow_atari rpo_continuous_action sac_atari""".split()
 LATER_FLAGS = ["hidden_sizes"]
 FIRST_FLAGS = "env_id distribution_mode num_levels start_level env_kwargs env_backend seed".split()
 LAST_FLAGS = """exp_name run_dir save_model checkpoint_interval eval_episodes eval_frequency eval_max_steps eval_only
@@ -54,7 +53,7 @@ capture_video track wandb_project_name wandb_entity cuda deterministic""".split(
 
 def restore_names(script: ModuleType) -> None:
     is_ours = issubclass(getattr(script, "Args", object), RunArgs)  # and not a user's copy of a released script
-    if not is_ours or script.__name__.removeprefix("cleanrl.") in LATER_SCRIPTS:
+    if not is_ours or script.__name__.removeprefix("cleanrl.") not in RELEASED_SCRIPTS.values():
         return
     for name, value in (SHARED | own_names(script)).items():
         vars(script).setdefault(name, value)

@@ -1,0 +1,104 @@
+"""A trained agent as a plain function."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cleanrl_utils.harness.batching import allowed_values, array_type
+from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.mask_sources import MASK
+from cleanrl_utils.harness.pictures import parts_of
+from cleanrl_utils.loading import LoadedAgent, load_agent
+
+
+class TrainedPolicy:
+    """`policy(obs)` gives the environment's action for one observation, or its actions for a batch."""
+
+    def __init__(self, agent: LoadedAgent, seed: int) -> None:
+        self.agent = agent
+        self.state = jax.device_put(agent.state)
+        self.key = jax.random.key(seed)
+        self.memory: Any = None
+        self.compiled = jax.jit(self.decide)
+
+    def decide(self, state: Any, obs: Any, key: Any, memory: Any) -> tuple[Any, Any, Any]:
+        key, own_key = jax.random.split(key)
+        return *self.agent.decide(state, obs, own_key, memory), key
+
+    def __call__(self, obs: Any, mask: Any = None) -> Any:
+        """`mask` is for an agent whose masks came from `info` or `action_masks()`."""
+        space = self.agent.observation_space
+        source = getattr(space, "mask_source", None)
+        require(mask is not None or not source, f"this agent needs its mask: call policy(obs, mask={source})")
+        require(mask is None or source, "this agent takes no `mask`: any that it learned with is in the observation")
+        if source:
+            obs = {"observation": obs, MASK: np.hstack(mask) if isinstance(mask, tuple) else mask}
+        obs = as_arrays(space, obs, "the observation")
+        batches = {x.shape[: x.ndim - len(part.shape)] for part, x in parts_of(space, obs)}
+        require(len(batches) == 1, f"the observation's parts come in different numbers: {sorted(batches)}")
+        (batch,) = batches
+        obs = obs if batch else jax.tree.map(lambda x: x[None], obs)
+        action, self.memory, self.key = self.compiled(self.state, obs, self.key, self.memory_for(*batch))
+        action = np.array(action, self.agent.action_space.dtype)
+        return action if batch else action[0]
+
+    def memory_for(self, copies: int = 1) -> Any:
+        if not self.agent.player.blank_memory:
+            return None
+        if self.memory is None:
+            return self.agent.player.blank_memory(copies)
+        remembered = len(jax.tree.leaves(self.memory)[0])
+        require(remembered == copies, f"the memory is of {remembered} environments, not {copies}: call policy.reset()")
+        return self.memory
+
+    def reset(self, starting: Any = None) -> None:
+        """Call it before an episode's first observation. For a batch, `starting` may mark the rows that are such."""
+        if starting is None or self.memory is None:
+            self.memory = None
+            return
+        rows = np.asarray(starting, bool).reshape(-1)
+        self.memory_for(len(rows))
+        blank = self.agent.player.blank_memory(len(rows))
+        self.memory = jax.tree.map(lambda new, old: jnp.where(rows, new.T, old.T).T, blank, self.memory)
+
+
+def as_arrays(space: Any, obs: Any, name: str) -> Any:
+    """The parts of `obs` that `space` has, each with at most one axis more than its own."""
+    if isinstance(space, gym.spaces.Dict):
+        missing = [key for key in space if not isinstance(obs, dict) or key not in obs]
+        require(not missing, f"{name} must be a dictionary that has {missing}")
+        return {key: as_arrays(part, obs[key], f"{name}'s part {key!r}") for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        parts = [x for x in obs if np.asarray(x).dtype.kind != "U"] if isinstance(obs, tuple | list) else []
+        require(len(parts) == len(space), f"{name} must be a tuple of {len(space)} parts")
+        return tuple(as_arrays(part, x, name) for part, x in zip(space, parts, strict=True))
+    try:
+        given = np.asarray(obs, float)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{name} is no array of numbers: {error}") from error
+    fits = space.shape in (given.shape, given.shape[1:])
+    require(fits, f"{name} has shape {given.shape}, and the agent takes {space.shape} or a batch of those")
+    with np.errstate(invalid="ignore"):
+        array = given.astype(array_type(space))
+    require(allowed_values(space, given, array).all(), f"{name} has values that are not finite, or not of {space}")
+    return array
+
+
+def load_policy(
+    run_dir: str | os.PathLike,
+    checkpoint: str | int = "latest",
+    greedy: bool = False,
+    seed: int = 0,
+    script: str | os.PathLike | None = None,
+) -> TrainedPolicy:
+    """The agent of a run folder. This executes the folder's `script.py`, so use it only on folders that you trust.
+
+    `checkpoint` is "latest", "best" or a step. The agent acts as in an evaluation, by chance that `seed` decides,
+    or with `greedy` takes its likeliest or best action. `script` names another file to build it by.
+    """
+    return TrainedPolicy(load_agent(Path(run_dir), checkpoint, greedy, Path(script) if script else None), seed)

@@ -7,7 +7,8 @@ Paper: Bhatt et al. 2024, https://arxiv.org/abs/1902.05605
 
     python cleanrl/crossq_continuous_action.py --env-id Pendulum-v1 --critic-sizes 256 256 --total-timesteps 1e4
 
-It differs from sac_continuous_action.py in those, in Adam's momentum, and in updating the actor on every third step.
+It differs from sac_continuous_action.py in its networks, in that pass, in Adam's momentum, and in updating the actor
+once on every third step.
 """
 
 import dataclasses

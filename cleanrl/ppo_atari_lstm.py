@@ -195,9 +195,9 @@ class Memory(NamedTuple):
 def remember(kernel: Array, memory: Memory, step: tuple[Array, Array]) -> tuple[Memory, Array]:
     """One step of an LSTM (Hochreiter and Schmidhuber 1997): its next memory, and its output."""
     inputs, resetting = step
-    admit, keep, news, show = jnp.split(inputs + memory.hidden @ kernel, 4, axis=-1)
-    cell = nn.sigmoid(keep) * memory.cell + nn.sigmoid(admit) * nn.tanh(news)
-    hidden = nn.sigmoid(show) * nn.tanh(cell)
+    input_gate, forget_gate, candidate, output_gate = jnp.split(inputs + memory.hidden @ kernel, 4, axis=-1)
+    cell = nn.sigmoid(forget_gate) * memory.cell + nn.sigmoid(input_gate) * nn.tanh(candidate)
+    hidden = nn.sigmoid(output_gate) * nn.tanh(cell)
     # A step that only resets shows an episode's final observation. Its value, to bootstrap from, needs the old memory.
     # So the memory is wiped after it, which is just before the next episode's first observation.
     kept = ~resetting[:, None]
@@ -313,15 +313,15 @@ def update(
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     rollout, advantage, first_memory = batch
 
-    def loss(params: Any, envs: Array) -> tuple[Array, Metrics]:
-        old, own_advantage = jax.tree.map(lambda x: x[:, envs], (rollout, advantage))
-        memory = jax.tree.map(lambda x: x[envs], first_memory)
+    def loss(params: Any, chosen: Array) -> tuple[Array, Metrics]:
+        old, own_advantage = jax.tree.map(lambda x: x[:, chosen], (rollout, advantage))
+        memory = jax.tree.map(lambda x: x[chosen], first_memory)
         policy, value, _ = agent.apply(params, old.obs, ~old.valid, memory)
         old, own_advantage = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (old, own_advantage))
         return ppo_loss(args, policy, value, old, own_advantage, clip_coef)
 
-    def descend(state: TrainState, envs: Array) -> tuple[TrainState, Metrics]:
-        grads, metrics = jax.grad(loss, has_aux=True)(state.params, envs)
+    def descend(state: TrainState, chosen: Array) -> tuple[TrainState, Metrics]:
+        grads, metrics = jax.grad(loss, has_aux=True)(state.params, chosen)
         change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 

@@ -79,9 +79,9 @@ class Args(TaskArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step, with what was seen. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
-    obs: Array
+    obs: "Seen"
     action: Array
     log_prob: Array  # of the action, under the policy that took it
     value: Array  # of `obs`, by the critic of that time
@@ -248,17 +248,27 @@ class Agent(nn.Module):
 def picture_features(pictures: Array, scale: float) -> Array:
     """[batch, height, width, channels] -> [batch, features], by convolutions that suit the size."""
     side = min(pictures.shape[1:3])
+    # A grid often holds codes far below its bound, as MiniGrid's does. Normalised, their scale does not matter.
+    normalise = partial(nn.LayerNorm, reduction_axes=(1, 2, 3))
     if side >= 36:  # Mnih et al. 2015
         layers = nn.Sequential([Conv(32, 8, 4), nn.relu, Conv(64, 4, 2), nn.relu, Conv(64, 3, 1), nn.relu])
+        pictures = pad_to_fit(pictures, window=36, stride=8)
     elif side >= 16:
-        layers = nn.Sequential([Conv(32, 4, 2), nn.relu, Conv(32, 3, 2), nn.relu])
-    else:  # A grid often holds codes far below its bound, as MiniGrid's does. Normalised, their scale does not matter.
-        layers = nn.Sequential([Conv(16, min(3, side), 1), nn.LayerNorm(), nn.relu])
+        layers = nn.Sequential([Conv(32, 4, 2), normalise(), nn.relu, Conv(32, 3, 2), nn.relu])
+        pictures = pad_to_fit(pictures, window=8, stride=4)
+    else:
+        layers = nn.Sequential([Conv(16, min(3, side), 1), normalise(), nn.relu])
 
     def convolutions(x: Array) -> Array:
         return layers(x / scale).reshape(len(x), -1)
 
     return in_chunks(convolutions, pictures) if side >= 36 else convolutions(pictures)
+
+
+def pad_to_fit(pictures: Array, window: int, stride: int) -> Array:
+    """For layers that together have this window and stride. Else they would never see the last rows and columns."""
+    _, height, width, _ = pictures.shape
+    return jnp.pad(pictures, [(0, 0), (0, (window - height) % stride), (0, (window - width) % stride), (0, 0)])
 
 
 class Conv(nn.Module):
@@ -400,6 +410,7 @@ class Envs(AnyActionEnvs):
         super().__init__(args, seeds)
         self.first_obs = self.observe(self.first_obs)
         require(self.first_obs.pictures, f"{args.env_id} shows no picture: use ppo.py or ppo_continuous_action.py")
+        self.remarks = [f"A picture's height, width and channels: {x.shape[1:]}" for x in self.first_obs.pictures]
 
     def observe(self, obs: Any) -> Seen:
         pictures, rest = sort_out_pictures(self.observation_space, obs)

@@ -76,9 +76,9 @@ class Args(TaskArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step, with its mask. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
-    obs: Array
+    obs: "Masked"
     action: Array
     log_prob: Array  # of the action, under the policy that took it
     value: Array  # of `obs`, by the critic of that time

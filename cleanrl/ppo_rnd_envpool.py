@@ -8,7 +8,7 @@ Paper: Burda et al. 2019, https://arxiv.org/abs/1810.12894
 
     python cleanrl/ppo_rnd_envpool.py --env-id MontezumaRevenge-v5
 
-It differs from ppo_atari_envpool_xla_jax.py in that, in its defaults and network, and in sticky actions.
+It differs from ppo_atari_envpool_xla_jax.py in the bonus, in its defaults and network, and in sticky actions.
 """
 
 import dataclasses
@@ -94,7 +94,8 @@ class Transition(NamedTuple):
     value: Array  # of `obs`, by the critic of that time
     int_value: Array  # the same for the bonus
     reward: Array
-    bonus: Array  # for the observation that followed, not yet scaled
+    next_frame: Array  # the newest of the observation that followed, which the predictor learns
+    bonus: Array  # for that frame, not yet scaled
     terminated: Array
     truncated: Array
     valid: Array  # false for a step that only reset its environment
@@ -135,6 +136,7 @@ def endless_gae(args: Args, rollout: Transition, bonus: Array, last_value: Array
         advantage = td_error + args.int_gamma * args.gae_lambda * next_advantage
         return (jnp.where(valid, value, next_value), jnp.where(valid, advantage, next_advantage)), advantage
 
+    # Where an episode ends with the rollout, its final observation has to stand in for the next one's first.
     last = last_value, jnp.zeros_like(last_value)
     _, advantages = lax.scan(accumulate, last, (bonus, rollout.int_value, rollout.valid), reverse=True)
     return advantages
@@ -152,10 +154,9 @@ def discounted_sums(bonus: Array, valid: Array, before: Array, int_gamma: float)
     return sums
 
 
-def prediction_errors(state: "TrainState", predictor: Any, obs: Array) -> Array:
-    """The predictor's squared errors [batch, 512] on the newest frame of each observation."""
-    frame = obs[:, -1]
-    standardised = (frame.reshape(len(obs), -1) - state.frames.mean[0]) / jnp.sqrt(state.frames.var[0] + 1e-8)
+def prediction_errors(state: "TrainState", predictor: Any, frame: Array) -> Array:
+    """The predictor's squared errors [batch, 512] on frames [batch, 84, 84]."""
+    standardised = (frame.reshape(len(frame), -1) - state.frames.mean[0]) / jnp.sqrt(state.frames.var[0] + 1e-8)
     x = jnp.clip(standardised, -5, 5).reshape(*frame.shape, 1)
     return (Features(extra_layers=2).apply(predictor, x) - Features().apply(state.frozen, x)) ** 2
 
@@ -354,7 +355,8 @@ def collect(
         policy, value, int_value = agent.apply(state.params["agent"], now.obs)
         action = policy.sample(noise)
         after, timestep, episodes = advance(envs, now, action)
-        bonus = 0.5 * prediction_errors(state, state.params["predictor"], timestep.obs).sum(axis=1)
+        next_frame = timestep.obs[:, -1]
+        bonus = 0.5 * prediction_errors(state, state.params["predictor"], next_frame).sum(axis=1)
         transition = Transition(
             obs=now.obs,
             action=action,
@@ -362,6 +364,7 @@ def collect(
             value=value,
             int_value=int_value,
             reward=timestep.reward,
+            next_frame=next_frame,
             bonus=bonus,
             terminated=timestep.terminated,
             truncated=timestep.truncated,
@@ -374,19 +377,19 @@ def collect(
     return lax.scan(play, start, Policy.noise(key, (args.num_steps, args.num_envs, envs.num_actions)))
 
 
-def see_frames(frames: Moments, obs: Array, valid: Array) -> Moments:
-    """The moments with the newest frame of each observation [envs, 4, 84, 84]."""
-    return frames.merge(obs[:, -1].reshape(len(obs), -1), valid)
+def see_frames(frames: Moments, new: Array, valid: Array) -> Moments:
+    """The moments with these frames [envs, 84, 84] too."""
+    return frames.merge(new.reshape(len(new), -1), valid)
 
 
 def prime(args: Args, envs: "Envs", state: TrainState, play: Play) -> tuple[TrainState, Play]:
-    """Take the first moments of the frames from a rollout of random play, which is neither counted nor logged."""
+    """Take the first moments of the frames from a rollout of random play, which is not counted. Its games play on."""
     key, action_key = jax.random.split(state.key)
 
     def step(carry: tuple[Moments, EnvState], action: Array) -> tuple[tuple[Moments, EnvState], None]:
         frames, now = carry
         after, _, _ = advance(envs, now, action)
-        return (see_frames(frames, now.obs, ~now.resetting), after), None
+        return (see_frames(frames, after.obs[:, -1], ~now.resetting), after), None
 
     actions = jax.random.randint(action_key, (args.num_steps, args.num_envs), 0, envs.num_actions)
     (frames, now), _ = lax.scan(step, (state.frames, play.now), actions)
@@ -408,7 +411,7 @@ def curious_gradient(
         policy, value, int_value = agent.apply(params["agent"], sample.old.obs)
         total, metrics = part_loss(args, policy, value, sample, clip_coef)
         int_value_loss = 0.5 * masked_mean((int_value - sample.int_target) ** 2, valid)
-        errors = prediction_errors(state, params["predictor"], sample.old.obs).mean(axis=1)
+        errors = prediction_errors(state, params["predictor"], sample.old.next_frame).mean(axis=1)
         predictor_loss = masked_mean(weight[part] * errors, valid)
         total += args.vf_coef * int_value_loss + predictor_loss
         metrics["losses/value_loss"] += int_value_loss
@@ -456,10 +459,11 @@ def iterate(
     play, (rollout, episodes, earned) = collect(args, agent, envs, state, play, collect_key)
     discounted = discounted_sums(rollout.bonus, rollout.valid, play.discounted, args.int_gamma)
     sums = state.sums.merge(discounted.ravel(), rollout.valid.ravel())
-    frames = lax.fori_loop(
-        0, args.num_steps, lambda t, frames: see_frames(frames, rollout.obs[t], rollout.valid[t]), state.frames
-    )
 
+    def see_step(t: Array, frames: Moments) -> Moments:
+        return see_frames(frames, rollout.next_frame[t], rollout.valid[t])
+
+    frames = lax.fori_loop(0, args.num_steps, see_step, state.frames)
     # The row after an episode's last step holds its final observation, so its value is the one to bootstrap from.
     _, last_value, last_int_value = agent.apply(state.params["agent"], play.now.obs)
     advantage = gae(rollout, jnp.vstack([rollout.value[1:], last_value]), args.gamma, args.gae_lambda)
@@ -522,9 +526,10 @@ def train(args: Args) -> TrainState:
         compiled_prime = run.jit(prime, args, envs)
         compiled_iterate = run.jit(iterate, args, agent, envs, convolutions=True)
         for remaining in run.iterations(args.batch_size):
-            for _ in range(0 if state.frames.seen else args.num_iterations_obs_norm_init):
-                run.stop_if_signalled()
-                state, play = jax.block_until_ready(compiled_prime(state, play))
+            if not state.frames.seen:  # before a new agent's first iteration
+                for _ in range(args.num_iterations_obs_norm_init):
+                    run.stop_if_signalled()
+                    state, play = jax.block_until_ready(compiled_prime(state, play))
             state, play, episodes, metrics = compiled_iterate(state, play, remaining)
             run.record(state, episodes, metrics)
             run.log_recent_games(20)

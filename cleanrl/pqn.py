@@ -28,7 +28,7 @@ from cleanrl_utils.harness.convolutions import conv
 from cleanrl_utils.harness.envs import EnvState, Episodes, Timestep, VectorEnvs, advance, first_env_state
 from cleanrl_utils.harness.flags import TaskArgs
 from cleanrl_utils.harness.loops import Metrics
-from cleanrl_utils.harness.pictures import channels_last, is_picture
+from cleanrl_utils.harness.pictures import channels_last, is_grid
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.shuffling import permutation
 from cleanrl_utils.harness.spaces import count_actions, flatten
@@ -161,7 +161,7 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_network(args: Args, envs: "Envs") -> nn.Module:
-    """For pictures if the environment shows them, and else for flat observations."""
+    """For small pictures if the environment shows them, and else for flat observations."""
     if envs.shows_pictures:
         return MinAtarQNetwork(envs.num_actions, args.hidden_sizes or (128,))
     return NormalisedQNetwork(envs.num_actions, args.hidden_sizes or (120, 84))
@@ -259,7 +259,7 @@ class Envs(VectorEnvs):
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(open_simulator(args, seeds))
         self.num_actions = count_actions(args.env_id, self.action_space)
-        self.shows_pictures = is_picture(self.observation_space)
+        self.shows_pictures = is_grid(self.observation_space)
         self.first_obs = self.observe(self.first_obs)
 
     def observe(self, obs: Any) -> Array:

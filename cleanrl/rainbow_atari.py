@@ -408,9 +408,14 @@ def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: A
     return state, metrics
 
 
+def best_under_noise(network: nn.Module, params: Any, obs: Array, keys: Array) -> Array:
+    """Each environment draws noise of its own."""
+    return jax.vmap(lambda own, key: network.apply(params, own[None], key).argmax())(obs, keys)
+
+
 def explore(args: Args, network: nn.Module, state: TrainState, obs: Array, steps: Array, keys: Array) -> Array:
-    """The actions for training: the best under fresh noise, which each environment draws for itself."""
-    return jax.vmap(lambda own, key: network.apply(state.q.params, own[None], key).argmax())(obs, keys)
+    """The actions for training: the best under fresh noise, with no epsilon."""
+    return best_under_noise(network, state.q.params, obs, keys)
 
 
 def play_and_learn(
@@ -486,7 +491,10 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation: the best under fresh noise, or with `eval_greedy` under none."""
-    return make_network(args, envs).apply(state.q.params, obs, None if args.eval_greedy else key).argmax(axis=1)
+    network = make_network(args, envs)
+    if args.eval_greedy:
+        return network.apply(state.q.params, obs).argmax(axis=1)
+    return best_under_noise(network, state.q.params, obs, jax.random.split(key, len(obs)))
 
 
 if __name__ == "__main__":

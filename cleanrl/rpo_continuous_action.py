@@ -55,8 +55,8 @@ class Args(TaskArgs):
     ent_coef: float = 0.0  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
-    target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
-    rpo_alpha: float = 0.5  # the most noise on the mean; 0.01 suits Ant, Hopper, Reacher and Pusher
+    target_kl: float | None = None  # skip the remaining epochs once approx_kl, which includes the noise, exceeds this
+    rpo_alpha: float = 0.5  # the most noise on the mean; some tasks, such as Ant, need 0.01
     norm_obs: bool = True  # standardise observations by their running mean and variance
     norm_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
     hidden_sizes: tuple[int, ...] = (64, 64)  # the widths of the hidden layers

@@ -66,6 +66,8 @@ class Args(RunArgs):
         check_range(self, 0, math.inf, "policy_lr", "q_lr", "alpha")
         check_range(self, 2 * self.num_envs, math.inf, "buffer_size")  # Every second row may only reset its game.
         require(not self.autotune or self.alpha == Args.alpha, "--alpha takes effect with --no-autotune alone")
+        is_idle = not self.autotune and self.target_entropy_scale != Args.target_entropy_scale
+        require(not is_idle, "--target-entropy-scale takes effect with --autotune alone")
         check_one_seed(self, "each seed needs a buffer of pictures")
 
 

@@ -24,10 +24,12 @@ from cleanrl_utils.harness.evaluation import Player
 from cleanrl_utils.harness.flags import parse_flags
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.seeds import for_each_seed
+from cleanrl_utils.released.hashes import RELEASED_SCRIPTS
 
 ROOT = Path(__file__).parents[1]
 PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
 SCRIPTS = [importlib.import_module(f"cleanrl.{path.stem}") for path in PATHS]
+RELEASED = [script for script in SCRIPTS if Path(script.__file__).stem in RELEASED_SCRIPTS.values()]
 
 
 def name(script):
@@ -35,7 +37,7 @@ def name(script):
 
 
 def is_atari(script):
-    return "atari" in name(script)
+    return "atari" in name(script) or "rnd" in name(script)
 
 
 def is_procgen(script):
@@ -73,6 +75,10 @@ LOSSES = {
     "sac": f"{TD3} alpha alpha_loss",
     "dqn": "td_loss q_values",
     "c51": "loss q_values",
+    "rpo": PPO,
+    "crossq": f"{TD3} alpha alpha_loss",
+    "pqn": "td_loss q_values",
+    "rainbow": "td_loss q_values",
 }
 
 
@@ -85,10 +91,13 @@ def tags(script):
 QUICK = {"num_envs": 2, "num_steps": 16, "total_timesteps": 128, "eval_episodes": 0}
 QUICK |= {"learning_starts": 15, "batch_size": 8, "buffer_size": 5000, "num_minibatches": 2, "update_epochs": 1}
 QUICK |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1}
+QUICK |= {"critic_sizes": (32,), "num_iterations_obs_norm_init": 1}
 
 
 def quick_flags(script):
-    return [word for flag, value in offered(script, QUICK).items() for word in (f"--{flag}", str(value))]
+    return [
+        word for flag, value in offered(script, QUICK).items() for word in (f"--{flag}", *map(str, np.ravel(value)))
+    ]
 
 
 def offered(script, flags):
@@ -151,7 +160,7 @@ def trace_only(script, monkeypatch):
     monkeypatch.setattr("cleanrl_utils.harness.run.run_once", run_once)
     monkeypatch.setattr(script, "jit_convolutions", jit, raising=False)
     monkeypatch.setattr(TrainingRun, "jit", run_jit)
-    monkeypatch.setattr(TrainingRun, "iterations", lambda *_: [1.0])
+    monkeypatch.setattr(TrainingRun, "iterations", lambda *_, **__: [1.0])
     monkeypatch.setattr(TrainingRun, "record", lambda *_: None)
     return traces
 

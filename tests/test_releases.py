@@ -18,6 +18,7 @@ import pytest
 from flax import serialization
 from launches import tool
 from scripts import (
+    RELEASED,
     ROOT,
     checkpoint,
     contents,
@@ -37,9 +38,10 @@ from scripts import (
 )
 
 from cleanrl import dqn, ppo, ppo_continuous_action
-from cleanrl_utils import plot
-from cleanrl_utils.harness.checkpoints import restore_state
+from cleanrl_utils import load_policy, plot
 from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.restoring import restore_state
+from cleanrl_utils.released.hashes import todays_script
 
 ARCHIVE = ROOT / "tests/data/release-0.1.0.tar.xz"
 with tarfile.open(ARCHIVE) as archive:
@@ -150,6 +152,7 @@ def test_format_1_evaluates_with_todays_script_and_opens_whole(script, runs, run
     assert contents(runs) == before
 
 
+@each(RELEASED)
 def test_every_scripts_released_state_opens_whole(script, release, tmp_path):
     old = released(release, f"cleanrl/{name(script)}")
     args = quick(script, tmp_path, **offered(script, {"separate_optimisers": True}))
@@ -165,11 +168,14 @@ def test_every_scripts_released_state_opens_whole(script, release, tmp_path):
         today, then = today[0], then[0]
     if script is ppo_continuous_action:
         then = then._replace(normaliser=jax.eval_shape(partial(old.Normaliser.initial, 17)))
-    assert restore_state(today, serialization.to_state_dict(then)) == today  # the same names, shapes and types
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), serialization.to_state_dict(then))
+    restored = restore_state(today, [zeros], tmp_path)
+    assert jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), restored) == today
 
 
 def old_network(old, network):
     fields = {field: value for field, value in vars(network).items() if field in inspect.get_annotations(type(network))}
+    fields.pop("hidden_sizes", None)
     return getattr(old, type(network).__name__)(**fields)
 
 
@@ -179,3 +185,24 @@ def test_format_1_plots_beside_format_2(runs, tmp_path):
     plot.main([str(runs), "--out", str(tmp_path / "out")])
     with open(tmp_path / "out/runs.csv") as file:
         assert {row["experiment"] for row in csv.DictReader(file)} == {"ppo", "today"}
+
+
+def test_each_released_script_is_known_by_its_code(release):
+    for path in (release / "cleanrl").glob("[!_]*.py"):
+        assert todays_script(path) == ROOT / "cleanrl" / path.name
+
+
+def test_format_1_is_a_parent(runs, tmp_path):
+    state = dqn.train(quick(dqn, tmp_path / "child", init_from=str(runs / "dqn_stopped"), learning_starts=1000))
+    assert same(state.q.params, checkpoint(runs / "dqn_stopped")["state"]["q"]["params"])
+
+
+def test_format_1_loads_as_a_policy_unless_it_was_edited(runs):
+    folder = runs / "ppo_finished"
+    obs = np.random.default_rng(0).normal(size=(50, 4))
+    policy, _ = ppo.Agent(2).apply(checkpoint(folder)["state"]["params"], obs)
+    assert load_policy(folder, greedy=True)(obs).tolist() == policy.logits.argmax(axis=1).tolist()
+    (folder / "script.py").write_text((folder / "script.py").read_text() + "EDITED = True\n")
+    with pytest.raises(UserError, match=r"an edited script of release 0\.1\.0"):
+        load_policy(folder)
+    assert load_policy(folder, script=ppo.__file__)(obs[0]) in (0, 1)

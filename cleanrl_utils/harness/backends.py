@@ -54,7 +54,7 @@ def locate(args: TaskArgs, prefer_gymnasium: bool = False) -> tuple[str, str]:
         env_id = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", task[1])) + "-v1"
         require(env_id in envpool_families(), f"EnvPool has no {args.env_id}, which it would call {env_id}")
         require(args.env_backend in ("auto", "envpool"), f"{args.env_id} runs on EnvPool alone")
-    prepare_mujoco(env_id, args.capture_video)
+    prepare_mujoco(env_id, args.capture_video or args.env_kwargs.get("render_mode") == "rgb_array")
     if args.env_backend != "auto":
         return env_id, args.env_backend
     if env_id.partition("/")[0] in JAX_LIBRARIES:

@@ -1,5 +1,6 @@
 """The ways in which a Python environment tells which actions it allows. Nothing here imports JAX."""
 
+import re
 from typing import Any
 
 import gymnasium as gym
@@ -8,6 +9,7 @@ import numpy as np
 from cleanrl_utils.harness.errors import UserError, require
 
 MASK = "action_mask"
+MASK_NAMES = re.compile("(z+_)?(legal_|valid_)?(actions?_)?masks?")  # Some begin with z, to be sorted last.
 
 
 def count_choices(space: gym.Space) -> list[int]:
@@ -22,15 +24,15 @@ def count_choices(space: gym.Space) -> list[int]:
     raise UserError(f"the actions are {space}, and not Discrete, MultiDiscrete or MultiBinary: {cure}")
 
 
-def mask_key(space: gym.Space, flags: int) -> str | None:
-    """The part of an observation that is its mask: `action_mask`, or else the only `*mask` that has `flags` numbers."""
-    if not isinstance(space, gym.spaces.Dict):
-        return None
-    if MASK in space.keys():
+def mask_key(space: gym.Space) -> str | None:
+    """The part of an observation that is its action mask."""
+    names = (
+        [name for name in space.keys() if MASK_NAMES.fullmatch(str(name))] if isinstance(space, gym.spaces.Dict) else []
+    )
+    if MASK in names:
         return MASK
-    named = {name: part for name, part in space.items() if str(name).endswith(("mask", "masks")) and part.shape}
-    fitting = [name for name, part in named.items() if np.prod(part.shape or ()) == flags]
-    return fitting[0] if len(fitting) == 1 else None
+    require(len(names) < 2, f"the observation has {' and '.join(names)}: name the action mask {MASK!r}")
+    return names[0] if names else None
 
 
 def check_mask_size(size: int, choices: list[int]) -> None:
@@ -58,7 +60,7 @@ class MaskInObservation(gym.Wrapper):
 
     def find_source(self, info: dict[str, Any]) -> None:
         self.source = ""
-        if mask_key(self.env.observation_space, sum(self.choices)) == MASK:
+        if isinstance(self.env.observation_space, gym.spaces.Dict) and MASK in self.env.observation_space.keys():
             return
         if MASK in info:
             self.source = f"info[{MASK!r}]"
@@ -71,7 +73,8 @@ class MaskInObservation(gym.Wrapper):
 
     def observe(self, obs: Any, info: dict[str, Any], ended: bool) -> Any:
         if not self.source:
-            require(MASK not in info or isinstance(obs, dict), f"`step` gives info[{MASK!r}], and `reset` must too")
+            is_overlooked = MASK in info and not mask_key(self.env.observation_space)
+            require(not is_overlooked, f"`step` gives info[{MASK!r}], and `reset` must too")
             return obs
         if ended:  # Nothing is chosen in a final observation, and many environments give no mask for it.
             mask = np.ones(sum(self.choices))

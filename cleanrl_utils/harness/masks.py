@@ -14,6 +14,7 @@ from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import TaskArgs
 from cleanrl_utils.harness.info import with_notes
 from cleanrl_utils.harness.mask_sources import MASK, MaskInObservation, check_mask_size, count_choices, mask_key
+from cleanrl_utils.harness.pictures import parts_of
 
 NOTHING_ALLOWED = "the action mask allows nothing, in all or in one part of the action,"
 
@@ -24,9 +25,10 @@ class MaskedEnvs(VectorEnvs):
     def __init__(self, args: TaskArgs, seeds: list[int]) -> None:
         super().__init__(open_simulator(args, seeds, last_wrapper=MaskInObservation))
         self.choices = count_choices(self.action_space)
-        self.mask_key = mask_key(self.observation_space, sum(self.choices))
+        self.mask_key = mask_key(self.observation_space)
         source = getattr(self.observation_space, "mask_source", f"obs[{self.mask_key!r}]")
-        self.remarks = [f"The action masks come from {source}." if self.mask_key else "No action mask was found."]
+        none = f"No action mask was found in obs[{MASK!r}], info[{MASK!r}] or action_masks(), so all is allowed."
+        self.remarks = [f"The action masks come from {source}." if self.mask_key else none]
         stuck = self.is_stuck(self.first_obs)
         require(isinstance(stuck, jax.core.Tracer) or not stuck.any(), f"{NOTHING_ALLOWED} in the first observation")
 
@@ -43,7 +45,8 @@ class MaskedEnvs(VectorEnvs):
         copies = len(jax.tree.leaves(obs)[0])
         if not self.mask_key:
             return jnp.broadcast_to(exists, (copies, *exists.shape))
-        flags = jnp.hstack([jnp.reshape(x, (copies, -1)) for x in jax.tree.leaves(obs[self.mask_key])]) != 0
+        parts = parts_of(self.observation_space[self.mask_key], obs[self.mask_key])
+        flags = jnp.hstack([jnp.reshape(x, (copies, -1)) for _, x in parts]) != 0
         check_mask_size(flags.shape[1], self.choices)
         if exists.all():
             return flags.reshape(copies, *exists.shape)

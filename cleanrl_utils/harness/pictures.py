@@ -3,6 +3,7 @@
 from typing import Any
 
 import gymnasium as gym
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,6 +19,14 @@ def is_picture(space: gym.Space) -> bool:
     if len(space.shape) == 2:
         return min(space.shape) >= (3 if space.dtype == np.uint8 else 8)
     return len(space.shape) in (3, 4)
+
+
+def is_grid(space: Any) -> bool:
+    """A picture with channels, from 3 to 32 pixels a side."""
+    if not (is_picture(space) and len(space.shape) == 3):
+        return False
+    _, height, width, _ = jax.eval_shape(channels_last, np.zeros((1, *space.shape))).shape
+    return 3 <= height <= 32 and 3 <= width <= 32
 
 
 def channels_last(x: Any) -> Array:

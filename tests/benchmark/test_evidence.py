@@ -22,7 +22,7 @@ def test_every_command_parses_and_names_real_environments(tmp_path):
     for folder in ("cleanrl", "benchmark"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     show = 'python() { printf "%s\\t" "$@"; echo; }; . "$0"'
-    tried = set()
+    tried, ids = set(), set(envpool.list_all_envs())
     for path in (ROOT / "benchmark/commands").glob("*.sh"):
         output = subprocess.check_output(["bash", "-c", show, path, "--workers", "7"], cwd=tmp_path, text=True)
         for line in (line for line in output.splitlines() if line.startswith("-m\tcleanrl_utils.benchmark\t")):
@@ -33,7 +33,7 @@ def test_every_command_parses_and_names_real_environments(tmp_path):
                 script = importlib.import_module(f"cleanrl.{Path(file).stem.removesuffix('_no_bootstrap')}")
                 for env_id in launch.env_ids:
                     args = parse(script, [*flags, "--env-id", env_id, "--seed", "1"])
-                    if env_id not in envpool.list_all_envs() and (script, env_id) not in tried:
+                    if env_id not in ids and (script, env_id) not in tried:
                         script.Envs(args, [1]).pool.close()
                     tried.add((script, env_id))
     assert {script for script, _ in tried} == set(SCRIPTS)
@@ -44,7 +44,7 @@ def test_the_speed_benchmarks_commands_parse():
     for file, *flags in (ours.command.split() for task in TASKS.values() for ours in task.ours.values()):
         assert (ROOT / "cleanrl" / file).exists()
         if "/" not in file:
-            importlib.import_module(f"cleanrl.{Path(file).stem}").parse_args(flags)
+            parse(importlib.import_module(f"cleanrl.{Path(file).stem}"), flags)
 
 
 def test_a_run_is_recorded_once_and_variants_need_names(tmp_path):

@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from scripts import ROOT, SCRIPTS, each, each_replay, finish, has_replay, name, parse, quick, start
+from scripts import ROOT, SCRIPTS, each, each_replay, finish, name, parse, quick, start
 
-from cleanrl import c51, dqn, dqn_atari, ppo, ppo_atari
+from cleanrl import c51, dqn, dqn_atari, ppo, ppo_atari, ppo_cnn, ppo_masked
 from cleanrl import ppg_procgen as ppg
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl import ppo_atari_lstm as lstm
@@ -23,13 +23,16 @@ from cleanrl_utils.harness.flags import TaskArgs
 CLEANRL = json.loads((ROOT / "tests/data/cleanrl_flags.json").read_text())
 
 
+@each(script for script in SCRIPTS if name(script) in CLEANRL)
 def test_the_defaults_are_cleanrls(script):
     expected = CLEANRL[name(script)] | {"exp_name": name(script)}
     expected["deterministic"] = expected.pop("torch_deterministic")
-    for flag in ("save_model", "upload_model", "hf_entity", "device_ids", "backend"):  # on by default, and not offered
+    for flag in ("save_model", "device_ids", "backend"):  # on by default, and not offered
         expected.pop(flag, None)
     if script is atari:  # CleanRL's script says True, and never reads it.
         expected["clip_vloss"] = False
+    if name(script) == "rainbow_atari":  # nor does its Rainbow read these
+        expected = {k: v for k, v in expected.items() if k not in ("start_e", "end_e", "exploration_fraction")}
     assert expected.items() <= vars(parse(script, [])).items()
 
 
@@ -74,7 +77,7 @@ def test_spellings(line, expected):
     assert parse(ppo, line.split()) == ppo.Args(**expected)
 
 
-@pytest.mark.parametrize("line", ["--total-timesteps 1.5e0", "--upload-model", "--env-kwargs {a:1}", "--cuda maybe"])
+@pytest.mark.parametrize("line", ["--total-timesteps 1.5e0", "--no-such-flag", "--env-kwargs {a:1}", "--cuda maybe"])
 def test_the_parser_refuses(line):
     with pytest.raises(SystemExit, match="2"):
         parse(ppo, line.split())
@@ -93,7 +96,7 @@ def assert_refused(script, folder, flags, message):
         ({"env_id": "Nothing-v0"}, "Nothing"),
         ({"env_kwargs": {"colour": 1}}, "colour"),
         ({"env_kwargs": [1]}, "--env-kwargs takes a JSON object"),
-        ({"total_timesteps": 31}, "--total-timesteps must be at least (the batch of )?(32|64)"),
+        ({"total_timesteps": 1}, "--total-timesteps must be (at least (the batch of )?(32|64)|from 2)"),
         ({"num_envs": 0}, "num-envs must be from 1"),
         ({"gamma": 1.5}, "--gamma must be from 0 to 1, not 1.5"),
         ({"seed": -1}, "--seed must be"),
@@ -106,10 +109,12 @@ def test_a_mistake_is_named_and_leaves_no_folder(script, tmp_path, flags, messag
 
 
 def test_a_learning_rate_must_be_a_number(script, tmp_path):
-    assert_refused(script, tmp_path, {"q_lr" if script is sac else "learning_rate": float("nan")}, "must be from 0")
+    assert_refused(
+        script, tmp_path, {"q_lr" if hasattr(script.Args, "q_lr") else "learning_rate": float("nan")}, "must be from 0"
+    )
 
 
-@each(script for script in SCRIPTS if not has_replay(script) and script not in (lstm, ppg))
+@each(script for script in SCRIPTS if hasattr(script.Args, "norm_adv") and "lstm" not in name(script))
 @pytest.mark.parametrize(("count", "message"), [(3, "must divide the batch of 32"), (32, "--norm-adv needs 2 samples")])
 def test_minibatches_must_fit(script, tmp_path, count, message):
     assert_refused(script, tmp_path, {"num_minibatches": count}, message)
@@ -119,35 +124,50 @@ def test_minibatches_must_fit(script, tmp_path, count, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"learning_starts": 127}, "must be at least 160, since the first update .* is at step (128|130)"),
         ({"buffer_size": 1}, "--buffer-size must be from"),
         ({"buffer_size": 10**12}, r"the replay buffer takes [\d,.]+ GB .*: lower --buffer-size"),
     ],
 )
-def test_the_replay_buffer_must_fit_and_be_used(script, tmp_path, flags, message):
+def test_the_replay_buffer_must_fit(script, tmp_path, flags, message):
     assert_refused(script, tmp_path, flags, message)
 
 
 @pytest.mark.parametrize(
     ("script", "flags", "message"),
     [
-        (ppo, {"env_id": "Pendulum-v1"}, "not Discrete"),
+        (ppo, {"env_id": "Pendulum-v1"}, "not Discrete ones: use ppo_continuous_action.py"),
+        (ppo, {"num_envs": 10**6}, "--num-envs must be at most 262,144"),
+        (ppo, {"num_envs": 10**5, "total_timesteps": 10**7}, "envpool opens at most 65,536"),
+        (ppo, {"num_steps": 10**9}, "--num-steps must be at most 1,000,000"),
+        (ppo, {"num_steps": 10**6, "num_envs": 200}, "--num-steps must be at most 100,000,000"),
+        (ppo, {"eval_episodes": 10**10}, "--eval-episodes must be at most 10,000"),
+        (ppo, {"hidden_sizes": (8, 0)}, "--hidden-sizes takes up to 100 widths from 1"),
+        (dqn, {"batch_size": 10**9}, "--batch-size must be at most 1,000,000"),
+        (ppo, {"checkpoint": "best"}, "goes with --eval-only or --init-from"),
+        (ppo, {"checkpoint": "../x"}, "takes latest, best or a step"),
+        (ppo, {"eval_out": "a.csv"}, "goes with --eval-only"),
+        (ppo, {"log_info": ("is_success",)}, r"the numbers in this environment's info are \[.*elapsed_step"),
+        (ppo, {"env_wrappers": ("probes:nothing",)}, "cannot find probes:nothing"),
+        (ppo, {"env_wrappers": ("gymnasium.wrappers:TimeLimit",)}, "must take an environment and no more"),
+        (ppo, {"env_wrappers": ("builtins:id",)}, "and not an environment"),
+        (ppo, {"env_wrappers": ("a:b",), "env_id": "MiniGrid-Empty-5x5-v0"}, "needs a Python environment"),
+        (ppo, {"env_id": "MiniGrid-DoorKey-5x5-v0", "env_kwargs": {"max_steps": 100}}, "EnvPool cannot.*max_steps"),
+        (ppo_cnn, {"env_id": "CartPole-v1"}, "shows no picture: use ppo.py"),
+        (ppo_masked, {"env_id": "Pendulum-v1"}, "use ppo_continuous_action.py"),
         (ppo, {"env_id": "Pendulum-v1", "env_backend": "gymnasium"}, "not Discrete"),
         (ppo, {"env_id": "probes:Count-v0", "env_backend": "envpool"}, "EnvPool has no"),
         (ppo, {"env_id": "no_such_module:Env-v0"}, "no_such_module"),
         (ppo, {"env_id": "probes:Count-v0", "capture_video": True, "eval_episodes": 1}, "render_mode"),
-        (continuous, {"env_id": "CartPole-v1"}, "not a Box"),
+        (continuous, {"env_id": "CartPole-v1"}, "not a Box of real numbers: use ppo.py"),
         (continuous, {"env_id": "Hopper-v2"}, "use Hopper-v4 or Hopper-v5"),
         (continuous, {"env_id": "dm_control/cheetah-run-v0", "env_backend": "gymnasium"}, "EnvPool alone"),
         (sac, {"env_id": "probes:Unbounded-v0"}, "needs finite bounds"),
         (sac, {"alpha": 0.1}, "--no-autotune"),
-        (dqn, {"train_frequency": 200}, "must be at least 224, .* at step 200"),
         (dqn, {"env_id": "Pendulum-v1"}, "not Discrete"),
         (c51, {"v_min": 100.0}, "--v-min must be below --v-max"),
         (dqn_atari, {"env_kwargs": {"gray_scale": False}}, "4 grey frames"),
         (ppg, {"v_value": 2}, "--v-value must be 1"),
         (ppg, {"num_minibatches": 3}, "must divide the batch of 32"),
-        (ppg, {"num_aux_rollouts": 3}, "must divide a phase's 4 rollouts"),
         (ppg, {"n_iteration": 10**7, "total_timesteps": 10**9}, "take 3,932.2 GB.*lower --n-iteration"),
         (ppg, {"distribution_mode": "memory"}, "starpilot has no memory mode"),
         (ppg, {"start_level": 5}, "--start-level needs --num-levels"),

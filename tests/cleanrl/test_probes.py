@@ -6,6 +6,7 @@ import probes
 import pytest
 from pictures import paint
 from scripts import (
+    RELEASED,
     SCRIPTS,
     checkpoint,
     curves,
@@ -22,7 +23,23 @@ from scripts import (
     start,
 )
 
-from cleanrl import dqn, ppg_procgen, ppo, ppo_atari, ppo_pettingzoo_ma_atari, ppo_procgen
+from cleanrl import (
+    c51_atari,
+    dqn,
+    ppg_procgen,
+    ppo,
+    ppo_atari,
+    ppo_lstm,
+    ppo_masked,
+    ppo_pettingzoo_ma_atari,
+    ppo_procgen,
+    ppo_rnd_envpool,
+    pqn,
+    pqn_atari_envpool,
+    rainbow_atari,
+    sac_atari,
+)
+from cleanrl import crossq_continuous_action as crossq
 from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl import ppo_atari_lstm as lstm
@@ -33,9 +50,9 @@ from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.seeds import env_seeds
 
 # Two of those left out share the XLA script's network and iteration, and a test shows that the third learns as it does.
-PROBED = [script for script in SCRIPTS if script not in (ppo_atari, ppo_pettingzoo_ma_atari, host)]
+PROBED = [script for script in RELEASED if script not in (ppo_atari, ppo_pettingzoo_ma_atari, host)] + [pqn]
 # One script for each way of playing.
-ROLLOUTS = [ppo, continuous, atari, host, lstm, multigpu, ppo_procgen, dqn]
+ROLLOUTS = [ppo, continuous, atari, host, lstm, multigpu, ppo_procgen, dqn, pqn, ppo_rnd_envpool]
 
 ON_POLICY = {"update_epochs": 2, "total_timesteps": 64 * 150, "learning_rate": 3e-3, "clip_vloss": False}
 ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10, "num_aux_rollouts": 10}
@@ -49,6 +66,8 @@ def fast_learning(script, **flags):
 
 
 def state_values(script, args, envs, state, obs):
+    if script is pqn:
+        return script.make_network(args, envs).apply(state.params, obs).max(axis=1)
     if not has_replay(script):
         return script.Agent(envs.num_actions).apply(state.params, obs)[1]
     if is_continuous(script):
@@ -73,7 +92,7 @@ def test_a_time_limit_is_bootstrapped(script, probe, optimised):
     assert values_of_a_and_b(script, probe, terminate=False) == pytest.approx([9, 10], rel=0.02)
 
 
-@each([ppo, atari, dqn, sac])  # The others have their `gae` or `td_target`.
+@each([ppo, atari, dqn, sac, pqn])  # The others have their `gae` or `td_target`.
 def test_a_termination_is_not_bootstrapped(script, probe, optimised):
     assert values_of_a_and_b(script, probe, terminate=True) == pytest.approx([0.9, 1], rel=0.02)
 
@@ -105,7 +124,7 @@ def first_lottery(seed):
     return env.t
 
 
-@each([ppo, dqn])
+@each([ppo, dqn, ppo_masked])
 def test_actions_start_where_the_space_starts(script, tmp_path):
     script.train(quick(script, tmp_path, env_id="probes:Offset-v0", **fast_learning(script, end_e=0.0)))
     assert result(tmp_path)["final_return"] >= 0.98
@@ -123,7 +142,15 @@ def test_a_cue_is_followed(script, probe, tmp_path, optimised):
     assert cue_score(script, probe, tmp_path, delay=0, real_network=True, **flags) == pytest.approx(1, abs=0.08)
 
 
-@pytest.mark.parametrize(("script", "expected"), [(ppo, 0.5), (lstm, 1)], ids=["ppo", "lstm"])
+@each([c51_atari, rainbow_atari, sac_atari, pqn_atari_envpool, ppo_rnd_envpool])
+def test_a_cue_in_a_picture_is_followed(script, probe, tmp_path, optimised):
+    flags = {"learning_rate": 5e-4, "total_timesteps": 64 * (12 if has_replay(script) else 40), "learning_starts": 64}
+    flags |= {"train_frequency": 4, "update_frequency": 4, "alpha": 0.01, "int_coef": 0.1, "batch_size": 16}
+    script.train(probe("Cue", {"delay": 0}, True, **fast_learning(script, eval_episodes=20, eval_greedy=True, **flags)))
+    assert result(tmp_path)["eval_returns"] == [1] * 20
+
+
+@pytest.mark.parametrize(("script", "expected"), [(ppo, 0.5), (lstm, 1), (ppo_lstm, 1)], ids=["ppo", "atari", "lstm"])
 def test_a_cue_is_remembered_only_with_a_memory(script, probe, tmp_path, optimised, expected):
     flags = {"learning_rate": 2e-3, "num_envs": 16, "num_steps": 14, "total_timesteps": 16_000, "clip_coef": 0.2}
     assert cue_score(script, probe, tmp_path, delay=5, real_network=True, **flags) == pytest.approx(expected, abs=0.08)
@@ -132,6 +159,8 @@ def test_a_cue_is_remembered_only_with_a_memory(script, probe, tmp_path, optimis
 @each(script for script in SCRIPTS if has_replay(script) and is_continuous(script))
 def test_the_best_action_of_a_skewed_box_is_found(script, tmp_path, optimised):
     flags = fast_learning(script, total_timesteps=64 * 60, learning_starts=1500, eval_episodes=8)
+    if script is crossq:  # Its alpha cannot be turned off, and takes longer to fall.
+        flags |= {"eval_greedy": True, "learning_rate": 1e-2, "hidden_sizes": (32,), "policy_frequency": 1}
     script.train(quick(script, tmp_path, env_id="probes:Skew-v0", **flags))
     assert min(result(tmp_path)["eval_returns"]) > -0.05  # The centre of the box earns -0.45.
 

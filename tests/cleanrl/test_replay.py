@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
-from scripts import each, each_replay, is_atari, is_continuous, name, quick
+from scripts import SCRIPTS, each, has_replay, is_atari, is_continuous, name, offered, quick
 
 from cleanrl import dqn, dqn_atari
 from cleanrl import td3_continuous_action as td3
@@ -101,16 +101,17 @@ def test_a_time_limit_stores_the_true_final_observation(script, tmp_path, backen
         np.testing.assert_allclose(turn, 0.05 * next_obs[:, 2], atol=1e-4)
 
 
-@each_replay
+@each(script for script in SCRIPTS if has_replay(script) and name(script) != "c51_atari")  # It has dqn_atari's loop.
 def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, tmp_path):
-    flags = {"policy_frequency": 3} if is_continuous(script) else {"train_frequency": 3}
-    args = quick(script, tmp_path, num_envs=4, learning_starts=21, buffer_size=10**4 if is_atari(script) else 10**6)
+    flags = offered(script, dict.fromkeys(["policy_frequency", "train_frequency", "update_frequency"], 3))
+    args = quick(script, tmp_path, num_envs=4, learning_starts=21, buffer_size=3 * 10**4 if is_atari(script) else 10**6)
     args = script.Args(**vars(args) | flags)
     envs = script.Envs(args, [7] * 4)
     module = script.make_network(args, envs)
     state, env_state = run_once(partial(script.initialise, args, module, envs))
     if is_atari(script):
-        state = state._replace(buffer=script.FrameBuffer.empty(args, envs.first_obs))
+        kind = getattr(script, "PrioritisedBuffer", script.FrameBuffer)
+        state = state._replace(buffer=kind.empty(args, envs.first_obs))
     compiled = jax.jit(partial(script.play_and_learn, args, module, envs), donate_argnums=0)
     compiled = compiled.lower(state, env_state, 0).compile()
     largest, memory = max(x.nbytes for x in jax.tree.leaves(state.buffer)), compiled.memory_analysis()
@@ -126,8 +127,9 @@ def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, t
         actions = jax.jit(partial(script.explore, args, module))(state, envs.first_obs, steps, keys)
         assert len(np.unique(actions, axis=0)) == 4
     else:
-        assert optax.tree.get(state.q.opt_state, "count") == thirds
-        actions = state.buffer.action[:5] if is_atari(script) else state.buffer.rows.action[:20].reshape(5, 4)
+        assert optax.tree.get(state[0].opt_state, "count") == thirds
+        buffer = getattr(state.buffer, "frames", state.buffer)
+        actions = buffer.action[:5] if is_atari(script) else buffer.rows.action[:20].reshape(5, 4)
         assert len(np.unique(actions, axis=1).T) > 2
 
 

@@ -173,7 +173,7 @@ def test_one_wrong_bit_in_the_weights_is_noticed(stopped, tmp_path):
     assert_refused(ppo, stopped, r"latest\.msgpack is damaged")
 
 
-@pytest.mark.parametrize("file", ["events.out.tfevents.1.host", "cleanrl_utils"])
+@pytest.mark.parametrize("file", ["events.out.tfevents.1.host", "cleanrl_utils", "result.json"])
 def test_another_programs_folder_is_refused(tmp_path, file):
     (tmp_path / file).write_text("theirs")
     assert_refused(ppo, quick(ppo, tmp_path), "another program's files")

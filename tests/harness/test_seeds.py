@@ -23,6 +23,7 @@ from scripts import (
 )
 
 from cleanrl import (
+    c51_atari,
     dqn,
     dqn_atari,
     ppg_procgen,
@@ -32,6 +33,9 @@ from cleanrl import (
     ppo_atari_multigpu,
     ppo_continuous_action,
     ppo_pettingzoo_ma_atari,
+    ppo_rnd_envpool,
+    rainbow_atari,
+    sac_atari,
     sac_continuous_action,
 )
 from cleanrl_utils.harness.command import main
@@ -39,6 +43,7 @@ from cleanrl_utils.harness.errors import Diverged, UserError
 from cleanrl_utils.harness.seeds import env_seeds
 
 ONE_SEED_ONLY = [dqn_atari, ppg_procgen, ppo_atari_envpool, ppo_atari_multigpu, ppo_pettingzoo_ma_atari]
+ONE_SEED_ONLY += [c51_atari, rainbow_atari, sac_atari, ppo_rnd_envpool]
 
 
 COMPILED = {  # one of each kind

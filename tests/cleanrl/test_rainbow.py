@@ -1,0 +1,106 @@
+"""Rainbow's mathematics, and its prioritised buffer."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax import lax
+from scipy import stats
+
+from cleanrl import rainbow_atari as rainbow
+
+ARGS = rainbow.Args(buffer_size=24, gamma=0.5)
+STEPS = 40
+
+
+@jax.jit
+def fill(steps, valid, count):
+    """The priorities and the stretches of all slots, after the first `count` steps."""
+    buffer = rainbow.PrioritisedBuffer.empty(ARGS, steps.obs[0])
+    buffer = lax.fori_loop(0, count, lambda t, b: b.add(*jax.tree.map(lambda x: x[t], (steps, valid))), buffer)
+    slots = jnp.arange(buffer.frames.valid.size)
+    return buffer.priorities.nodes[buffer.priorities.leaves + slots], buffer.stretches(ARGS, slots)
+
+
+@given(st.integers(0, 2**32), st.integers(1, STEPS))
+def test_a_stretch_stops_at_a_termination_and_bootstraps_at_a_time_limit(seed, count):
+    rng = np.random.default_rng(seed)
+    frames = np.arange(2 * (STEPS + 1), dtype=np.uint8).reshape(-1, 2)  # each one's number
+    obs = frames[np.maximum(np.arange(STEPS + 1)[:, None] - [3, 2, 1, 0], 0)].transpose(0, 2, 1)[..., None, None]
+    valid, ending = (
+        np.ones((STEPS + 1, 2), bool),
+        rng.choice(["", "terminated", "truncated"], (STEPS, 2), p=[0.7, 0.15, 0.15]),
+    )
+    for t in range(STEPS):
+        ending[t][~valid[t]] = ""
+        valid[t + 1] = ending[t] == ""
+    reward = np.float32(rng.normal(size=(STEPS, 2)) * valid[:-1])
+    steps = rainbow.Experience(obs[:-1], frames[:-1].astype(int), reward, obs[1:], ending == "terminated")
+    priority, stretches = jax.device_get(fill(steps, valid[:-1], count))
+
+    drawn = {int(stretches.action[slot]): slot for slot in np.flatnonzero(priority)}
+    assert sorted(drawn) == [frames[t, e] for t in range(max(count - 12, 0), count - 2) for e in (0, 1) if valid[t, e]]
+    for number, slot in drawn.items():
+        t, env = divmod(number, 2)
+        length = next(n for n in (1, 2, 3) if ending[t + n - 1, env] or n == 3)
+        assert np.array_equal(stretches.obs[slot], obs[t, env])
+        assert np.array_equal(stretches.next_obs[slot], obs[t + length, env])
+        assert stretches.reward[slot] == pytest.approx(reward[t : t + length, env] @ 0.5 ** np.arange(length), abs=1e-5)
+        assert stretches.discount[slot] == (0 if ending[t + length - 1, env] == "terminated" else 0.5**length)
+
+
+def test_draws_follow_the_priorities():
+    rng = np.random.default_rng(0)
+    priority = np.float32(rng.uniform(0.1, 3, 50) * (rng.random(50) < 0.8))
+    tree = rainbow.SumTree.empty(50).set(np.arange(50), priority[::-1]).set(np.arange(50), priority)
+    slots, told = jax.jit(jax.vmap(partial(tree.draw, count=4)))(jax.random.split(jax.random.key(0), 5000))
+    counts = np.bincount(slots.ravel(), minlength=50)
+    assert np.array_equal(told, priority[slots])
+    assert not counts[priority == 0].any()
+
+    def fit(weights):
+        own = np.float64(weights[priority > 0])
+        return stats.chisquare(counts[priority > 0], counts.sum() * own / own.sum()).pvalue
+
+    assert fit(priority) > 0.05 > 1e-6 > fit(priority**0.8)
+
+
+def test_a_new_step_gets_the_largest_priority_so_far():
+    obs = np.zeros((1, 4, 1, 1), np.uint8)
+    step = rainbow.Experience(obs, np.zeros(1, int), np.zeros(1), obs, np.zeros(1, bool))
+    add = jax.jit(lambda buffer: buffer.add(step, np.ones(1, bool)))
+    buffer = add(add(add(rainbow.PrioritisedBuffer.empty(ARGS, obs))))
+    buffer = add(buffer.prioritise(np.array([0]), np.array([7.0])).prioritise(np.array([0]), np.array([2.0])))
+    assert buffer.priorities.nodes[buffer.priorities.leaves :][:3].tolist() == [2, 7, 0]
+
+
+def test_worked_importance_weights():
+    assert rainbow.importance_weights(np.array([1.0, 4, 16]), 0.5).tolist() == [1, 0.5, 0.25]
+
+
+def test_the_network_picks_the_next_action_and_the_target_network_judges_it():
+    atoms = np.float32([0, 1, 2])
+    own = np.float32([[[0.25, 0.5, 0.25], [0.1, 0.1, 0.8]]])  # It prefers action 1, and the target action 0.
+    target = np.float32([[[0, 0, 1], [1, 0, 0]]])
+    network = SimpleNamespace(
+        atoms=atoms, apply=lambda chances, _, __, method=None: chances if method else chances @ atoms
+    )
+    batch = rainbow.Stretch(None, np.array([0]), reward=np.array([0.5]), next_obs=None, discount=np.array([0.9]))
+    loss, (errors, _) = rainbow.rainbow_loss(own, target, network, batch, np.array([0.1]), jax.random.key(0))
+    assert [errors.item(), 10 * loss] == pytest.approx([-0.5 * np.log(0.25) - 0.5 * np.log(0.5)] * 2)
+
+
+def test_a_noisy_layer_has_the_plain_formulas_mean_and_variance():
+    layer, x = rainbow.NoisyLinear(4), np.linspace(-1, 2, 16, dtype=np.float32)[None]
+    params = layer.init(jax.random.key(0), x, None)
+    drawn = jax.jit(jax.vmap(partial(layer.apply, params, x)))(jax.random.split(jax.random.key(1), 40_000))
+    square = np.sqrt(2 / np.pi)  # the mean of the square of one factor of the noise
+    np.testing.assert_allclose(drawn.mean(axis=0), layer.apply(params, x, None), atol=0.02)
+    np.testing.assert_allclose(
+        drawn.var(axis=0), (0.5**2 / 16 * (x**2).sum() * square + 0.5**2 / 4) * square, rtol=0.05
+    )

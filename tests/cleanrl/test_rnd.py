@@ -1,0 +1,46 @@
+"""The bonus of Random Network Distillation."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from cleanrl import ppo_rnd_envpool as rnd
+
+
+def test_the_discounted_sum_runs_over_time_in_each_environment_and_skips_resets():
+    bonus, valid = np.float32([[1, 10], [2, 99], [4, 20]]), np.array([[1, 1], [1, 0], [1, 1]], bool)
+    assert rnd.discounted_sums(bonus, valid, np.float32([2, 0]), 0.5).tolist() == [[2, 10], [3, 10], [5.5, 25]]
+
+
+def test_the_bonuss_advantage_runs_through_an_ending():
+    rollout = SimpleNamespace(int_value=np.float32([1, 99, 2]), valid=np.array([True, False, True]))
+    args = rnd.Args(int_gamma=0.5, gae_lambda=0.5)
+    first, _, last = rnd.endless_gae(args, rollout, np.float32([3, 99, 1]), np.float32(4)).tolist()
+    assert (first, last) == (3 + 0.5 * 2 - 1 + 0.25 * 1, 1 + 0.5 * 4 - 2)
+
+
+def test_the_bonus_falls_for_frames_that_it_has_seen_and_stays_for_new_ones(optimised):
+    args = rnd.Args(
+        num_envs=8, num_steps=1, num_minibatches=1, update_epochs=25, update_proportion=0.5, learning_rate=3e-4
+    )
+    seen, new = np.random.default_rng(0).integers(256, size=(2, 8, 4, 36, 36), dtype=np.uint8)
+    agent = rnd.Agent(2)
+    state, _ = jax.jit(partial(rnd.initialise, args, agent, SimpleNamespace(first_obs=seen, handle=None)))()
+    state = state._replace(frames=rnd.see_frames(state.frames, np.vstack([seen, new])[:, -1], np.ones(16, bool)))
+    zeros = np.zeros((1, 8), np.float32)
+    old = rnd.Transition(0 * seen[None], zeros.astype(int), *[zeros] * 4, seen[None, :, -1], *[zeros] * 3, zeros == 0)
+    after, _ = jax.jit(partial(rnd.update, args, agent))(state, rnd.Sample(old, zeros, zeros, zeros), 1.0, state.key)
+
+    errors = jax.jit(rnd.prediction_errors)
+
+    def bonus(state, obs):
+        return errors(state, state.params["predictor"], obs[:, -1]).mean().item()
+
+    assert optax.tree.get(after.opt_state, "count") == 25
+    assert bonus(state, seen) == pytest.approx(bonus(state, new), rel=0.2)
+    assert bonus(after, seen) < 0.2 * bonus(state, seen)
+    assert bonus(after, new) > 3 * bonus(after, seen)

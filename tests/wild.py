@@ -1,0 +1,265 @@
+"""Environments as people write them. Unless one says otherwise, it shows a coin, and naming that pays 1 and ends."""
+
+import os
+import random
+import signal
+import sqlite3
+import threading
+import time
+from typing import ClassVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Coin(gym.Env):
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
+    length = 1
+    lifetime = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.toss(), self.info()
+
+    def step(self, action):
+        self.t, self.lifetime = self.t + 1, self.lifetime + 1
+        self.won = self.wins(action)
+        return self.toss(), self.pay(), self.t == self.length, False, self.info()
+
+    def toss(self):
+        self.coin = int(self.np_random.integers(2))
+        return self.show()
+
+    def show(self):
+        return np.float32([self.coin])
+
+    def wins(self, action):
+        return bool((np.ravel(action)[0] > 0) == self.coin)
+
+    def pay(self):
+        return float(self.won)
+
+    def info(self):
+        return {"is_success": self.won} if self.t else {}
+
+
+class Analogue(Coin):
+    action_space = spaces.Box(-1, 1, (1,))
+
+
+class Database(Analogue):
+    """It works only in the thread that made it."""
+
+    metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 30}
+    threads: ClassVar = []
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+        self.connection = sqlite3.connect(":memory:")
+
+    def ask(self, number):
+        self.threads.append(threading.get_ident())
+        return self.connection.execute("select ?", [number]).fetchone()[0]
+
+    def show(self):
+        return np.float32([self.ask(self.coin)])
+
+    def render(self):
+        return np.full((16, 16, 3), self.ask(9), np.uint8)
+
+    def close(self):
+        self.connection.close()
+        self.threads.append("closed")
+
+
+class Global(Coin):
+    def pay(self):
+        return np.random.random() + random.random()
+
+
+class Exclusive(Coin):
+    """Only one copy may be open at a time."""
+
+    taken: ClassVar = []
+
+    def __init__(self):
+        if self.taken:
+            raise BlockingIOError("the licence is in use")
+        self.taken.append(self)
+
+    def pay(self):
+        return float(self.np_random_seed % 1000)
+
+    def close(self):
+        self.taken.clear()
+
+
+class Wide(Analogue):
+    observation_space = spaces.Box(0, 2**32, (1,), np.int64)
+
+    def show(self):
+        return np.int64([self.coin * 2**32])
+
+
+class Talkative(Coin):
+    observation_space = spaces.Dict(coin=spaces.Discrete(2), hint=spaces.Text(9))
+
+    def show(self):
+        return {"coin": self.coin, "hint": "name it"}
+
+
+class Untidy(Coin):
+    def pay(self):
+        return np.array([self.won])
+
+    def info(self):
+        return {"legal_moves": np.arange(self.np_random.integers(1, 9))}
+
+
+class Vast(Coin):
+    action_space = spaces.Box(-np.finfo(np.float32).max, np.finfo(np.float32).max, (1,))
+
+
+class Seedless(Coin):
+    def reset(self):
+        return np.float32([0])
+
+
+class FourValues(Coin):
+    def step(self, action):
+        return self.toss(), 0.0, True, {}
+
+
+class Faulty(Coin):
+    """Its episodes take 5 steps, and on its `at`-th step it shows something else."""
+
+    length = 5
+
+    def __init__(self, shown, at=3, space="Box"):
+        self.shown, self.at = shown, at
+        kinds = {"Box": self.observation_space, "Discrete": spaces.Discrete(4), "bytes": spaces.Box(0, 9, (1,), "u1")}
+        self.observation_space = kinds[space]
+
+    def show(self):
+        good = np.full(self.observation_space.shape, self.coin, self.observation_space.dtype)
+        return np.array(self.shown) if self.lifetime == self.at and self.t else good
+
+
+class Mortal(Coin):
+    """On its `at`-th step it raises, dies, hangs, or drops its process id in a folder and goes on."""
+
+    def __init__(self, fate, at=40, marks=None):
+        self.fate, self.at, self.marks = fate, at, marks
+        print("The simulator is starting.")
+        if marks:
+            open(f"{marks}/{os.getpid()}.pid", "w").close()
+
+    def pay(self):
+        if self.lifetime == self.at:
+            if self.fate == "raises":
+                raise RuntimeError("the simulator broke")
+            if self.fate == "dies":
+                os.kill(os.getpid(), signal.SIGKILL)
+            open(f"{self.marks}/hanging", "w").close()
+            time.sleep(600)
+        return super().pay()
+
+
+class Square(Coin):
+    """A bright square on the left or on the right, for 20 steps."""
+
+    length = 20
+
+    def __init__(self, layout="HWC", side=64, dtype="uint8", continuous=False):
+        self.layout, self.side, self.dtype = layout, side, dtype
+        self.coin = 0
+        self.observation_space = spaces.Box(0, 255 if dtype == "uint8" else 1, self.show().shape, dtype)
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else self.action_space
+
+    def show(self):
+        quarter = self.side // 4
+        picture = np.zeros((self.side, self.side, 3), self.dtype)
+        picture[quarter : 2 * quarter, (2 * self.coin + 1) * quarter :][:, :quarter] = (
+            255 if self.dtype == "uint8" else 1
+        )
+        return picture.transpose(["HWC".index(axis) for axis in self.layout])
+
+
+class Signed(Square):
+    """The square lies if a number beside the picture says so."""
+
+    def __init__(self):
+        super().__init__("CHW", 8, "float32", continuous=True)
+        self.observation_space = spaces.Dict(picture=self.observation_space, lies=spaces.Discrete(2))
+
+    def toss(self):
+        picture, lies = super().toss(), int(self.np_random.integers(2))
+        self.coin ^= lies
+        return {"picture": picture, "lies": lies}
+
+
+class Doors(gym.Env):
+    """Each part of an action has a locked choice, and raises on it. The higher the choices, the more they pay."""
+
+    SPACES: ClassVar = {
+        "Discrete": (spaces.Discrete(3, start=1), [3]),
+        "MultiDiscrete": (spaces.MultiDiscrete([2, 4]), [2, 4]),
+        "MultiBinary": (spaces.MultiBinary(2), [2, 2]),
+    }
+
+    def __init__(self, actions="Discrete", source="info", stuck_at=None):
+        self.action_space, self.choices = self.SPACES[actions]
+        self.source, self.stuck_at, self.lifetime = source, stuck_at, 0
+        self.observation_space = spaces.Box(0, 1, (1,))
+        if source.endswith("mask"):
+            parts = {source: spaces.MultiBinary(sum(self.choices)), "board": self.observation_space}
+            self.observation_space = spaces.Dict(**parts)
+        if source == "method":
+            self.action_masks = lambda: np.hstack(self.masks).astype(bool).tolist()
+
+    def look(self):
+        self.masks = [np.int8(self.np_random.permutation(n) > 0) for n in self.choices]
+        if self.t == 3 or self.lifetime == self.stuck_at:
+            self.masks[-1][:] = 0
+        board = np.float32([self.t / 3])
+        obs = {self.source: np.hstack(self.masks), "board": board} if self.source.endswith("mask") else board
+        return obs, {"action_mask": tuple(self.masks)} if self.source == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.look()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        chosen = np.ravel(action - getattr(self.action_space, "start", 0))
+        allowed = all(mask[i] or not mask.any() for mask, i in zip(self.masks, chosen, strict=True))
+        assert allowed or self.source == "none", "a locked door"
+        self.t, self.lifetime = self.t + 1, self.lifetime + 1
+        obs, info = self.look()
+        return obs, float(chosen.sum()), self.t == 3, False, info
+
+
+def doubled(env):
+    return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
+
+
+class PlusOne(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward + 1
+
+
+def camera(env):
+    return gym.wrappers.AddRenderObservation(env)
+
+
+for wild in [
+    Coin,
+    Doors,
+    *(kind for kind in list(globals().values()) if isinstance(kind, type) and Coin in kind.mro()[1:]),
+]:
+    gym.register(f"{wild.__name__}-v0", wild, disable_env_checker=wild not in (Seedless, FourValues))
+gym.register("SameStep-v0", Coin, kwargs={"vector_kwargs": {"autoreset_mode": "SameStep"}})

@@ -25,17 +25,22 @@ nav:
       - Launch many runs: launch.md
       - Compare runs: compare.md
       - Tune flags: tune.md
-      - Replay an agent: replay.md
+      - Use a trained agent: agent.md
       - Coming from CleanRL: cleanrl.md
   - Algorithms:
       - PPO: ppo.md
+      - PPO with masks, pictures or memory: own-tasks.md
       - PPO on Atari: ppo-atari.md
       - PPO and PPG on Procgen: procgen.md
+      - PPO with RND: rnd.md
+      - PQN: pqn.md
       - DQN: dqn.md
       - C51: c51.md
+      - Rainbow: rainbow.md
       - DDPG: ddpg.md
       - TD3: td3.md
       - SAC: sac.md
+      - CrossQ: crossq.md
       - The replay buffer: buffer.md
   - Evidence: evidence.md
   - Speed: speed.md

@@ -1,19 +1,25 @@
 """Speed and memory with full buffers, which are filled directly since playing would take hours.
 
-python -m benchmark.full_buffers     # about 3 minutes on 2 cores, and 9 GB
+python -m benchmark.full_buffers     # about 4 minutes on 2 cores, and 9 GB
 """
 
 import dataclasses
 import resource
+import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tyro
 
+from benchmark.timing import timed
 from cleanrl import ppg_procgen as ppg
+from cleanrl import rainbow_atari as rainbow
 from cleanrl import td3_continuous_action as td3
 from cleanrl_utils.harness.device import jit_convolutions, run_once
 
@@ -33,6 +39,38 @@ def td3_speeds(buffer_size: int) -> Iterator[float]:
         yield args.num_steps / (time.monotonic() - start)
 
 
+def rainbow_batch_seconds(buffer_size: int) -> float:
+    """The median time to draw a batch by priority, and to gather its frames."""
+    args = rainbow.Args(buffer_size=buffer_size)
+
+    def full() -> rainbow.PrioritisedBuffer:
+        buffer = rainbow.PrioritisedBuffer.empty(args, jnp.zeros((1, 4, 84, 84), jnp.uint8))
+        frames = jax.tree.map(jnp.ones_like, buffer.frames)._replace(earlier=buffer.frames.earlier + 3)
+        priority = jax.random.uniform(jax.random.key(0), (buffer_size,))
+        return buffer._replace(frames=frames).prioritise(jnp.arange(buffer_size), priority)
+
+    @jax.jit
+    def batch(buffer: rainbow.PrioritisedBuffer, seed: int) -> rainbow.Stretch:
+        slots, _ = buffer.priorities.draw(jax.random.key(seed), args.batch_size)
+        return buffer.stretches(args, slots)
+
+    buffer = jax.jit(full)()
+    seconds = []
+    for seed in range(500):
+        start = time.monotonic()
+        jax.block_until_ready(batch(buffer, seed))
+        seconds.append(time.monotonic() - start)
+    return float(np.median(seconds))
+
+
+def checkpoint_peak_gigabytes() -> list[float]:
+    """Of a run that writes two checkpoints with a buffer of 2 GB, and of one that resumes it."""
+    command = [sys.executable, "-m", "cleanrl.dqn", "--buffer-size=5e7", "--checkpoint-interval=0", "--eval-episodes=1"]
+    with tempfile.TemporaryDirectory() as folder:
+        runs = [timed([*command, f"--run-dir={folder}", f"--total-timesteps={steps}"]) for steps in (200, 300)]
+    return [megabytes / 1000 for _, megabytes, _ in runs]
+
+
 def ppg_peak_gigabytes() -> float:
     """Over two iterations of the policy phase at the defaults, and an auxiliary epoch on 16 of the 2,048 rollouts."""
     args = ppg.Args()
@@ -49,9 +87,23 @@ def ppg_peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
+def main(parts: tuple[str, ...] = ("checkpoint", "td3", "ppg", "rainbow")) -> None:
+    if "checkpoint" in parts:
+        writing, resuming = checkpoint_peak_gigabytes()
+        print(
+            f"DQN with a buffer of 2 GB: a peak of {writing:.2f} GB, and {resuming:.2f} resumed; the goal is under 3.2"
+        )
+    if "td3" in parts:
+        small, large = np.median(list(islice(zip(td3_speeds(10_000), td3_speeds(1_000_000), strict=True), 20)), axis=0)
+        print(f"TD3 on Hopper: {small:.0f} steps/s with 10,000 transitions, and {large:.0f} with 1,000,000")
+    if "ppg" in parts:
+        print(f"PPG on starpilot: a peak of {ppg_peak_gigabytes():.1f} GB; the goal is under 9")
+    if "rainbow" in parts:
+        small, large = (1000 * rainbow_batch_seconds(size) for size in (10_000, 1_000_000))
+        print(
+            f"Rainbow: a batch in {small:.2f} ms from 10,000, and {large:.2f} from 1,000,000; the goal is under twice"
+        )
+
+
 if __name__ == "__main__":
-    in_turn = zip(range(20), td3_speeds(10_000), td3_speeds(1_000_000), strict=False)
-    _, small, large = np.median(list(in_turn), axis=0)
-    del in_turn
-    print(f"TD3 on Hopper: {small:.0f} steps/s with 10,000 transitions, and {large:.0f} with 1,000,000")
-    print(f"PPG on starpilot: a peak of {ppg_peak_gigabytes():.1f} GB; the goal is under 9")
+    tyro.cli(main)

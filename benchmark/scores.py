@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmark.flag_tables import SCRIPTS
 from benchmark.record import Result, load
 from cleanrl_utils import stats
 from cleanrl_utils.figures import Line, draw
@@ -15,6 +16,15 @@ from cleanrl_utils.tables import counted, markdown_table, table_of_markdown
 
 HERE = Path(__file__).parent
 CLEANRL = "https://github.com/vwxyzjn/cleanrl/blob/fe8d8a0"
+LABELS = {  # for the experiments that are not named after their script
+    "ppo_masked_without_masks": "the same, with the masks hidden",
+    "ppo_lstm_no_velocities": "`ppo_lstm.py`",
+    "ppo_no_velocities": "`ppo.py`",
+    "ppo_continuous_action_pendulum": "`ppo_continuous_action.py`",
+    "ppo_no_bootstrap_pendulum": "the same, with no bootstrap",
+    "crossq_short": "`crossq_continuous_action.py`",
+    "sac_short": "`sac_continuous_action.py`",
+}
 COLUMNS = ["Script", "Environment", "Steps", "Seeds", "Training", "Evaluation", "CleanRL's training"]
 
 
@@ -45,8 +55,6 @@ def spread(values: list[str]) -> str:
 
 
 def our_cells(results: list[Result]) -> dict[str, str]:
-    if not results:
-        return {"Training": "not run"}
     return {
         "Steps": f"{results[0].steps:,}",
         "Seeds": str(len(results)),
@@ -66,10 +74,10 @@ def scores(*experiments: str) -> str:
     for experiment in experiments:
         published = {row["environment"]: row for row in read_table("published.csv") if row["experiment"] == experiment}
         ours = by_environment(experiment)
-        for environment in ours | published:
-            cells = {"Environment": environment} | our_cells(ours.get(environment, []))
+        for environment in ours:
+            cells = {"Environment": environment} | our_cells(ours[environment])
             if len(experiments) > 1:
-                cells["Script"] = f"`{experiment}.py`"
+                cells["Script"] = f"`{experiment}.py`" if experiment in SCRIPTS else LABELS[experiment]
             if environment in published:
                 cells["CleanRL's training"] = published_cell(published[environment])
             rows.append(cells)

@@ -1,6 +1,6 @@
 """Time our scripts beside their peers, in turn and several times. Run nothing else meanwhile.
 
-python -m benchmark.speed                     # every task, about 40 minutes on 2 cores
+python -m benchmark.speed                     # every task, about an hour on 2 cores
 python -m benchmark.speed --tasks cartpole
 """
 
@@ -122,6 +122,8 @@ def table(name: str, measurements: list[Measurement], goals: bool = True) -> str
         if ours and ours.goal and (base := fastest(ours.versus) if ours.versus else fastest(*RIVALS)):
             met = speed / base >= ours.goal and megabytes < ours.megabytes
             verdict = f"{ours.goal}x {ours.versus}".strip() + f", {ours.megabytes:,} MB: {'met' if met else 'missed'}"
+        elif ours and not ours.goal:
+            verdict = f"{ours.megabytes:,} MB: {'met' if megabytes < ours.megabytes else 'missed'}"
         rows.append([*row, verdict] if goals else row)
     header = [task.title, "Steps/s (range)", "Ratio", "Whole command", "Peak memory"]
     return markdown_table([*header, "Goals"] if goals else header, rows)

@@ -50,6 +50,9 @@ def hopper(algorithm: str, goal: float) -> Task:
 EARLY = "--learning-starts 1000"
 GYMNAX = "--env-id gymnax/CartPole-v1"
 PYTHON = "--env-backend gymnasium"
+BENCH_ENVS = "benchmark.peers.bench_envs"
+SLOW = f"--env-wrappers {BENCH_ENVS}:Slow --num-envs 8 --num-steps 32"
+PROCESSES = "--env-backend subprocess --total-timesteps 4096"
 XLA = "ppo_atari_envpool_xla_jax"
 TASKS = {
     "cartpole": Task(
@@ -67,7 +70,10 @@ TASKS = {
         20_000,
         script("ppo", GYMNAX, goal=1.3)
         | ten_seeds("ppo", f"{GYMNAX} --total-timesteps 100000", goal=1, versus="rejax, 10 seeds"),
-        {"rejax": "rejax_ppo.py", "rejax, 10 seeds": "rejax_ppo.py --num-seeds 10 --total-timesteps 100000"},
+        {
+            "rejax": "rejax_cartpole.py ppo",
+            "rejax, 10 seeds": "rejax_cartpole.py ppo --num-seeds 10 --total-timesteps 100000",
+        },
     ),
     "halfcheetah": Task(
         "PPO, HalfCheetah-v4",
@@ -121,4 +127,73 @@ TASKS = {
     "ddpg": hopper("ddpg", 1.5),
     "td3": hopper("td3", 1.5),
     "sac": hopper("sac", 1.6),
+    "masks": Task(
+        "PPO with masks, Taxi-v4",
+        10_240,
+        2_048,
+        script("ppo_masked", "--env-id Taxi-v4 --total-timesteps 40960", goal=3),
+        {"sb3": "stable_baselines.py sb3_contrib taxi --threads 1"},
+    ),
+    "memory": Task(
+        "PPO with an LSTM, CartPole-v1",
+        6_144,
+        2_048,
+        script("ppo_lstm", "--total-timesteps 40960", goal=3),
+        {"sb3": "stable_baselines.py sb3_contrib cartpole_lstm --threads 1"},
+    ),
+    "pictures": Task(
+        "PPO, pictures of 84 x 84 x 3",
+        4_096,
+        2_048,
+        script("ppo_cnn", f"--env-id {BENCH_ENVS}:Square-v0", goal=1.3),
+        {"sb3": baselines("square")["sb3"]},
+    ),
+    "slow": Task(
+        "PPO, 8 copies that wait 5 ms",
+        1_024,
+        512,
+        script("ppo", SLOW, "one thread")
+        | script("ppo", f"{SLOW} {PROCESSES}", "a process each", goal=5, versus="ppo.py, one thread"),
+        {},
+    ),
+    "pqn": Task(
+        "PQN, gymnax's CartPole-v1",
+        500_000,
+        20_000,
+        script("pqn", f"{GYMNAX} --hidden-sizes 64 64", goal=1),
+        {"rejax": "rejax_cartpole.py pqn"},
+    ),
+    "pqn_breakout": Task(
+        "PQN, Breakout", 4_096, 2_048, script(XLA) | script("pqn_atari_envpool", goal=1, versus=f"{XLA}.py"), {}
+    ),
+    "rpo": Task(
+        "RPO, HalfCheetah-v4",
+        32_768,
+        4_096,
+        script("ppo_continuous_action") | script("rpo_continuous_action", goal=0.9, versus="ppo_continuous_action.py"),
+        {},
+    ),
+    "crossq": Task(
+        "CrossQ, Hopper-v4, critics of 512",
+        1_500,
+        1_200,
+        script("crossq_continuous_action", f"--env-id Hopper-v4 --critic-sizes 512 512 {EARLY}", goal=1.2),
+        {"sbx": baselines("crossq")["sbx"]},
+    ),
+    "million_frames": Task(
+        "A million frames, Breakout",
+        1_500,
+        1_200,
+        script("c51_atari", EARLY, megabytes=9000)
+        | script("rainbow_atari", EARLY, megabytes=9000)
+        | script("sac_atari", f"--env-id Breakout-v5 {EARLY}", megabytes=9000),
+        {},
+    ),
+    "rnd": Task(
+        "PPO with RND, 8 games",
+        3_072,
+        2_048,
+        script("ppo_rnd_envpool", "--num-envs 8 --num-iterations-obs-norm-init 1"),
+        {},
+    ),
 }

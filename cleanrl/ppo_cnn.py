@@ -225,7 +225,7 @@ class Seen(NamedTuple):
     """An observation."""
 
     pictures: list[Array]  # each [batch, height, width, channels], as the environment gave its values
-    rest: Array  # [batch, features]
+    vectors: list[Array]  # all the rest, each [batch, features]
 
 
 class Agent(nn.Module):
@@ -239,7 +239,7 @@ class Agent(nn.Module):
     @nn.compact
     def __call__(self, obs: Seen) -> tuple[Policy, Array]:
         features = [picture_features(x, scale) for x, scale in zip(obs.pictures, self.scales, strict=True)]
-        hidden = jnp.hstack([*features, obs.rest])
+        hidden = jnp.hstack([*features, *obs.vectors])
         for size in self.hidden_sizes:
             hidden = nn.relu(dense(size)(hidden))
         return PolicyHead(self.kind, self.num_actions)(hidden), dense(1, gain=1.0)(hidden)[:, 0]
@@ -413,8 +413,8 @@ class Envs(AnyActionEnvs):
         self.remarks = [f"A picture's height, width and channels: {x.shape[1:]}" for x in self.first_obs.pictures]
 
     def observe(self, obs: Any) -> Seen:
-        pictures, rest = sort_out_pictures(self.observation_space, obs)
-        return Seen(pictures, rest)
+        pictures, vectors = sort_out_pictures(self.observation_space, obs)
+        return Seen(pictures, vectors)
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
         handle, timestep = super().step(handle, action)
@@ -450,7 +450,7 @@ def train(args: Args) -> TrainState:
 def act(args: Args, envs: Envs, state: TrainState, obs: Seen, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training, from either kind of policy."""
     policy, _ = make_agent(args, envs).apply(state.params, obs)
-    noise = envs.kind.noise(key, (len(obs.rest), envs.num_actions))
+    noise = envs.kind.noise(key, (len(obs.pictures[0]), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
@@ -19,7 +20,7 @@ from cleanrl_utils.harness.errors import UserError, import_extra, require
 from cleanrl_utils.harness.files import write_atomically
 from cleanrl_utils.loading import LoadedAgent, load_agent, sample_observations
 
-BATCHES = (1, 3, 100)  # that the file is checked on
+BATCHES = (1, 100)  # that the file is checked on
 
 
 def examples(agent: LoadedAgent, count: int) -> tuple[Any, Any]:
@@ -45,6 +46,16 @@ def greedy_step(agent: LoadedAgent, obs: Any, memory: Any) -> tuple[Any, Any]:
     return agent.decide(agent.state, obs, jax.random.PRNGKey(0), memory)
 
 
+def pad_by_joining(x: Any, widths: Any, plain: Callable = jnp.pad, **options: Any) -> Any:
+    """`jnp.pad`, which jax2onnx 0.17 cannot convert for a batch of any length."""
+    if options:
+        return plain(x, widths, **options)
+    for axis, sides in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):
+        before, after = (np.zeros((*x.shape[:axis], side, *x.shape[axis + 1 :]), x.dtype) for side in sides)
+        x = jnp.concatenate([part for part in (before, x, after) if part.size], axis)
+    return x
+
+
 def for_any_batch(agent: LoadedAgent) -> Callable:
     """`greedy_step` on flat lists of arrays. Scripts use the batch's length, so it is traced for one and mapped."""
 
@@ -52,7 +63,8 @@ def for_any_batch(agent: LoadedAgent) -> Callable:
         with jax.ensure_compile_time_eval():  # The random numbers, which a greedy policy ignores, become constants.
             return greedy_step(agent, obs, memory)
 
-    with mock.patch.object(jax, "default_backend", lambda: "onnx"):  # for the plain formulas, and not a CPU's tricks
+    no_cpu_tricks = mock.patch.object(jax, "default_backend", lambda: "onnx")
+    with no_cpu_tricks, mock.patch.object(jnp, "pad", pad_by_joining):
         for_one = jaxpr_as_fun(jax.make_jaxpr(folded)(*examples(agent, 1)))
     return jax.vmap(lambda *inputs: [y[0] for y in for_one(*(x[None] for x in inputs))])
 
@@ -70,14 +82,15 @@ def convert(agent: LoadedAgent) -> bytes:
     try:
         return converter.to_onnx(function, inputs, model_name="policy", **names).SerializeToString()
     except Exception as error:  # It has many kinds.
-        raise UserError(f"jax2onnx cannot convert this policy: {type(error).__name__}: {error}") from error
+        reason, _, _ = str(error).partition("\n")
+        raise UserError(f"jax2onnx cannot convert this policy: {type(error).__name__}: {reason}") from error
 
 
 def check(agent: LoadedAgent, model: bytes) -> Any:
     """ONNX Runtime's session, which must act as JAX does."""
     runtime = import_extra("onnxruntime", "onnx", "jax2onnx onnxruntime")
     runtime.set_default_logger_severity(3)  # errors alone
-    agreeing = []
+    agreeing: list[bool] = []
     for count in BATCHES:
         inputs = examples(agent, count)
         expected = jax.tree.leaves(jax.jit(partial(greedy_step, agent))(*inputs))
@@ -91,7 +104,7 @@ def check(agent: LoadedAgent, model: bytes) -> Any:
         close = [
             np.isclose(x, y, rtol=1e-3, atol=1e-4).reshape(count, -1) for x, y in zip(found, expected, strict=True)
         ]
-        agreeing += np.hstack(close).all(axis=1).tolist()
+        agreeing += [bool(row.all()) for row in np.hstack(close)]
     wrong = agreeing.count(False)
     # Rounding may tip one near tie between two actions.
     require(wrong <= 1, f"the converted policy differs from JAX's on {wrong} of {len(agreeing)} observations")

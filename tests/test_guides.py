@@ -1,5 +1,6 @@
 """The guides' own files and commands, run as they stand but for smaller budgets."""
 
+import json
 import os
 import re
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 from scripts import ROOT, checkpoint, curves, import_file, quick, result, same
 
 from cleanrl import ppo
+
+pytestmark = pytest.mark.slow
 
 
 def follow(guide, folder, smaller=None):
@@ -27,11 +30,25 @@ def follow(guide, folder, smaller=None):
     return subprocess.check_output(["bash", "-ec", commands], cwd=folder, env=env, text=True)
 
 
-def test_own_environments_and_masks(tmp_path):
+def test_the_recipes_for_own_environments(tmp_path):
     follow("environments.md", tmp_path)
-    corridor, locked = (result(folder) for folder in sorted((tmp_path / "runs").iterdir()))
-    assert corridor["final_return"] > -12  # The best is -8, and random play earns about -60.
-    assert locked["final_return"] > 1.3  # Random choice between the open doors earns 1.
+    runs = tmp_path / "runs"
+    assert result(runs / "corridor")["final_return"] > -12  # The best is -8, and random play earns about -60.
+    assert curves(runs / "hurried")["charts/episodic_length"][:, 1].max() == 30
+    assert curves(runs / "success")["info/is_success"][-100:, 1].mean() > 0.9  # Random play gets there 6 times in 10.
+    assert json.loads((runs / "camera/spaces.json").read_text())["observation"]["shape"] == [48, 48]
+    assert result(runs / "slow")["steps"] == 4096
+    assert any((tmp_path / "results").glob("*.png"))
+
+
+def test_the_way_from_a_run_folder_to_an_onnx_file_that_plays(tmp_path):
+    output = follow(
+        "agent.md", tmp_path, {"1e5": "1e4", "2e5": "2e4", "25000": "5000", "--episodes 5": "--eval-max-steps 9"}
+    )
+    assert re.search(r"^JAX: (\S+)$(.|\n)*^ONNX: \1$", output, re.MULTILINE)
+    assert len((tmp_path / "returns.csv").read_text().splitlines()) == 11
+    assert any((tmp_path / "runs/acrobot/videos").glob("replay-*.mp4"))
+    assert result(tmp_path / "runs/tuned")["steps"] == 19_968
 
 
 @pytest.fixture(scope="module")

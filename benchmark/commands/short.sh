@@ -37,3 +37,7 @@ python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
   --env-ids starpilot \
   --command "python cleanrl/ppo_procgen.py $short --total-timesteps 200000" \
     "python cleanrl/ppg_procgen.py $short --total-timesteps 400000 --n-iteration 16 --e-auxiliary 2 --num-aux-rollouts 8"
+
+python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
+  --env-ids Breakout-v5 \
+  --command "python cleanrl/pqn_atari_envpool.py --total-timesteps 122880"

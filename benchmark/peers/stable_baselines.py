@@ -33,6 +33,28 @@ def cartpole(library: Any) -> Any:
     return library.PPO("MlpPolicy", make_vec_env("CartPole-v1", 4, seed=1), batch_size=128, **PPO)
 
 
+def taxi(library: Any) -> Any:
+    def with_masks(env: Any) -> Any:
+        env.action_masks = lambda: env.unwrapped.action_mask(env.unwrapped.s).astype(bool)
+        return env
+
+    envs = make_vec_env("Taxi-v4", 4, seed=1, wrapper_class=with_masks)
+    return library.MaskablePPO("MlpPolicy", envs, batch_size=128, **PPO)
+
+
+def cartpole_lstm(library: Any) -> Any:
+    """The actor and the critic each have an LSTM and a dense layer, which ours have in the other order."""
+    networks = {"lstm_hidden_size": 64, "net_arch": [64]}
+    envs = make_vec_env("CartPole-v1", 8, seed=1)
+    return library.RecurrentPPO("MlpLstmPolicy", envs, batch_size=256, policy_kwargs=networks, **PPO)
+
+
+def square(library: Any) -> Any:
+    networks = {"features_extractor_kwargs": {"features_dim": 256}}
+    envs = make_vec_env("bench_envs:Square-v0", 8, seed=1)
+    return library.PPO("CnnPolicy", envs, batch_size=256, policy_kwargs=networks, **PPO)
+
+
 def games(count: int, frames: int = 4) -> VecFrameStack:
     importlib.import_module("ale_py")  # registers them
     return VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", count, seed=1), frames)
@@ -83,10 +105,14 @@ def sac(library: Any) -> Any:
     return library.SAC("MlpPolicy", "Hopper-v4", policy_kwargs={"net_arch": [256, 256]}, **REPLAY)
 
 
+def crossq(library: Any) -> Any:
+    networks = {"net_arch": {"pi": [256, 256], "qf": [512, 512]}}
+    return library.CrossQ("MlpPolicy", "Hopper-v4", policy_kwargs=networks, **REPLAY | {"learning_rate": 1e-3})
+
+
 def main() -> None:
-    models = {
-        make.__name__: make for make in (cartpole, breakout, lstm, dqn, dqn_breakout, halfcheetah, ddpg, td3, sac)
-    }
+    on_policy = [cartpole, taxi, cartpole_lstm, square, breakout, lstm, halfcheetah]
+    models: dict[str, Any] = {make.__name__: make for make in (*on_policy, dqn, dqn_breakout, ddpg, td3, sac, crossq)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=["stable_baselines3", "sb3_contrib", "sbx"])
     parser.add_argument("task", choices=models)

@@ -30,7 +30,7 @@ def open_simulator(args: TaskArgs, seeds: list[int], last_wrapper: Callable | No
 def open_backend(args: TaskArgs, seeds: list[int], last_wrapper: Callable | None) -> Simulator:
     env_id, backend = locate(args, prefer_gymnasium=last_wrapper is not None)
     if backend in ("gymnasium", "subprocess"):
-        wrappers = [*args.env_wrappers, last_wrapper] if last_wrapper else args.env_wrappers
+        wrappers: Any = [*args.env_wrappers, last_wrapper] if last_wrapper else args.env_wrappers
         return gymnasium_simulator(env_id, seeds, env_options(args), wrappers, args.log_info, backend == "subprocess")
     cure = "name Gymnasium's version, as in minigrid:MiniGrid-Empty-5x5-v0, or edit the script's `Envs`"
     require(not args.env_wrappers, f"--env-wrappers needs a Python environment, and {env_id} runs on {backend}: {cure}")

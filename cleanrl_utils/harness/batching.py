@@ -19,7 +19,7 @@ class BadObservation(UserError):
 
 def array_type(space: Any) -> np.dtype:
     """JAX has 32 bits, in which a wide integer would wrap around."""
-    is_wide = isinstance(space, gym.spaces.Box) and space.dtype.itemsize == 8
+    is_wide = space.dtype.itemsize == 8 and isinstance(space, gym.spaces.Box)
     return np.dtype(np.float32) if is_wide else space.dtype
 
 
@@ -69,6 +69,6 @@ def allowed_values(space: Any, given: np.ndarray, batch: np.ndarray) -> np.ndarr
         return np.isfinite(batch)
     good = np.array([True]) if given is batch else given == batch
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-        count = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
+        count: Any = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
         return good & (space.start <= batch) & (batch < space.start + count)
     return good

@@ -19,7 +19,7 @@ from jax.custom_batching import custom_vmap
 class Timestep(NamedTuple):
     """What the environments answer to one action each. Every field is [envs, ...]."""
 
-    obs: Array
+    obs: Any
     reward: Array  # what the learner is paid
     terminated: Array  # the task ended: nothing more can be earned
     truncated: Array  # a time limit struck, though the task would go on
@@ -31,7 +31,7 @@ class EnvState(NamedTuple):
     """Where play stands between two steps. The arrays are [envs, ...]."""
 
     handle: Any  # handed from step to step, so that XLA keeps them in order
-    obs: Array
+    obs: Any
     resetting: Array  # the last step ended an episode, so the next one only resets
     episode_return: Array
     episode_length: Array
@@ -52,9 +52,13 @@ class Notes(NamedTuple):
     faults: dict[str, Any]  # a message -> where it holds
 
 
+def with_notes_field(plain: Any) -> Any:
+    return namedtuple(f"Noted{plain.__name__}", [*plain._fields, "notes"])
+
+
 # Steps that have notes are one field longer, and a script hands them on unawares.
-NotedTimestep: Any = namedtuple("NotedTimestep", [*Timestep._fields, "notes"])  # type: ignore[misc]
-NotedEpisodes: Any = namedtuple("NotedEpisodes", [*Episodes._fields, "notes"])  # type: ignore[misc]
+NotedTimestep = with_notes_field(Timestep)
+NotedEpisodes = with_notes_field(Episodes)
 NOTES = "notes for the logs"  # their key in an `Outcome`'s info
 
 

@@ -170,7 +170,7 @@ def play_out(
             by_step = [np.asarray(x).reshape(args.num_seeds, -1, playing.shape[1]).swapaxes(0, 1) for x in leaves]
             raise_failure(envs.pool)
             for row in zip(*by_step, strict=True):
-                yield structure.unflatten(row)
+                yield jax.tree.unflatten(structure, row)
                 t += 1
 
     with ExitStack() as open_films:

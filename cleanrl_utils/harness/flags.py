@@ -129,7 +129,8 @@ def saved_args(args_class: type[AnyArgs], folder: Path, **changes: Any) -> AnyAr
     saved = {name: tuple(value) if isinstance(value, list) else value for name, value in training_flags(folder).items()}
     unknown = set(saved) - {field.name for field in dataclasses.fields(args_class)}
     require(not unknown, f"{folder} was trained by another script, which has {', '.join(map(flag, sorted(unknown)))}")
-    return args_class(**saved | changes)
+    flags: dict[str, Any] = saved | changes
+    return args_class(**flags)
 
 
 def with_flags(args: AnyArgs, **changes: Any) -> AnyArgs:

@@ -56,7 +56,8 @@ def check_upload(args: Any) -> None:
 
 def training_command(args: Any, folder: Path) -> str:
     """With the flags that differ from the script's defaults."""
-    defaults = {field.name: field.default for field in dataclasses.fields(args)} | {"env_kwargs": {}}
+    defaults: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(args)}
+    defaults["env_kwargs"] = {}
     words = ["python", "script.py"]
     for name, value in training_flags(folder).items():
         if value == json.loads(json.dumps(defaults[name], default=str)) and name not in ("env_id", "seed"):

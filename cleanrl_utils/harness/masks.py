@@ -29,8 +29,8 @@ class MaskedEnvs(VectorEnvs):
         source = getattr(self.observation_space, "mask_source", f"obs[{self.mask_key!r}]")
         none = f"No action mask was found in obs[{MASK!r}], info[{MASK!r}] or action_masks(), so all is allowed."
         self.remarks = [f"The action masks come from {source}." if self.mask_key else none]
-        stuck = self.is_stuck(self.first_obs)
-        require(isinstance(stuck, jax.core.Tracer) or not stuck.any(), f"{NOTHING_ALLOWED} in the first observation")
+        if self.backend != "none":  # as it is where a trained agent is loaded
+            require(not self.is_stuck(self.first_obs).any(), f"{NOTHING_ALLOWED} in the first observation")
 
     def without_mask(self, obs: Any) -> tuple[gym.Space, Any]:
         """The space and the observations. A mask that is all there is to see stays."""

@@ -49,19 +49,19 @@ def parts_of(space: gym.Space, obs: Any = None) -> list[tuple[Any, Any]]:
     return [part for key in keys for part in parts_of(space[key], None if obs is None else obs[key])]
 
 
-def sort_out_pictures(space: gym.Space, obs: Any) -> tuple[list[Array], Array]:
-    """The pictures in a batch of observations, with their channels last, and all the rest as [batch, features]."""
+def sort_out_pictures(space: gym.Space, obs: Any) -> tuple[list[Array], list[Array]]:
+    """The pictures in a batch of observations, with their channels last, and its other parts as [batch, features]."""
     parts = parts_of(space, obs)
     pictures = [channels_last(x) for part, x in parts if is_picture(part)]
-    rest = [flatten(part, x) for part, x in parts if not is_picture(part)]
-    _, any_part = parts[0]
-    return pictures, jnp.hstack(rest) if rest else jnp.zeros((len(any_part), 0))
+    return pictures, [flatten(part, x) for part, x in parts if not is_picture(part)]
 
 
 def picture_scales(space: gym.Space) -> tuple[float, ...]:
     """The greatest size of each picture's values by its bounds, or 1 if it has none."""
     pictures = [part for part, _ in parts_of(space) if is_picture(part)]
-    bounds = [float(np.abs(np.float64([getattr(part, "low", 0), getattr(part, "high", 1)])).max()) for part in pictures]
+    bounds = [
+        np.abs([getattr(part, "low", 0), getattr(part, "high", 1)], dtype=float).max().item() for part in pictures
+    ]
     return tuple(bound if 0 < bound < 1e9 else 1.0 for bound in bounds)
 
 

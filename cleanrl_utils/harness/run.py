@@ -270,7 +270,7 @@ class TrainingRun(ExitStack):
         speed = {"charts/SPS": (self.step + steps) / (self.seconds + elapsed), "charts/SPS_update": steps / elapsed}
 
         def write(journal: Journal) -> None:
-            own = structure.unflatten([x[journal.index] for x in by_seed])
+            own = jax.tree.unflatten(structure, [x[journal.index] for x in by_seed])
             own_state = partial(take_seed, state, journal.index, num_seeds)
             journal.record(self.step, own, scalars[journal.index] | speed, own_state)
 

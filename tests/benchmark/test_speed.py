@@ -34,6 +34,7 @@ def test_the_warm_up_is_not_timed():
     assert speed.steps_per_second([(100, 0.0), (200, 50.0), (300, 51.0), (500, 52.0)], 200) == 150
 
 
+@pytest.mark.slow
 def test_the_gpu_command_runs_on_a_cpu_and_skips_by_name_what_is_missing(monkeypatch, capsys):
     monkeypatch.setitem(gpu.TIMED, "absent", gpu.Case("absent.py", 1, 1, seeds=2))
     monkeypatch.delitem(gpu.LEARNING, "PPO")

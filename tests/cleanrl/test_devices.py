@@ -85,6 +85,7 @@ def assert_finish_alike(processes):
     assert first == second
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_two_devices_do_and_survive_a_death_and_a_signal(tmp_path):
     alone, folder, saved = tmp_path / "alone", tmp_path / "together", [0]
     assert_finish_alike(launch(alone, 1))

@@ -3,6 +3,7 @@
 import pytest
 from scripts import ROOT, finish, result, start
 
+pytestmark = pytest.mark.slow
 SHORT_PENDULUM = "--env-id Pendulum-v1 --total-timesteps 7000 --learning-starts 1000 --batch-size 64"
 
 

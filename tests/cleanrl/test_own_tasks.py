@@ -72,7 +72,7 @@ def test_channels_are_found_wherever_they_are(layout, height, width):
 def test_the_last_pixel_is_seen(side):
     agent, pictures = ppo_cnn.Agent(ppo_cnn.Categorical, 2, (), (1.0,)), np.ones((2, side, side + 1, 1), np.float32)
     pictures[1, -1, -1] = 9
-    (_, value), _ = jax.jit(agent.init_with_output)(jax.random.key(0), ppo_cnn.Seen([pictures], np.zeros((2, 0))))
+    (_, value), _ = jax.jit(agent.init_with_output)(jax.random.key(0), ppo_cnn.Seen([pictures], []))
     assert abs(value[0] - value[1]) > 1e-4
 
 

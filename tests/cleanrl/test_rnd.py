@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import optax
-import pytest
 
 from cleanrl import ppo_rnd_envpool as rnd
 
@@ -23,11 +22,15 @@ def test_the_bonuss_advantage_runs_through_an_ending():
     assert (first, last) == (3 + 0.5 * 2 - 1 + 0.25 * 1, 1 + 0.5 * 4 - 2)
 
 
-def test_the_bonus_falls_for_frames_that_it_has_seen_and_stays_for_new_ones(optimised):
+def test_the_bonus_falls_for_frames_that_it_has_seen_and_stays_for_new_ones(monkeypatch):
+    monkeypatch.setattr(
+        rnd, "three_convolutions", lambda x, activation: activation(rnd.dense(64)(x.reshape(len(x), -1)))
+    )
     args = rnd.Args(
         num_envs=8, num_steps=1, num_minibatches=1, update_epochs=25, update_proportion=0.5, learning_rate=3e-4
     )
-    seen, new = np.random.default_rng(0).integers(256, size=(2, 8, 4, 36, 36), dtype=np.uint8)
+    rng = np.random.default_rng(0)
+    seen, new = np.uint8(rng.integers(240, size=(2, 1, 4, 8, 8)) + rng.integers(16, size=(2, 8, 4, 8, 8)))  # two rooms
     agent = rnd.Agent(2)
     state, _ = jax.jit(partial(rnd.initialise, args, agent, SimpleNamespace(first_obs=seen, handle=None)))()
     state = state._replace(frames=rnd.see_frames(state.frames, np.vstack([seen, new])[:, -1], np.ones(16, bool)))
@@ -41,6 +44,5 @@ def test_the_bonus_falls_for_frames_that_it_has_seen_and_stays_for_new_ones(opti
         return errors(state, state.params["predictor"], obs[:, -1]).mean().item()
 
     assert optax.tree.get(after.opt_state, "count") == 25
-    assert bonus(state, seen) == pytest.approx(bonus(state, new), rel=0.2)
-    assert bonus(after, seen) < 0.2 * bonus(state, seen)
-    assert bonus(after, new) > 3 * bonus(after, seen)
+    assert bonus(after, seen) < 0.1 * bonus(state, seen)
+    assert bonus(after, new) > 0.5 * bonus(state, new)

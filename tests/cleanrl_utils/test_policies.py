@@ -1,6 +1,7 @@
 """Taking an agent away: as a function, and as an ONNX file."""
 
 import gymnasium as gym
+import jax
 import numpy as np
 import onnxruntime
 import pytest
@@ -71,7 +72,7 @@ def test_the_onnx_file_acts_as_the_function_does(trained, tmp_path):
 def offset(tmp_path_factory):
     """An edited copy's run, whose actions start at -1."""
     folder = tmp_path_factory.mktemp("offset")
-    idea = edited_copy(ppo, folder, {"nn.tanh": "jnp.sin"})
+    idea = edited_copy(ppo, folder, {"nn.tanh": "jnp.cos"})
     idea.train(quick(idea, folder / "run", env_id="probes:Offset-v0", hidden_sizes=(8,), total_timesteps=32))
     return folder / "run", idea
 
@@ -101,8 +102,10 @@ def test_a_wrong_observation_is_named(offset, obs, mask, message):
 
 def test_a_file_that_acts_otherwise_is_not_written(offset, tmp_path, monkeypatch):
     right = export.for_any_batch
-    monkeypatch.setattr(export, "for_any_batch", lambda agent: lambda obs: right(agent)(-9 * obs))
-    with pytest.raises(UserError, match=r"differs from JAX's on \d+ of 104"):
+    monkeypatch.setattr(
+        export, "for_any_batch", lambda agent: right(agent._replace(state=jax.tree.map(np.negative, agent.state)))
+    )
+    with pytest.raises(UserError, match=r"differs from JAX's on \d+ of 101"):
         export.main([str(offset[0]), "--out", str(tmp_path / "policy.onnx")])
     assert not any(tmp_path.iterdir())
 

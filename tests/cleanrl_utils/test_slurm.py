@@ -17,10 +17,11 @@ from scripts import ROOT, curves, finish, quick_flags, result, wait_for
 from cleanrl import ppo
 from cleanrl import ppo_atari_multigpu as multi
 
-pytestmark = pytest.mark.skipif(
+needs_slurm = pytest.mark.skipif(
     not os.getenv("REQUIRE_SLURM") and not (shutil.which("slurmctld") and shutil.which("ip") and os.geteuid() == 0),
     reason="needs root, and: apt-get install slurm-wlm iproute2",
 )
+pytestmark = [pytest.mark.slow, needs_slurm]
 GATED = f"{STAND_IN} --gate open"
 
 

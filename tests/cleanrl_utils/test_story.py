@@ -15,6 +15,7 @@ from cleanrl_utils import enjoy
 from cleanrl_utils.cli import UserError
 
 
+@pytest.mark.slow
 def test_edit_launch_kill_resume_compare_and_replay(tmp_path):
     text = (ROOT / "cleanrl/ppo.py").read_text()
     (tmp_path / "ppo.py").write_text(text.replace("loss = policy_loss +", "loss = -policy_loss +"))

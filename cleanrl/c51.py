@@ -141,7 +141,7 @@ class CategoricalQNetwork(nn.Module):
 
     num_actions: int
     atoms: np.ndarray
-    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
+    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
 
     @nn.compact
     def distributions(self, obs: Array) -> Array:
@@ -169,7 +169,7 @@ def linear(features: int, x: Array) -> Array:
 
 def make_network(args: Args, envs: "Envs") -> CategoricalQNetwork:
     """With the atoms that the flags ask for."""
-    return CategoricalQNetwork(envs.num_actions, make_atoms(args), args.hidden_sizes)
+    return CategoricalQNetwork(envs.num_actions, make_atoms(args), hidden_sizes=args.hidden_sizes)
 
 
 # ---- One iteration: play, and learn after each step ----

@@ -110,7 +110,7 @@ class QNetwork(nn.Module):
     """Observations [batch, features] -> the value of each action [batch, actions]."""
 
     num_actions: int
-    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
+    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
@@ -133,7 +133,7 @@ def linear(features: int, x: Array) -> Array:
 
 def make_network(args: Args, envs: "Envs") -> QNetwork:
     """For flat observations."""
-    return QNetwork(envs.num_actions, args.hidden_sizes)
+    return QNetwork(envs.num_actions, hidden_sizes=args.hidden_sizes)
 
 
 # ---- One iteration: play, and learn after each step ----

@@ -190,7 +190,7 @@ class Agent(nn.Module):
     """Observations with their masks -> the policy and the critic's values [batch]."""
 
     num_actions: int
-    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
+    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Masked) -> tuple[Policy, Array]:
@@ -211,7 +211,7 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 def make_agent(args: Args, envs: "Envs") -> Agent:
     """With the widths that the flags ask for."""
-    return Agent(envs.num_actions, args.hidden_sizes)
+    return Agent(envs.num_actions, hidden_sizes=args.hidden_sizes)
 
 
 # ---- One iteration: collect, then update ----

@@ -151,7 +151,7 @@ class GaussianActor(nn.Module):
     """Observations [batch, features] and a key -> sampled actions [batch, actions] and their log-densities [batch]."""
 
     half_width: np.ndarray  # of each dimension's bounds, since the density is in the task's units
-    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
+    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Array, key: Array, greedy: bool = False) -> tuple[Array, Array]:
@@ -165,7 +165,7 @@ class GaussianActor(nn.Module):
 class Critic(nn.Module):
     """Observations [batch, features] and actions [batch, actions] -> their values [batch]."""
 
-    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
+    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Array, action: Array) -> Array:
@@ -174,7 +174,7 @@ class Critic(nn.Module):
 
 
 def q_values(critics: list[Any], obs: Array, action: Array, sizes: tuple[int, ...] = Args.hidden_sizes) -> list[Array]:
-    return [Critic(sizes).apply(params, obs, action) for params in critics]
+    return [Critic(hidden_sizes=sizes).apply(params, obs, action) for params in critics]
 
 
 def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
@@ -262,7 +262,9 @@ class TrainState(NamedTuple):
         (action, _), params = actor.init_with_output(actor_key, obs, key)
         return TrainState(
             actor=Weights.initial(params, has_target=False),
-            critics=Weights.initial([Critic(args.hidden_sizes).init(key, obs, action) for key in critic_keys]),
+            critics=Weights.initial(
+                [Critic(hidden_sizes=args.hidden_sizes).init(key, obs, action) for key in critic_keys]
+            ),
             log_alpha=Weights.initial(jnp.zeros(()), has_target=False),
             buffer=ReplayBuffer.empty(args, obs[0], action[0]),
             key=key,

@@ -113,7 +113,7 @@ def update_actor(args: Args, actor: "Actor", batch: Experience, state: "TrainSta
 
     def actor_loss(params: Any) -> Array:
         action = actor.apply(params, batch.obs)
-        return -Critic(args.hidden_sizes).apply(state.critics.params[0], batch.obs, action).mean()
+        return -Critic(hidden_sizes=args.hidden_sizes).apply(state.critics.params[0], batch.obs, action).mean()
 
     loss, grads = jax.value_and_grad(actor_loss)(state.actor.params)
     weights = state.actor.descend(grads, args.learning_rate).move_target(args.tau)
@@ -128,7 +128,7 @@ class Actor(nn.Module):
     """Observations [batch, features] -> actions [batch, actions], from -1 to 1."""
 
     num_actions: int
-    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
+    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
@@ -139,7 +139,7 @@ class Actor(nn.Module):
 class Critic(nn.Module):
     """Observations [batch, features] and actions [batch, actions] -> their values [batch]."""
 
-    hidden_sizes: tuple[int, ...] = Args.hidden_sizes
+    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Array, action: Array) -> Array:
@@ -148,7 +148,7 @@ class Critic(nn.Module):
 
 
 def q_values(critics: list[Any], obs: Array, action: Array, sizes: tuple[int, ...] = Args.hidden_sizes) -> list[Array]:
-    return [Critic(sizes).apply(params, obs, action) for params in critics]
+    return [Critic(hidden_sizes=sizes).apply(params, obs, action) for params in critics]
 
 
 def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
@@ -166,7 +166,7 @@ def linear(features: int, x: Array) -> Array:
 
 def make_network(args: Args, envs: "Envs") -> Actor:
     """The actor. The critics need nothing of the environment but their inputs."""
-    return Actor(envs.num_actions, args.hidden_sizes)
+    return Actor(envs.num_actions, hidden_sizes=args.hidden_sizes)
 
 
 # ---- One iteration: play, and learn after each step ----
@@ -233,7 +233,9 @@ class TrainState(NamedTuple):
     def initial(args: Args, actor: Actor, obs: Array) -> "TrainState":
         key, actor_key, *critic_keys = jax.random.split(jax.random.PRNGKey(args.seed), 4)
         action, params = actor.init_with_output(actor_key, obs)
-        critics = Weights.initial([Critic(args.hidden_sizes).init(key, obs, action) for key in critic_keys])
+        critics = Weights.initial(
+            [Critic(hidden_sizes=args.hidden_sizes).init(key, obs, action) for key in critic_keys]
+        )
         buffer = ReplayBuffer.empty(args, obs[0], action[0])
         return TrainState(actor=Weights.initial(params), critics=critics, buffer=buffer, key=key)
 

@@ -20,7 +20,7 @@ from cleanrl_utils.harness.hub import HUB, locate_run
 from cleanrl_utils.released.hashes import todays_script
 
 NOT_IN_FORMAT_1 = re.compile(
-    "--(checkpoint|eval-greedy|eval-out|log-info|env-id|env-kwargs|env-wrappers|env-backend)(=|$)"
+    "--(checkpoint|eval-greedy|eval-out|eval-seed|log-info|env-id|env-kwargs|env-wrappers|env-backend)(=|$)"
 )
 
 

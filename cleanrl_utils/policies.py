@@ -12,8 +12,9 @@ import numpy as np
 from cleanrl_utils.harness.batching import allowed_values, array_type
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.mask_sources import MASK
+from cleanrl_utils.harness.masks import NOTHING_ALLOWED
 from cleanrl_utils.harness.pictures import parts_of
-from cleanrl_utils.loading import LoadedAgent, load_agent
+from cleanrl_utils.loading import LoadedAgent, load_agent, sample_observations
 
 
 class TrainedPolicy:
@@ -25,6 +26,8 @@ class TrainedPolicy:
         self.key = jax.random.key(seed)
         self.memory: Any = None
         self.compiled = jax.jit(self.decide)
+        envs = agent.envs_showing(sample_observations(agent.observation_space, 1))
+        self.is_stuck = jax.jit(envs.is_stuck) if hasattr(envs, "is_stuck") else None
 
     def decide(self, state: Any, obs: Any, key: Any, memory: Any) -> tuple[Any, Any, Any]:
         key, own_key = jax.random.split(key)
@@ -37,12 +40,14 @@ class TrainedPolicy:
         require(mask is not None or not source, f"this agent needs its mask: call policy(obs, mask={source})")
         require(mask is None or source, "this agent takes no `mask`: any that it learned with is in the observation")
         if source:
-            obs = {"observation": obs, MASK: np.hstack(mask) if isinstance(mask, tuple) else mask}
+            obs = {"observation": obs, MASK: mask_flags(mask, *space[MASK].shape)}
         obs = as_arrays(space, obs, "the observation")
         batches = {x.shape[: x.ndim - len(part.shape)] for part, x in parts_of(space, obs)}
         require(len(batches) == 1, f"the observation's parts come in different numbers: {sorted(batches)}")
         (batch,) = batches
         obs = obs if batch else jax.tree.map(lambda x: x[None], obs)
+        # A batch may hold final observations, in which nothing need be allowed.
+        require(batch or not self.is_stuck or not self.is_stuck(obs), f"{NOTHING_ALLOWED} in this observation")
         action, self.memory, self.key = self.compiled(self.state, obs, self.key, self.memory_for(*batch))
         action = np.array(action, self.agent.action_space.dtype)
         return action if batch else action[0]
@@ -65,6 +70,17 @@ class TrainedPolicy:
         self.memory_for(len(rows))
         blank = self.agent.player.blank_memory(len(rows))
         self.memory = jax.tree.map(lambda new, old: jnp.where(rows, new.T, old.T).T, blank, self.memory)
+
+
+def mask_flags(mask: Any, count: int) -> np.ndarray:
+    """One mask or a batch of them, in any form that an environment may give, as rows of `count` flags."""
+    if isinstance(mask, tuple):  # part by part
+        flags = np.hstack(mask)
+    else:
+        flags = np.hstack([np.ravel(part) for part in mask])
+        is_batch = np.size(mask[0]) == count and np.ndim(mask[0]) > 0
+        flags = flags.reshape(len(mask), -1) if is_batch else flags
+    return flags != 0
 
 
 def as_arrays(space: Any, obs: Any, name: str) -> Any:

@@ -49,6 +49,7 @@ def shrink_the_network(script, monkeypatch):
     """For a test of what happens around the network. This one reads a pixel of each half."""
     monkeypatch.setattr(script, "Impala", SmallTrunk, raising=False)
     monkeypatch.setattr(script, "nature_cnn", small_cnn, raising=False)
+    monkeypatch.setattr(script, "three_convolutions", lambda x, _: x[:, 0, [0, -1], -1], raising=False)
     monkeypatch.setattr(script, "nature_convolutions", small_cnn, raising=False)
 
 

@@ -9,6 +9,7 @@ import ale_py
 import gymnasium as gym
 
 from cleanrl_utils.harness.backends import env_options
+from cleanrl_utils.harness.crews import OnEnvThread
 from cleanrl_utils.harness.envpool_envs import envpool_families, envpool_simulator
 from cleanrl_utils.harness.envs import Outcome, Simulator, Timestep, VectorEnvs
 from cleanrl_utils.harness.errors import UserError, require
@@ -72,7 +73,7 @@ def open_game(args: RunArgs) -> Any:
     require(args.env_id in games, f"{args.env_id} is none of PettingZoo's Atari games: {', '.join(games)}")
     kwargs = {"auto_rom_install_path": Path(ale_py.__file__).parent, "render_mode": "rgb_array"} | args.env_kwargs
     try:
-        env = pettingzoo.make("parallel", games[args.env_id], **kwargs)
+        env = OnEnvThread(partial(pettingzoo.make, "parallel", games[args.env_id], **kwargs))
     except (TypeError, AssertionError, OSError) as error:
         raise UserError(f"PettingZoo cannot make {args.env_id}: {error}") from error
     require(len(env.possible_agents) == 2, f"{args.env_id} has {len(env.possible_agents)} players, not 2")

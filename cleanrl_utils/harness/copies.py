@@ -41,7 +41,13 @@ class Copy:
             self.ended = False
             obs, info = self.env.reset()
             return obs, 0.0, False, False, self.pick(info)
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        try:
+            obs, reward, terminated, truncated, info = self.env.step(action)
+        except ValueError as error:  # Gymnasium's own wrappers may be the first to stumble over the answer.
+            require("(expected 5, got 4)" not in str(error), f"the environment's `step` gives four values, {OLD_API}")
+            raise
+        except SystemExit as error:
+            raise UserError(f"the environment asked to exit, with status {error.code}") from error
         self.ended = bool(terminated or truncated)
         return obs, one_number("the reward", reward), bool(terminated), bool(truncated), self.pick(info)
 
@@ -103,16 +109,6 @@ def refuse_old_api(name: str, env: Any) -> None:
         inspect.signature(env.reset).bind(seed=0)
     except TypeError as error:
         raise UserError(f"the `reset` of {name} takes no seed, {OLD_API}") from error
-
-    def first_step(action: Any) -> Any:
-        """Gymnasium's own wrappers would stumble over the answer before it reached `Copy`."""
-        env.step = step
-        results = step(action)
-        require(len(results) != 4, f"the `step` of {name} gives four values, {OLD_API}")
-        return results
-
-    step = env.step
-    env.step = first_step
 
 
 def is_text(space: gym.Space) -> bool:

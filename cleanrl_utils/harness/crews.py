@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
 
@@ -21,7 +21,13 @@ from cleanrl_utils.harness.copies import Copy
 from cleanrl_utils.harness.errors import UserError
 
 GRACE = 10  # seconds that a copy's process has to close in
-BOOT = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); pickle.load(sys.stdin.buffer)()"
+BOOT = """
+import os, pickle, sys
+answers = os.fdopen(os.dup(1), "wb")
+os.dup2(2, 1)  # What an environment prints, even on import, must not get among the answers.
+sys.path[:] = pickle.load(sys.stdin.buffer)
+pickle.load(sys.stdin.buffer)(answers)
+"""
 
 
 @cache
@@ -48,6 +54,19 @@ def on_env_thread(job: Callable[[], Any]) -> Any:
     if error:
         raise error
     return result
+
+
+class OnEnvThread:
+    """What `make` returns, made and with its methods called on that thread."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.inner = on_env_thread(make)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.inner, name)
+        if not callable(found):
+            return found
+        return lambda *arguments, **named: on_env_thread(partial(found, *arguments, **named))
 
 
 class ThreadCrew:
@@ -107,7 +126,7 @@ class ProcessCrew:
         try:
             result, failure = pickle.load(child.stdout)
         except (EOFError, pickle.UnpicklingError):
-            status = child.wait()
+            status = end_process(child, time.monotonic() + GRACE)
             cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             raise UserError(f"the process of the environment's copy {index} {cause}") from None
         if failure:
@@ -121,17 +140,19 @@ class ProcessCrew:
             child.stdout.close()
         deadline = time.monotonic() + GRACE
         while self.children:
-            child = self.children.pop()
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(deadline - time.monotonic())
-            child.kill()
-            child.wait()
+            end_process(self.children.pop(), deadline)
 
 
-def serve_copy(make: Callable[[], Copy], seed: int) -> None:
+def end_process(child: subprocess.Popen, deadline: float) -> int:
+    """Its exit status. It is killed if it lives past the deadline."""
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(deadline - time.monotonic())
+    child.kill()
+    return child.wait()
+
+
+def serve_copy(make: Callable[[], Copy], seed: int, answers: BinaryIO) -> None:
     """The life of a copy's process, which ends when its input does."""
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What the environment prints must not get among the answers.
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # The run still needs this copy, until it has saved.
         signal.signal(getattr(signal, name, signal.SIGTERM), lambda *_: None)
     calls: queue.SimpleQueue = queue.SimpleQueue()

@@ -71,12 +71,13 @@ class Player(NamedTuple):
     ) -> Scores:
         """On environment seeds that belong to this training `step`, with up to `at_once` copies for each seed."""
         # One episode from each environment seed, because the first episodes to end would be the short ones.
-        seeds = np.reshape(all_env_seeds(args, "eval", step, args.eval_episodes), (args.num_seeds, -1))
+        occasion = step + (args.eval_seed << 64)
+        seeds = np.reshape(all_env_seeds(args, "eval", occasion, args.eval_episodes), (args.num_seeds, -1))
         rounds = math.ceil(args.eval_episodes / (at_once or args.eval_episodes))
         spare = -args.eval_episodes % rounds  # These fill up the last round, and do not count.
         tables = np.split(np.pad(seeds, [(0, 0), (0, spare)], "edge"), rounds, axis=1)
         parts = []
-        with own_globals(args.seed, step, 1), closing(self.sittings(args, tables, bool(videos))) as sittings:
+        with own_globals(args.seed, occasion, 1), closing(self.sittings(args, tables, bool(videos))) as sittings:
             for envs, table, play in sittings:
                 parts.append(play_out(args, envs, table, lambda *now, f=play: f(state, *now), videos, each_step))
                 videos = ()

@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import tyro
 
+from cleanrl_utils.harness.cells import cell_as_script
 from cleanrl_utils.harness.checks import check_range, check_sizes
 from cleanrl_utils.harness.config import training_flags
 from cleanrl_utils.harness.errors import require
@@ -27,7 +28,6 @@ MAY_CHANGE = re.compile(  # the flags that do not shape training
     "num_seeds|exp_name|run_dir|save_model|checkpoint|checkpoint_interval|keep_checkpoints|eval_.*|log_info"
     "|capture_video|track|wandb_.*|upload_model|hf_entity|cuda|deterministic"
 )
-NO_SOURCE = b"# The code of this run was not in a file, and could not be read.\n"
 NOTEBOOK = Path("notebook")
 MAX_SEEDS = 1024
 
@@ -57,6 +57,7 @@ class RunArgs:
     eval_episodes: int = 10  # test episodes per evaluation; 0 for none
     eval_frequency: int = 250_000  # steps between evaluations; 0 for the final one alone
     eval_max_steps: int = 27_000  # a test episode is cut off after this many steps
+    eval_seed: int = 0  # with --eval-only, any other plays episodes that no evaluation in training has met
     eval_greedy: bool = False  # evaluate the likeliest or best action, with no chance
     eval_only: bool = False  # evaluate the checkpoint in --run-dir, and do not train
     eval_out: str | None = None  # with --eval-only, write each episode's return to this new CSV file
@@ -78,7 +79,7 @@ class RunArgs:
             if os.path.isfile(name):
                 cls.script = ScriptFile(Path(name), Path(name).read_bytes())
             else:  # A notebook keeps the text of its cells where tracebacks find it.
-                cls.script = ScriptFile(NOTEBOOK, "".join(linecache.getlines(name)).encode() or NO_SOURCE)
+                cls.script = ScriptFile(NOTEBOOK, cell_as_script(linecache.getlines(name)))
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "exp_name", self.exp_name or self.script.path.stem)
@@ -93,7 +94,8 @@ class RunArgs:
         require(re.fullmatch("latest|best|[0-9]+", str(self.checkpoint)), "--checkpoint takes latest, best or a step")
         takes_one = self.eval_only or self.init_from
         require(self.checkpoint == "latest" or takes_one, "--checkpoint goes with --eval-only or --init-from")
-        require(self.eval_only or not self.eval_out, "--eval-out goes with --eval-only")
+        check_range(self, 0, 2**32 - 1, "eval_seed")
+        require(self.eval_only or not (self.eval_out or self.eval_seed), "--eval-out and --eval-seed need --eval-only")
         require(self.save_model or not self.upload_model, "--upload-model needs --save-model")
         require(not (self.eval_only and self.upload_model), "--upload-model goes with the training command")
         keeps_some = self.save_model and self.eval_episodes

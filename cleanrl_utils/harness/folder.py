@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import filelock
 import jax
 
-from cleanrl_utils.harness.checkpoints import checkpoint_path, read_checkpoint, without_buffer, write_checkpoint
+from cleanrl_utils.harness.checkpoints import BUFFER, checkpoint_path, read_checkpoint, without_buffer, write_checkpoint
 from cleanrl_utils.harness.config import FORMAT, SET_ASIDE, read_config, training_flags
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.files import write_atomically
@@ -86,6 +86,12 @@ class RunFolder:
         if self.script.exists() and code_hash(self.script.read_bytes()) != code_hash(args.script.source):
             require(args.eval_only, f"this script's code differs from {self.script}: use that, or another --run-dir")
             say(f"warning: this script's code differs from {self.script}, which trained the agent")
+
+    def check_resumable(self, state: Any) -> None:
+        """A kept or an uploaded agent lacks what training needs."""
+        lacks_buffer = getattr(state, BUFFER, None) is not None and self.saved["state"].get(BUFFER) is None
+        message = f"{self.checkpoint} holds only an agent, and cannot be resumed: start a new run with --init-from"
+        require(not lacks_buffer and "score" not in self.saved, message)
 
     def is_extended_by(self, args: RunArgs) -> bool:
         has_config = (self.path / "config.json").exists()

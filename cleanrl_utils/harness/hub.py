@@ -68,6 +68,8 @@ def training_command(args: Any, folder: Path) -> str:
             words += [flag(name), *map(str, value)]
         else:
             words += [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
+    if args.init_from and args.checkpoint != "latest":
+        words += ["--checkpoint", str(args.checkpoint)]
     return shlex.join(words)
 
 

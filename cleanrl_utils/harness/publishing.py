@@ -1,9 +1,12 @@
 """Making a finished run ready for the Hugging Face Hub."""
 
+import json
 from functools import partial
 from typing import Any
 
 from cleanrl_utils.harness.checkpoints import without_buffer, write_checkpoint
+from cleanrl_utils.harness.config import read
+from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.evaluation import Player
 from cleanrl_utils.harness.flags import with_flags
 from cleanrl_utils.harness.hub import upload_run
@@ -14,6 +17,8 @@ from cleanrl_utils.harness.progress import say
 def publish(journal: Journal, player: Player, state: Any, step: int) -> None:
     """Upload one seed's folder, with a video of its final agent if the environment can be filmed."""
     folder = journal.folder
+    finished_at = read(folder.path / "result.json", json.loads)["steps"]
+    require(step == finished_at, f"{folder.path} has no checkpoint of its final agent, so there is nothing to upload")
     video = folder.path / "videos" / f"{step}.mp4"
     if not video.exists():
         try:

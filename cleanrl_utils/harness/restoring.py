@@ -19,19 +19,20 @@ from cleanrl_utils.harness.seeds import stack_seeds
 
 
 def restore_state(like: Any, each_seed: list[Any], source: Path, stays: Callable[[str], bool] = lambda _: False) -> Any:
-    """`like`, with the `state` of each seed's checkpoint in it. Fields that `stays` names are left as they are.
+    """`like`, with the `state` of each seed's checkpoint in it. A part whose path `stays` is left as it is.
 
     So is a buffer that the checkpoint lacks. The large arrays of `like` are used up.
     """
     misfits: list[str] = []
 
     def overlay(own: Any, saved: list[Any], path: str) -> Any:
-        name = path.rpartition("/")[2]
-        if stays(name) or (name == BUFFER and saved[0] is None) or (own is None and saved[0] is None):
+        if stays(path) or (path == f"state/{BUFFER}" and saved[0] is None) or (own is None and saved[0] is None):
             return own
         if isinstance(own, dict) and isinstance(saved[0], dict):
             saved = [chain_adam(own, fields) for fields in saved]
-            misfits.extend(f"{path}/{key} is absent here" for key in saved[0] if key not in own and not stays(key))
+            misfits.extend(
+                f"{path}/{key} is absent here" for key in saved[0] if key not in own and not stays(f"{path}/{key}")
+            )
             return {
                 key: overlay(part, [fields.get(key) for fields in saved], f"{path}/{key}") for key, part in own.items()
             }
@@ -82,16 +83,17 @@ def fill_in(array: Array, each_seed: list[StoredArray]) -> Array:
     return array
 
 
-def only_training_needs(name: str) -> bool:
-    return name in (BUFFER, "key") or name.endswith("opt_state")
+def only_training_needs(path: str) -> bool:
+    return path in (f"state/{BUFFER}", "state/key") or path.endswith("opt_state")
 
 
 def inherit_state(like: Any, each_seed: list[Any], source: Path) -> Any:
     """`like` with the weights and normalisers of other runs. A field that only one side has is passed over."""
-    own = {name for name in serialization.to_state_dict(like) if not only_training_needs(name)}
-    theirs = {name for name in each_seed[0] if not only_training_needs(name)}
+    own = {name for name in serialization.to_state_dict(like) if not only_training_needs(f"state/{name}")}
+    theirs = {name for name in each_seed[0] if not only_training_needs(f"state/{name}")}
     require(own & theirs, f"the agent in {source} does not fit: it has {sorted(theirs)}, and this one {sorted(own)}")
     if own != theirs:
         say(f"warning: of the agent in {source}, only {', '.join(sorted(own & theirs))} has a place in this one")
     shared = [{name: fields[name] for name in own & theirs} for fields in each_seed]
-    return restore_state(like, shared, source, lambda name: only_training_needs(name) or name in own - theirs)
+    fresh = {f"state/{name}" for name in own - theirs}
+    return restore_state(like, shared, source, lambda path: only_training_needs(path) or path in fresh)

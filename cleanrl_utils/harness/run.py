@@ -94,6 +94,7 @@ class TrainingRun(ExitStack):
         self.cores = CoreChooser()
         self.callback(self.cores.release)
         self.training_envs = self.enter_context(ExitStack())
+        self.signal_handlers = self.enter_context(ExitStack())
         if not self.loading.get():
             seed_globals(args.seed, self.step)
 
@@ -113,7 +114,7 @@ class TrainingRun(ExitStack):
         """What training had reached before an exception is saved, if it is still there."""
         if isinstance(error, Exception) and not isinstance(error, Diverged) and self.step in self.resumable_steps:
             if self.journals and self.step > self.journals[0].folder.saved["step"] and not is_used_up(self.state):
-                with suppress(OSError, Diverged):
+                with suppress(Exception):  # The first one is the one to show.
                     self.save()
                     self.say_how_to_resume()
         return bool(super().__exit__(kind, error, trace))
@@ -166,6 +167,8 @@ class TrainingRun(ExitStack):
             folder.check(own_args)
             self.journals.append(self.enter_context(Journal(index, own_args, folder)))
         if self.step:
+            if not args.eval_only:
+                self.folders[0].check_resumable(state)
             state = restore_state(state, [folder.saved.pop("state") for folder in self.folders], self.dir)
         hold_failures(envs.pool, self.step)
         self.state = state
@@ -182,17 +185,21 @@ class TrainingRun(ExitStack):
         total = args.total_timesteps // unit * unit
         if args.eval_only:
             self.training_envs.close()
+            self.catch_signals()
             self.evaluate(replay_name(args, self.folders[0].path, self.step))
         elif self.folders[0].reached.finished and not self.folders[0].is_extended_by(args):
             say("This run has finished already.")
         else:
+            # Its logs are cut back to the checkpoint, which came before the final evaluation.
+            lost_evaluation = self.step if self.folders[0].reached.finished else None
             self.open_logs(total)
             self.resumable_steps = range(self.step, total + 1, batch_size)
             while self.step < total:
                 self.stop_if_signalled()
                 if time.monotonic() - self.saved_at >= args.checkpoint_interval:
                     self.save()
-                if args.eval_frequency and self.step and self.step % args.eval_frequency < batch_size:
+                is_due = self.step % args.eval_frequency < batch_size if args.eval_frequency else False
+                if self.step and (is_due or (self.step == lost_evaluation and args.eval_frequency)):
                     self.evaluate(f"{self.step}.mp4", beside_training=True)
                 self.last_num_steps = (total - self.step) // unit if total - self.step < batch_size else 0
                 yield 1 - self.step / total
@@ -200,6 +207,7 @@ class TrainingRun(ExitStack):
             self.training_envs.close()  # Some simulators allow only so many copies at a time.
             self.evaluate(f"{self.step}.mp4")
             self.for_each_journal(lambda journal: journal.finish(self.step, self.seconds))
+        self.signal_handlers.close()
         if args.upload_model:
             self.training_envs.close()
             for journal in self.journals:
@@ -234,7 +242,7 @@ class TrainingRun(ExitStack):
             self.signal = number
 
         in_notebook = "ipykernel" in sys.modules  # whose process must live on
-        self.enter_context(noting_signals(note, may_exit=not in_notebook))
+        self.signal_handlers.enter_context(noting_signals(note, may_exit=not in_notebook))
 
     def for_each_journal(self, write: Callable[[Journal], None]) -> None:
         """A seed that turns out to have diverged is dropped, and the run ends with the last one."""
@@ -342,9 +350,10 @@ class TrainingRun(ExitStack):
         """Exit if asked to. Where the state alone is not enough to go on from, say not to `save` it."""
         if not (self.signal or READER_GONE.is_set()):
             return
-        if save and not self.args.eval_only:
-            self.save()
-        self.say_how_to_resume()
+        if not self.args.eval_only:
+            if save:
+                self.save()
+            self.say_how_to_resume()
         sys.exit(128 + (self.signal or SIGPIPE))
 
     def say_how_to_resume(self) -> None:

@@ -24,7 +24,7 @@ from cleanrl_utils.released.hashes import RELEASED_SCRIPTS
 from cleanrl_utils.released.run import player_of, run_class
 
 MOVED: list[Callable] = [
-    *(UserError, require, functions.check_replay_args, check_memory, read, checksums, write_atomically),
+    *(UserError, require, check_memory, read, checksums, write_atomically),
     *(env_seeds, run_once, jit_convolutions, envs.Timestep, envs.EnvState, envs.Episodes),
     *(spaces.flatten, spaces.action_bounds, backends.locate, backends.is_mujoco, atari.open_game),
     *(convolutions.convolve, convolutions.convolve_gradients, convolutions.conv3x3_gradients),
@@ -57,6 +57,7 @@ def restore_names(script: ModuleType) -> None:
         return
     for name, value in (SHARED | own_names(script)).items():
         vars(script).setdefault(name, value)
+    vars(script)["check_replay_args"] = functions.check_replay_args  # Today's takes an argument less.
     allow_positions(script.Args)
 
 

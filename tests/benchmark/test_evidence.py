@@ -1,5 +1,6 @@
 """The benchmark's commands, and the way from run folders to the docs."""
 
+import dataclasses
 import importlib
 import json
 import shlex
@@ -16,6 +17,7 @@ from benchmark.tasks import TASKS
 from cleanrl import ppo
 from cleanrl_utils import benchmark
 from cleanrl_utils.cli import UserError
+from cleanrl_utils.harness.atari import EnvPoolGames
 
 
 def test_every_command_parses_and_names_real_environments(tmp_path):
@@ -31,10 +33,13 @@ def test_every_command_parses_and_names_real_environments(tmp_path):
             for _, file, *flags in map(shlex.split, launch.command):
                 assert (tmp_path / file).exists()
                 script = importlib.import_module(f"cleanrl.{Path(file).stem.removesuffix('_no_bootstrap')}")
+                args = parse(script, [*flags, "--seed", "1"])
                 for env_id in launch.env_ids:
-                    args = parse(script, [*flags, "--env-id", env_id, "--seed", "1"])
-                    if env_id not in ids and (script, env_id) not in tried:
-                        script.Envs(args, [1]).pool.close()
+                    in_envpool = (
+                        env_id.replace("NoFrameskip-v4", "-v5") if issubclass(script.Envs, EnvPoolGames) else env_id
+                    )
+                    if in_envpool not in ids and (script, env_id) not in tried:
+                        script.Envs(dataclasses.replace(args, env_id=env_id), [1]).pool.close()
                     tried.add((script, env_id))
     assert {script for script, _ in tried} == set(SCRIPTS)
     assert sum(name(script) == "ppo_atari_envpool_xla_jax" for script, _ in tried) == 57

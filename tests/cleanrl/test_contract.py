@@ -20,6 +20,7 @@ from scripts import (
     curves,
     each,
     name,
+    offered,
     parse,
     quick,
     result,
@@ -29,15 +30,23 @@ from scripts import (
 )
 
 from cleanrl import dqn, dqn_atari, ppo_continuous_action, ppo_procgen
+from cleanrl_utils.harness.atari import EnvPoolGames
 
 EVALUATION = {"eval_episodes": 1, "eval_max_steps": 24}
+
+
+def smaller(script):
+    """Narrow layers, and the least frames that the Nature CNN takes."""
+    if issubclass(script.Envs, EnvPoolGames):
+        return {"env_kwargs": {"img_height": 36, "img_width": 36}}
+    return offered(script, {"hidden_sizes": (16,)})
 
 
 @pytest.fixture(scope="module", params=SCRIPTS, ids=name)
 def trained(request, tmp_path_factory):
     script, folder = request.param, tmp_path_factory.mktemp("trained") / "run"
     with chdir(folder.parent), redirect_stdout(StringIO()) as output:
-        state = script.train(quick(script, folder, capture_video=True, **EVALUATION))
+        state = script.train(quick(script, folder, capture_video=True, **EVALUATION, **smaller(script)))
     return SimpleNamespace(script=script, folder=folder, state=jax.device_get(state), output=output.getvalue())
 
 

@@ -145,7 +145,7 @@ def test_the_replay_buffer_must_fit(script, tmp_path, flags, message):
         (dqn, {"batch_size": 10**9}, "--batch-size must be at most 1,000,000"),
         (ppo, {"checkpoint": "best"}, "goes with --eval-only or --init-from"),
         (ppo, {"checkpoint": "../x"}, "takes latest, best or a step"),
-        (ppo, {"eval_out": "a.csv"}, "goes with --eval-only"),
+        (ppo, {"eval_out": "a.csv"}, "need --eval-only"),
         (ppo, {"log_info": ("is_success",)}, r"the numbers in this environment's info are \[.*elapsed_step"),
         (ppo, {"env_wrappers": ("probes:nothing",)}, "cannot find probes:nothing"),
         (ppo, {"env_wrappers": ("gymnasium.wrappers:TimeLimit",)}, "must take an environment and no more"),

@@ -4,9 +4,9 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from scripts import each, each_replay, is_continuous
+from scripts import SCRIPTS, each, is_continuous
 
-from cleanrl import dqn_atari, ppo
+from cleanrl import c51_atari, dqn_atari, ppo
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl import ppo_continuous_action as continuous
 from cleanrl_utils.harness import convolutions
@@ -38,7 +38,7 @@ def test_weights_start_orthogonal_with_the_published_gains(script):
     assert sorted(gains) == pytest.approx([0.01, 1] + [2**0.5] * 4, rel=1e-3)
 
 
-@each_replay
+@each(script for script in SCRIPTS if hasattr(script, "linear") and script is not c51_atari)  # It has DQN's layers.
 def test_weights_and_biases_start_uniform_as_in_pytorch(script):
     args = script.Args(buffer_size=2)
     envs = script.Envs(args, [0])

@@ -26,6 +26,7 @@ from scripts import (
 from cleanrl import (
     c51_atari,
     dqn,
+    dqn_atari,
     ppg_procgen,
     ppo,
     ppo_atari,
@@ -58,7 +59,7 @@ ON_POLICY = {"update_epochs": 2, "total_timesteps": 64 * 150, "learning_rate": 3
 ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10, "num_aux_rollouts": 10}
 OFF_POLICY = {"total_timesteps": 64 * 30, "learning_starts": 256, "batch_size": 32, "tau": 0.2, "learning_rate": 1e-3}
 OFF_POLICY |= {"train_frequency": 1, "target_network_frequency": 3, "v_min": -1.0, "v_max": 15.0, "n_atoms": 17}
-OFF_POLICY |= {"policy_lr": 1e-3, "autotune": False, "alpha": 0.0}
+OFF_POLICY |= {"hidden_sizes": (64, 64), "policy_lr": 1e-3, "autotune": False, "alpha": 0.0}
 
 
 def fast_learning(script, **flags):
@@ -99,7 +100,8 @@ def test_a_termination_is_not_bootstrapped(script, probe, optimised):
 
 @each(ROLLOUTS)
 def test_every_episode_is_logged_and_evaluated_without_its_reset_step(script, probe, tmp_path):
-    script.train(probe("Count", num_envs=4, num_steps=2, total_timesteps=64, eval_episodes=5, eval_frequency=40))
+    flags = offered(script, {"num_iterations_obs_norm_init": 0, "eval_episodes": 5, "eval_frequency": 40})
+    script.train(probe("Count", num_envs=4, num_steps=2, total_timesteps=64, **flags))
     logged = curves(tmp_path)
     steps = [16 * episode + 8 + copy for episode in range(4) for copy in range(1, 5)]
     for tag in ("charts/episodic_return", "charts/episodic_length"):
@@ -136,16 +138,27 @@ def cue_score(script, probe, folder, delay, real_network, **flags):
 
 
 @each(s for s in PROBED if s not in (lstm, multigpu) and not (has_replay(s) and is_continuous(s)))  # Those have others.
+@pytest.mark.slow
 def test_a_cue_is_followed(script, probe, tmp_path, optimised):
     flags = {"learning_rate": 5e-4} if sees_pictures(script) else {}
     flags |= {"total_timesteps": 64 * 60} if sees_pictures(script) and not has_replay(script) else {}
-    assert cue_score(script, probe, tmp_path, delay=0, real_network=True, **flags) == pytest.approx(1, abs=0.08)
+    real_network = script not in (ppg_procgen, dqn_atari)  # whose convolutions ppo_procgen.py and c51_atari.py have too
+    flags |= {} if real_network else {"learning_rate": 3e-3}
+    assert cue_score(script, probe, tmp_path, 0, real_network, **flags) == pytest.approx(1, abs=0.08)
 
 
 @each([c51_atari, rainbow_atari, sac_atari, pqn_atari_envpool, ppo_rnd_envpool])
+@pytest.mark.slow
 def test_a_cue_in_a_picture_is_followed(script, probe, tmp_path, optimised):
     flags = {"learning_rate": 5e-4, "total_timesteps": 64 * (12 if has_replay(script) else 40), "learning_starts": 64}
-    flags |= {"train_frequency": 4, "update_frequency": 4, "alpha": 0.01, "int_coef": 0.1, "batch_size": 16}
+    flags |= {
+        "train_frequency": 4,
+        "update_frequency": 4,
+        "alpha": 0.2,
+        "policy_lr": 3e-4,
+        "int_coef": 0.1,
+        "batch_size": 16,
+    }
     script.train(probe("Cue", {"delay": 0}, True, **fast_learning(script, eval_episodes=20, eval_greedy=True, **flags)))
     assert result(tmp_path)["eval_returns"] == [1] * 20
 

@@ -52,6 +52,9 @@ def test_a_plain_loop_scores_what_the_evaluation_did_and_opens_nothing(trained, 
                 break
     assert returns == pytest.approx(result(folder)["eval_returns"], rel=1e-5)
     assert contents(folder) == before
+    if "action_mask" in info:  # The final observation's allows nothing.
+        with pytest.raises(UserError, match="allows nothing"):
+            policy(obs, mask=list(info["action_mask"]))
 
 
 def test_the_onnx_file_acts_as_the_function_does(trained, tmp_path):
@@ -80,7 +83,7 @@ def offset(tmp_path_factory):
 def test_a_batch_gets_an_action_each_by_the_runs_own_code(offset):
     folder, idea = offset
     obs = 9 * np.random.default_rng(0).normal(size=(99, 2))
-    policy, _ = idea.Agent(3, (8,)).apply(checkpoint(folder)["state"]["params"], obs)
+    policy, _ = idea.Agent(3, hidden_sizes=(8,)).apply(checkpoint(folder)["state"]["params"], obs)
     assert load_policy(folder, greedy=True)(obs).tolist() == (policy.logits.argmax(axis=1) - 1).tolist()
     sampled = load_policy(folder, seed=3)
     assert {sampled(obs[0]) for _ in range(50)} == {-1, 0, 1}

@@ -15,6 +15,7 @@ from cleanrl import dqn, ppo, ppo_continuous_action, sac_continuous_action
 from cleanrl_utils import plot
 from cleanrl_utils.harness.command import main
 from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.restoring import inherit_state
 
 EVALUATION = {"eval_episodes": 3, "eval_frequency": 32, "eval_max_steps": 60, "keep_checkpoints": True}
 
@@ -41,7 +42,8 @@ def config(folder):
 
 def test_a_larger_budget_extends_a_run_which_is_then_pooled_with_no_other(finished, tmp_path, capsys):
     earlier = result(finished)
-    ppo.train(quick(ppo, finished, total_timesteps=256))
+    ppo.train(quick(ppo, finished, total_timesteps=256, eval_episodes=1, eval_frequency=1000))
+    assert curves(finished)["eval/episodic_return"][:, 0].tolist() == [32, 64, 96, 128, 256]
     assert "learning rate jumps from about 0 to 0.00013" in capsys.readouterr().out
     shares = [1, 3 / 4, 2 / 4, 1 / 4, 4 / 8, 3 / 8, 2 / 8, 1 / 8]
     np.testing.assert_allclose(curves(finished)["charts/learning_rate"][:, 1], 2.5e-4 * np.array(shares), rtol=1e-6)
@@ -142,3 +144,24 @@ def test_a_fault_in_the_evaluations_code_shows_before_training(tmp_path):
     with pytest.raises(AttributeError, match="weights"):
         idea.train(quick(idea, tmp_path / "run", eval_episodes=1))
     assert not (tmp_path / "run").exists()
+
+
+def test_another_evaluation_seed_meets_other_episodes(finished, capsys):
+    flags = ["--eval-only", "--eval-episodes", 3, "--eval-max-steps", 60, "--run-dir", finished]
+    ppo.train(parse(ppo, [*flags, "--eval-seed", 1]))
+    assert f"of {result(finished)['eval_returns']}" not in capsys.readouterr().out
+
+
+def test_a_kept_agent_in_place_of_the_checkpoint_cuts_no_curve(finished):
+    shutil.copy(finished / "checkpoints/step-32.msgpack", finished / "checkpoints/latest.msgpack")
+    before = contents(finished)
+    with pytest.raises(UserError, match=r"holds only an agent.*--init-from"):
+        ppo.train(quick(ppo, finished, total_timesteps=256))
+    assert contents(finished) == before
+
+
+def test_a_layer_named_like_the_random_key_is_inherited(tmp_path):
+    def state(x):
+        return ppo.TrainState(params={"key": np.float32(x)}, opt_state=np.float32(x), key=np.float32(x))
+
+    assert inherit_state(state(0), [serialization.to_state_dict(state(1))], tmp_path) == ({"key": 1}, 0, 0)

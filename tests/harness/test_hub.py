@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 
 import hub
 import pytest
@@ -72,3 +73,9 @@ def test_a_missing_or_wrong_token_is_reported_before_training(server, tmp_path, 
     with pytest.raises(UserError, match=message):
         dqn.train(quick(dqn, tmp_path, upload_model=True))
     assert not any(tmp_path.iterdir())
+
+
+def test_a_finished_run_without_its_checkpoint_is_not_uploaded(uploaded, tmp_path):
+    shutil.copytree(uploaded, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(UserError, match="no checkpoint of its final agent"):
+        dqn.train(quick(dqn, tmp_path / "run", upload_model=True, **FLAGS))

@@ -127,7 +127,8 @@ def test_a_users_metric_that_is_nan_is_left_out(tmp_path):
 
 def test_a_cell_of_a_notebook_trains_off_the_main_thread(tmp_path, monkeypatch):
     source, cell = Path(ppo.__file__).read_text(), {"__name__": "builtins"}
-    monkeypatch.setitem(linecache.cache, "<cell-1>", (len(source), None, source.splitlines(True), "<cell-1>"))
+    typed = source.partition("if __name__")[0] + "state = train(Args())"
+    monkeypatch.setitem(linecache.cache, "<cell-1>", (len(typed), None, typed.splitlines(True), "<cell-1>"))
     exec(compile(source, "<cell-1>", "exec"), cell)
     args = cell["Args"](**vars(quick(ppo, tmp_path, **SMALL)) | {"exp_name": ""})
     with ThreadPoolExecutor() as pool:

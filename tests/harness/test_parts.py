@@ -104,4 +104,4 @@ def test_a_field_added_to_the_timestep_leaves_the_evaluation_right(tmp_path):
 
     args = quick(ppo, tmp_path, env_id="probes:Count-v0", env_kwargs={"length": 9}, eval_episodes=2)
     player = Player(Envs, lambda args, envs, state, obs, key: jax.random.randint(key, (len(obs),), 0, 2))
-    np.testing.assert_array_equal(player.evaluate(args, None), [[9, 9]])
+    np.testing.assert_array_equal(player.evaluate(args, None).returns, [[9, 9]])

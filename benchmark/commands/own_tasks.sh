@@ -9,7 +9,7 @@ python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
 
 python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
   --env-ids MiniGrid-DoorKey-5x5-v0 \
-  --command "python cleanrl/ppo_cnn.py --total-timesteps 2e5"
+  --command "python cleanrl/ppo_cnn.py"
 
 blind="--total-timesteps 3e5 --env-wrappers benchmark.wrappers:no_velocities"
 python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \

@@ -20,14 +20,15 @@ from cleanrl_utils.harness.chance import seed_globals
 from cleanrl_utils.harness.copies import Copy
 from cleanrl_utils.harness.errors import UserError
 
+THREAD = "environments"
 GRACE = 10  # seconds that a copy's process has to close in
-BOOT = """
-import os, pickle, sys
-answers = os.fdopen(os.dup(1), "wb")
-os.dup2(2, 1)  # What an environment prints, even on import, must not get among the answers.
-sys.path[:] = pickle.load(sys.stdin.buffer)
-pickle.load(sys.stdin.buffer)(answers)
-"""
+BOOT = (
+    "import os, pickle, sys;"
+    "answers = os.fdopen(os.dup(1), 'wb');"
+    "os.dup2(2, 1);"  # What an environment prints, even on import, must not get among the answers.
+    "sys.path[:] = pickle.load(sys.stdin.buffer);"
+    "pickle.load(sys.stdin.buffer)(answers)"
+)
 
 
 @cache
@@ -43,11 +44,14 @@ def env_thread() -> queue.SimpleQueue:
             except BaseException as error:
                 answer.put((None, error))
 
-    threading.Thread(target=work, name="environments", daemon=True).start()
+    threading.Thread(target=work, name=THREAD, daemon=True).start()
     return jobs
 
 
 def on_env_thread(job: Callable[[], Any]) -> Any:
+    # Older Gymnasiums close a pool when it is collected, which may be on that thread, or after it has stopped.
+    if threading.current_thread().name == THREAD or sys.is_finalizing():
+        return job()
     answer: queue.SimpleQueue = queue.SimpleQueue()
     env_thread().put((job, answer))
     result, error = answer.get()

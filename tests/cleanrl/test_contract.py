@@ -31,6 +31,7 @@ from scripts import (
 
 from cleanrl import dqn, dqn_atari, ppo_continuous_action, ppo_procgen
 from cleanrl_utils.harness.atari import EnvPoolGames
+from cleanrl_utils.loading import load_agent, sample_observations
 
 EVALUATION = {"eval_episodes": 1, "eval_max_steps": 24}
 
@@ -80,6 +81,14 @@ def test_its_checkpoint_replays_the_final_evaluation_and_changes_nothing(trained
     assert same(state, trained.state)
     assert capsys.readouterr().out.splitlines()[-1] in trained.output.splitlines()
     assert contents(trained.folder) == before
+
+
+def test_its_agent_loads_as_a_function_from_observations_to_actions(trained):
+    agent = load_agent(trained.folder, "best", greedy=True)
+    memory = agent.player.blank_memory and agent.player.blank_memory(3)
+    obs = sample_observations(agent.observation_space, 3)
+    action, _ = jax.eval_shape(agent.decide, agent.state, obs, jax.random.key(0), memory)
+    assert action.shape == (3, *agent.action_space.shape)
 
 
 @each([ppo_continuous_action, ppo_procgen, dqn, dqn_atari])  # Each has something of its own to take up again.

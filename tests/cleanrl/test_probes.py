@@ -72,7 +72,8 @@ def state_values(script, args, envs, state, obs):
     if not has_replay(script):
         return script.Agent(envs.num_actions).apply(state.params, obs)[1]
     if is_continuous(script):
-        return script.q_values(state.critics.params, obs, script.act(args, envs, state, obs, state.key))[0]
+        action = script.act(args, envs, state, obs, state.key)
+        return script.q_values(state.critics.params, obs, action, args.hidden_sizes)[0]
     return script.make_network(args, envs).apply(state.q.params, obs).max(axis=1)
 
 

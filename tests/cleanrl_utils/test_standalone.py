@@ -19,9 +19,10 @@ EDITS = {
 
 def test_an_edited_copy_gives_the_same_results_alone(tmp_path):
     idea = edited_copy(ppo, tmp_path, EDITS)
-    idea.train(quick(idea, tmp_path / "a", eval_episodes=2))
+    idea.train(quick(idea, tmp_path / "a", eval_episodes=2, env_backend="gymnasium"))
     standalone.main([idea.__file__, "--out", str(tmp_path / "alone.py")])
-    finish(without_the_package("alone.py", *quick_flags(ppo), "--eval-episodes", 2, "--run-dir", "b", cwd=tmp_path))
+    flags = [*quick_flags(ppo), "--eval-episodes", 2, "--env-backend", "subprocess"]  # whose processes lack it too
+    finish(without_the_package("alone.py", *flags, "--run-dir", "b", cwd=tmp_path))
     assert same(checkpoint(tmp_path / "a")["state"], checkpoint(tmp_path / "b")["state"])
     assert result(tmp_path / "a")["eval_returns"] == result(tmp_path / "b")["eval_returns"]
     assert (tmp_path / "b/script.py").read_bytes() == (tmp_path / "alone.py").read_bytes()

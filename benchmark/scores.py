@@ -49,9 +49,10 @@ def spread(values: list[str]) -> str:
     if not values or not all(values):
         return ""
     numbers = np.array(values, float)
+    digits = 2 if abs(numbers.mean()) < 1 else 1
     if len(numbers) == 1:
-        return f"{numbers[0]:,.1f}"
-    return f"{numbers.mean():,.1f} ± {numbers.std():,.1f}"
+        return f"{numbers[0]:,.{digits}f}"
+    return f"{numbers.mean():,.{digits}f} ± {numbers.std():,.{digits}f}"
 
 
 def our_cells(results: list[Result]) -> dict[str, str]:

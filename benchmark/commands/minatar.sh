@@ -15,12 +15,10 @@ python -m cleanrl_utils.benchmark --num-seeds 3 --runs-dir runs/minatar "$@" \
   --env-ids gymnax/Freeway-MinAtar gymnax/SpaceInvaders-MinAtar \
   --command "python $pqn --total-timesteps 2621440"
 
-python -m cleanrl_utils.plot runs/minatar --out results/minatar
-
 # Both on one game, with one budget.
 python -m cleanrl_utils.benchmark --num-seeds 5 --runs-dir runs/minatar-breakout "$@" \
   --env-ids gymnax/Breakout-MinAtar \
-  --command "python $pqn --total-timesteps 2097152" \
-  --command "python $ppo --total-timesteps 2097152"
+  --command "python $pqn --total-timesteps 2097152" "python $ppo --total-timesteps 2097152"
 
+python -m cleanrl_utils.plot runs/minatar --out results/minatar
 python -m cleanrl_utils.plot runs/minatar-breakout --out results/minatar-breakout

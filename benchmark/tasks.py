@@ -60,8 +60,14 @@ TASKS = {
         25_000,
         10_000,
         script("ppo", "--total-timesteps 250000", goal=12, megabytes=1000)
-        | ten_seeds("ppo", "--total-timesteps 80000", goal=30)
-        | script("ppo", f"{PYTHON} --total-timesteps 80000", "Python environment", goal=3, megabytes=1000),
+        | ten_seeds("ppo", "--total-timesteps 80000", goal=30),
+        baselines("cartpole", small=True),
+    ),
+    "python": Task(
+        "PPO, Gymnasium's CartPole-v1",
+        25_000,
+        10_000,
+        script("ppo", f"{PYTHON} --total-timesteps 80000", goal=3, megabytes=1000),
         baselines("cartpole", small=True),
     ),
     "gymnax": Task(

@@ -5,7 +5,7 @@ import tempfile
 import hypothesis
 import jax
 import pytest
-from pictures import show_as_pictures, shrink_the_network
+from images import show_as_pictures, shrink_the_network
 from scripts import SCRIPTS, is_continuous, name, quick, sees_pictures
 
 CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []

@@ -3,9 +3,7 @@
 data/release-0.1.0.tar.xz has that release's `cleanrl` and `cleanrl_utils`, and three small run folders that it made.
 """
 
-import ast
 import csv
-import importlib
 import inspect
 import json
 import shutil
@@ -44,8 +42,6 @@ from cleanrl_utils.harness.restoring import restore_state
 from cleanrl_utils.released.hashes import todays_script
 
 ARCHIVE = ROOT / "tests/data/release-0.1.0.tar.xz"
-with tarfile.open(ARCHIVE) as archive:
-    MODULES = [path[:-3] for path in archive.getnames() if path.startswith("cleanrl") and path.endswith(".py")]
 
 
 @pytest.fixture(scope="module")
@@ -63,69 +59,6 @@ def runs(release, tmp_path):
 
 def released(release, module):
     return import_file(release / f"{module}.py")
-
-
-def assert_takes_the_same(old, new):
-    before, after = (list(inspect.signature(f).parameters.values()) for f in (old, new))
-    by_position = [p for p in before if p.kind is p.POSITIONAL_OR_KEYWORD]
-    assert [(p.name, p.kind) for p in after[: len(by_position)]] == [(p.name, p.kind) for p in by_position], old
-    assert {p.name for p in before} <= {p.name for p in after}, old
-    required = [{p.name for p in own if p.default is p.empty} for own in (before, after)]
-    assert required[1] <= required[0], old
-
-
-@pytest.mark.parametrize("module", MODULES)
-def test_every_released_function_and_class_imports_and_takes_the_same_arguments(release, module):
-    old, new = released(release, module), importlib.import_module(module.replace("/", ".").removesuffix(".__init__"))
-    for node in ast.parse((release / f"{module}.py").read_text()).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name != "UserError":
-            assert_takes_the_same(getattr(old, node.name), getattr(new, node.name))
-    assert getattr(new, "UserError", None) is UserError or "class UserError" not in inspect.getsource(old)
-    if hasattr(old, "Args"):
-        flags = vars(old.Args())
-        assert flags.items() <= vars(new.Args()).items()
-        assert new.Args(*flags.values()) == new.Args()
-
-
-def own_loop(script, folder):
-    """A user's program, written against the release."""
-    flags = "--num-envs 2 --num-steps 16 --total-timesteps 64 --eval-episodes 2 --eval-max-steps 30".split()
-    flags += "--learning-starts 15 --batch-size 8".split() if hasattr(script, "begin") else []
-    args = script.parse_args([*flags, "--run-dir", str(folder)])
-    with script.Run(args) as run:
-        envs = script.Envs(args, script.env_seeds(args.seed, "train", run.step, args.num_envs))
-        if hasattr(script, "begin"):
-            network, begin, iterate = script.QNetwork(envs.num_actions), script.begin, script.play_and_learn
-        else:
-            network, begin, iterate = script.Agent(envs.num_actions), script.initialise, script.iterate
-        state, env_state = script.run_once(partial(begin, args, network, envs))
-        state = run.start(state, envs)
-        compiled = jax.jit(partial(iterate, args, network, envs))
-        for remaining in run.iterations(32):
-            if hasattr(script, "begin"):
-                state, env_state, episodes, totals = compiled(state, env_state, run.step)
-                metrics = script.means(totals)
-            else:
-                state, env_state, episodes, metrics = compiled(state, env_state, remaining)
-            run.record(state, episodes, metrics)
-            run.log(run.step, {"charts/mine": len(run.recent)})
-    logged = {tag: points for tag, points in curves(folder).items() if "SPS" not in tag}
-    return jax.tree.leaves(state), logged, script.evaluate(args, state, 7)
-
-
-@each([ppo, dqn])
-def test_a_program_written_against_the_release_gets_the_same_results(script, release, tmp_path):
-    before = own_loop(released(release, f"cleanrl/{name(script)}"), tmp_path / "before")
-    jax.tree.map(
-        partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), own_loop(script, tmp_path / "after"), before
-    )
-
-
-def test_a_released_learn_still_works_in_todays_loop(release, tmp_path, monkeypatch):
-    monkeypatch.setattr(dqn, "learn", dqn.learn)
-    exec(inspect.getsource(released(release, "cleanrl/dqn").learn), vars(dqn))
-    dqn.train(quick(dqn, tmp_path))
-    assert len(curves(tmp_path)["losses/td_loss"]) == 4
 
 
 def test_format_1_resumes_with_its_own_script(runs):

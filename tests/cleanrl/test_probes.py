@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import probes
 import pytest
-from pictures import paint
+from images import paint
 from scripts import (
     RELEASED,
     SCRIPTS,

@@ -26,7 +26,7 @@ from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.seeds import for_each_seed
 from cleanrl_utils.released.hashes import RELEASED_SCRIPTS
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
 SCRIPTS = [importlib.import_module(f"cleanrl.{path.stem}") for path in PATHS]
 RELEASED = [script for script in SCRIPTS if Path(script.__file__).stem in RELEASED_SCRIPTS.values()]
@@ -202,7 +202,9 @@ def random_rollout(steps, envs):
 
 def start(*words, cwd, prefix=(), **variables):
     """Python in a process of its own, which can import the probes and the tools."""
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.getenv("PYTHONPATH", "")])}
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/support"), os.getenv("PYTHONPATH", "")])
+    }
     command, output = [*prefix, sys.executable, *map(str, words)], subprocess.PIPE
     return subprocess.Popen(command, cwd=cwd, env=env | variables, stdout=output, stderr=subprocess.STDOUT, text=True)
 

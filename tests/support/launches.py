@@ -8,8 +8,8 @@ from collections import defaultdict
 import psutil
 from scripts import ROOT, start
 
-STAND_IN = shlex.join([sys.executable, str(ROOT / "tests/stand_in.py")])
-HILL = shlex.join([sys.executable, str(ROOT / "tests/hill.py")])
+STAND_IN = shlex.join([sys.executable, str(ROOT / "tests/support/stand_in.py")])
+HILL = shlex.join([sys.executable, str(ROOT / "tests/support/hill.py")])
 
 
 def tool(name, *words, cwd, **options):
@@ -40,7 +40,7 @@ def survivors(cwd):
 
 def grouping_stand_in(cwd, bytes_per_seed=100_000):
     """The command for a copy of the stand-in that passes for one of our scripts, and so is asked about its seeds."""
-    (cwd / "ours.py").write_text((ROOT / "tests/stand_in.py").read_text() + "# cleanrl_utils.harness\n")
+    (cwd / "ours.py").write_text((ROOT / "tests/support/stand_in.py").read_text() + "# cleanrl_utils.harness\n")
     return f"{shlex.quote(sys.executable)} ours.py --bytes-per-seed {bytes_per_seed}"
 
 

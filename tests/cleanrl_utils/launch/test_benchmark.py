@@ -30,7 +30,7 @@ def let_stragglers_go(tmp_path):
 
 @pytest.fixture
 def copy(tmp_path):
-    shutil.copy(ROOT / "tests/stand_in.py", tmp_path / "idea.py")
+    shutil.copy(ROOT / "tests/support/stand_in.py", tmp_path / "idea.py")
     return tmp_path / "idea.py"
 
 

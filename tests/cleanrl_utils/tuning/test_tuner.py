@@ -106,7 +106,7 @@ def test_flags_that_were_drawn_before_are_not_run_again(tmp_path):
 
 
 def test_an_edit_during_the_search_stops_it(tmp_path):
-    shutil.copy(ROOT / "tests/hill.py", tmp_path / "mine.py")
+    shutil.copy(ROOT / "tests/support/hill.py", tmp_path / "mine.py")
     command = f"{shlex.quote(sys.executable)} mine.py --slow-width 2"
     search = tool("tuner", *words("--env-ids A --search width=2,3", command), cwd=tmp_path)
     wait_for(lambda: any(record["width"] == 2 for record in starts(tmp_path)), search)

@@ -66,7 +66,7 @@ def test_a_copy_in_another_folder_names_its_run_and_is_tracked(tmp_path):
 
 
 def test_a_users_environment_is_found_in_the_current_folder(tmp_path):
-    shutil.copy(ROOT / "tests/probes.py", tmp_path / "mine.py")
+    shutil.copy(ROOT / "tests/support/probes.py", tmp_path / "mine.py")
     flags = [*quick_flags(ppo), "--env-id", "mine:Count-v0", "--env-kwargs", '{"length": 7}']
     assert finish(start(ppo.__file__, *flags, cwd=tmp_path, CLEANRL_RUN_DIR="a b")).startswith("backend: gymnasium")
     assert result(tmp_path / "a b")["final_return"] == 7

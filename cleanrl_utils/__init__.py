@@ -1,11 +1,15 @@
-"""Tools that work across runs, such as `benchmark`, `plot` and `enjoy`. And `load_policy`, for programs."""
+"""The harness that scripts run on, the tools that work across runs, and `load_policy`, for programs."""
 
+import pkgutil
 from typing import Any
+
+# A run folder has a copy of this file and of the harness, which its script finds first. This adds the installed tools.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 
 def __getattr__(name: str) -> Any:
     if name != "load_policy":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from cleanrl_utils.policies import load_policy  # only now, since the launcher and the plotter start without JAX
+    from cleanrl_utils.policy.function import load_policy  # only now, since most tools start without JAX
 
     return load_policy

@@ -5,23 +5,30 @@ python -m cleanrl_utils.enjoy runs/NAME --episodes 5 --capture-video
 Any other flag is passed on to that script, such as --checkpoint best, --eval-greedy, --env-id or --eval-out.
 """
 
-import argparse
+import dataclasses
 import os
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from cleanrl_utils import cli
-from cleanrl_utils.folders import file_name, read_config
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.hub import HUB, locate_run
-from cleanrl_utils.released.hashes import todays_script
+import tyro
 
-NOT_IN_FORMAT_1 = re.compile(
-    "--(checkpoint|eval-greedy|eval-out|eval-seed|log-info|env-id|env-kwargs|env-wrappers|env-backend)(=|$)"
-)
+from cleanrl_utils import cli
+from cleanrl_utils.folders import file_name
+from cleanrl_utils.harness.checks import check_range
+from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.storage.config import read_config
+from cleanrl_utils.harness.storage.hub import HUB, locate_run
+from cleanrl_utils.harness.storage.older_formats import NOT_IN_FORMAT_1, todays_script
+
+
+@dataclasses.dataclass(frozen=True)
+class Args:
+    run_dir: tyro.conf.Positional[str]  # one run's folder, or hf://owner/name
+    episodes: int = 10  # how many to play
+    capture_video: bool = False  # record the first as an MP4
+    trust_remote_code: bool = False  # run the code that comes from hf://
 
 
 def download(address: str) -> Path:
@@ -33,17 +40,11 @@ def download(address: str) -> Path:
 
 
 def main(argv: list[str]) -> int:
-    parser = cli.new_parser("enjoy", __doc__)
-    add = parser.add_argument
-    add("run_dir", metavar="RUN_DIR", help=f"one run's folder, or {HUB}owner/name")
-    add("--episodes", type=cli.at_least(1), default=10, metavar="N", help="how many to play (10)")
-    add("--capture-video", action=argparse.BooleanOptionalAction, help="film the first as an MP4")
-    add("--trust-remote-code", action="store_true", help=f"run the code that comes from {HUB}")
-    args, others = parser.parse_known_args(cli.respell(argv, "--capture-video"))
-
+    args, others = cli.parse_known(Args, argv)
+    check_range(args, 1, 10_000, "episodes")
     is_remote = args.run_dir.startswith(HUB)
-    cure = "read its script.py and cleanrl_utils/ on the Hub, and pass --trust-remote-code"
-    require(args.trust_remote_code or not is_remote, f"this would run code from {args.run_dir}: {cure}")
+    fix = "read its script.py and cleanrl_utils/ on the Hub, and pass --trust-remote-code"
+    require(args.trust_remote_code or not is_remote, f"this would run code from {args.run_dir}: {fix}")
     folder = download(args.run_dir) if is_remote else Path(args.run_dir)
     script = folder.absolute() / "script.py"
     require(script.is_file(), f"{folder} is not one run's folder: it has no script.py")

@@ -4,100 +4,98 @@ python -m cleanrl_utils.standalone cleanrl/ppo.py --out ppo_alone.py
 """
 
 import ast
-import textwrap
+import dataclasses
 import tokenize
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
+
+import tyro
 
 from cleanrl_utils import cli
 from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.storage.source import HARNESS_FILES, PACKAGE_INIT, is_docstring
 
 PACKAGE = "cleanrl_utils.harness"
 OPENING = f'''
-def load_harness():
-    """The parts of {PACKAGE} that this script uses. In a function, their names cannot clash with its own.
+def unpack_harness():
+    """Put the files of {PACKAGE} into a temporary folder, from which the script below imports them.
 
     The method comes after this function: search for "The script".
     """
+    import atexit, pathlib, shutil, sys, tempfile
+
+    files = {{}}
 '''
 CLOSING = """
-    return locals()
+    if "cleanrl_utils" not in sys.modules:  # It is there already in a program that loads this script's agent.
+        folder = tempfile.mkdtemp(prefix="cleanrl-harness-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        for name, text in files.items():
+            path = pathlib.Path(folder, "cleanrl_utils", name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text.encode())
+        sys.path.insert(0, folder)
 
 
-HARNESS = load_harness()
+unpack_harness()
 
 # ==== The script ====
 """
 
 
-def our_imports(source: str) -> list[ast.ImportFrom]:
-    """The imports from the harness, from the last line up. Any other from this package is refused."""
-    found = []
-    for node in ast.walk(ast.parse(source)):
-        if not isinstance(node, ast.Import | ast.ImportFrom):
-            continue
-        modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-        if not any(module.split(".")[0] in ("cleanrl", "cleanrl_utils") for module in modules):
-            continue
-        if not (isinstance(node, ast.ImportFrom) and modules[0].startswith(f"{PACKAGE}.")) or node.names[0].name == "*":
-            cure = f"only `from {PACKAGE}.MODULE import NAME` can be put inside a script"
-            raise UserError(f"line {node.lineno} has `{ast.unparse(node)}`, and {cure}")
-        found.append(node)
-    return sorted(found, key=lambda node: (node.lineno, node.col_offset), reverse=True)
+@dataclasses.dataclass(frozen=True)
+class Args:
+    script: tyro.conf.Positional[Path]  # one of the scripts, or your edited copy
+    out: Path  # a new file to write
 
 
-def replace_imports(source: str, replacement: Callable[[ast.ImportFrom], list[str]]) -> str:
-    """`source` with these statements in place of each import from the harness."""
-    lines = source.encode().split(b"\n")  # Columns are counted in bytes.
-    for node in our_imports(source):
-        first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
-        before, after = lines[first][: node.col_offset], lines[last][node.end_col_offset :]
-        separator = b"; " if before.strip() else b"\n" + before
-        new = before + separator.join(statement.encode() for statement in replacement(node)) + after
-        lines[first : last + 1] = [new] if new.strip() else []
-    return b"\n".join(lines).decode()
+def our_imports(tree: ast.Module) -> Iterator[tuple[ast.stmt, str]]:
+    """Each import from this distribution, with the module that it names."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+            yield from ((node, name) for name in modules if name.split(".")[0] in ("cleanrl", "cleanrl_utils"))
 
 
-def gather(source: str, modules: dict[str, str]) -> None:
-    """Add the harness's modules that `source` needs, each after those that it needs itself."""
-    for node in reversed(our_imports(source)):
-        name = str(node.module).removeprefix(f"{PACKAGE}.")
-        if name not in modules:
-            path = Path(__file__).with_name("harness") / f"{name}.py"
-            require(path.is_file(), f"line {node.lineno} imports {node.module}, which does not exist")
-            text = path.read_text("utf-8")
-            gather(text, modules)
-            modules[name] = replace_imports(text, lambda _: [])
+def check_import(node: ast.stmt, module: str) -> None:
+    is_harness = f"{module}.".startswith(f"{PACKAGE}.")
+    require(is_harness, f"line {node.lineno} has `{ast.unparse(node)}`, and only {PACKAGE} can be put inside a script")
+    path = module.removeprefix(PACKAGE).replace(".", "/")
+    exists = {f"{path}.py".lstrip("/"), f"{path}/__init__.py".lstrip("/")} & set(HARNESS_FILES)
+    require(exists, f"line {node.lineno} imports {module}, which does not exist")
 
 
-def look_up(node: ast.ImportFrom) -> list[str]:
-    return [f'{alias.asname or alias.name} = HARNESS["{alias.name}"]' for alias in node.names]
+def as_literal(text: str) -> str:
+    """Python's code for this string, which keeps its lines where it can."""
+    return ascii(text) if "'''" in text or not text.isascii() else f"r'''{text}'''"
+
+
+def first_line_of_code(tree: ast.Module) -> int:
+    """The docstring, and any import from __future__, must stay above it."""
+    start = 0
+    for node in tree.body:
+        if not (is_docstring(node) or (isinstance(node, ast.ImportFrom) and node.module == "__future__")):
+            break
+        start = node.end_lineno or node.lineno
+    return start
 
 
 def standalone(source: str) -> str:
-    modules: dict[str, str] = {}
-    gather(source, modules)
-    if not modules:
+    tree = ast.parse(source)
+    imports = list(our_imports(tree))
+    for node, module in imports:
+        check_import(node, module)
+    if not imports or OPENING in source:
         return source
-    parts = "".join(f"\n# ==== {name} ====\n\n{text}" for name, text in modules.items())
-    harness = OPENING + textwrap.indent(parts, "    ") + CLOSING
-    script = replace_imports(source, look_up)
-    # The docstring, and any import from __future__, must stay first.
-    start = 0
-    for node in ast.parse(script).body:
-        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-        if not (is_docstring or (isinstance(node, ast.ImportFrom) and node.module == "__future__")):
-            break
-        start = node.end_lineno or node.lineno
-    lines = script.split("\n")
-    return "\n".join([*lines[:start], harness, *lines[start:]])
+    files = {"__init__.py": PACKAGE_INIT} | {f"harness/{name}": text for name, text in HARNESS_FILES.items()}
+    entries = "".join(f'\n    files["{name}"] = {as_literal(text.decode())}\n' for name, text in files.items())
+    lines = source.split("\n")
+    start = first_line_of_code(tree)
+    return "\n".join([*lines[:start], OPENING + entries + CLOSING, *lines[start:]])
 
 
 def main(argv: list[str]) -> int:
-    parser = cli.new_parser("standalone", __doc__)
-    parser.add_argument("script", type=Path, metavar="SCRIPT", help="one of the scripts, or your edited copy")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="a new file to write")
-    args = parser.parse_args(argv)
+    args = cli.parse(Args, argv)
     require(not args.out.exists(), f"{args.out} exists already: delete it, or choose another --out")
     try:
         with tokenize.open(args.script) as file:

@@ -1,4 +1,4 @@
-"""All that a script imports from this repository: what a paper's method section would not mention.
+"""What a paper's method section would not mention. Scripts import the modules at this level, and no subfolder.
 
-This file imports nothing, so that the tools can use `errors`, `spelling`, `identity` and `config` without JAX.
+No `__init__.py` here imports anything, so that the launcher and the plotter can start without JAX.
 """

@@ -9,14 +9,13 @@ import ale_py
 import gymnasium as gym
 
 from cleanrl_utils.harness.backends import env_options
-from cleanrl_utils.harness.crews import OnEnvThread
-from cleanrl_utils.harness.envpool_envs import envpool_families, envpool_simulator
-from cleanrl_utils.harness.envs import Outcome, Simulator, Timestep, VectorEnvs
+from cleanrl_utils.harness.envs import Outcome, Simulator, Timestep, VectorEnvs, with_info
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.flags import RunArgs
-from cleanrl_utils.harness.info import with_info
 from cleanrl_utils.harness.python_envs import python_simulator
-from cleanrl_utils.harness.standins import replaceable
+from cleanrl_utils.harness.simulators.envpool import envpool_families, envpool_simulator
+from cleanrl_utils.harness.simulators.override import overridable
+from cleanrl_utils.harness.simulators.python.workers import OnEnvThread
 
 
 class EnvPoolGames(VectorEnvs):
@@ -35,7 +34,7 @@ class EnvPoolGames(VectorEnvs):
         return super().timestep(outcome)._replace(raw_reward=outcome.info["reward"], episode_over=game_over)
 
 
-@replaceable
+@overridable
 def ale_simulator(args: RunArgs, seeds: list[int], make_game: Callable[[str, dict[str, Any]], gym.Env]) -> Simulator:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or it prints a banner
     is_atari = args.env_id in gym.registry and "ale_py" in str(gym.registry[args.env_id].entry_point)

@@ -10,15 +10,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from cleanrl_utils.harness.envpool_envs import envpool_families, envpool_simulator, without_mission
-from cleanrl_utils.harness.envs import Simulator
+from cleanrl_utils.harness.envs import Simulator, with_info
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs, TaskArgs
-from cleanrl_utils.harness.info import with_info
-from cleanrl_utils.harness.jax_envs import jax_simulator
-from cleanrl_utils.harness.jax_tasks import JAX_LIBRARIES
 from cleanrl_utils.harness.python_envs import gymnasium_simulator
-from cleanrl_utils.harness.standins import replaceable
+from cleanrl_utils.harness.simulators.envpool import envpool_families, envpool_simulator, without_mission
+from cleanrl_utils.harness.simulators.jax_envs import jax_simulator
+from cleanrl_utils.harness.simulators.jax_tasks import JAX_LIBRARIES
+from cleanrl_utils.harness.simulators.override import overridable
 
 
 def open_simulator(args: TaskArgs, seeds: list[int], last_wrapper: Callable | None = None) -> Simulator:
@@ -26,16 +25,19 @@ def open_simulator(args: TaskArgs, seeds: list[int], last_wrapper: Callable | No
     return with_info(open_backend(args, seeds, last_wrapper), args.log_info)
 
 
-@replaceable
+@overridable
 def open_backend(args: TaskArgs, seeds: list[int], last_wrapper: Callable | None) -> Simulator:
     env_id, backend = locate(args, prefer_gymnasium=last_wrapper is not None)
     if backend in ("gymnasium", "subprocess"):
-        wrappers: Any = [*args.env_wrappers, last_wrapper] if last_wrapper else args.env_wrappers
-        return gymnasium_simulator(env_id, seeds, env_options(args), wrappers, args.log_info, backend == "subprocess")
-    cure = "name Gymnasium's version, as in minigrid:MiniGrid-Empty-5x5-v0, or edit the script's `Envs`"
-    require(not args.env_wrappers, f"--env-wrappers needs a Python environment, and {env_id} runs on {backend}: {cure}")
+        in_processes = backend == "subprocess"
+        options = env_options(args)
+        return gymnasium_simulator(env_id, seeds, options, args.env_wrappers, last_wrapper, args.log_info, in_processes)
+    fix = "name Gymnasium's version, as in minigrid:MiniGrid-Empty-5x5-v0, or edit the script's `Envs`"
+    require(not args.env_wrappers, f"--env-wrappers needs a Python environment, and {env_id} runs on {backend}: {fix}")
     if backend == "jax":
-        require(not args.capture_video, "an environment written in JAX cannot be filmed: drop --capture-video")
+        require(
+            not args.capture_video, "an environment written in JAX cannot be recorded on video: drop --capture-video"
+        )
         return jax_simulator(env_id, seeds, args.env_kwargs)
     # Handing small environments to several threads costs more than it saves.
     threads = {} if is_mujoco(env_id) else {"num_threads": 1}
@@ -68,11 +70,13 @@ def is_mujoco(env_id: str) -> bool:
     return envpool_families().get(env_id, "").startswith("envpool.mujoco")
 
 
-def prepare_mujoco(env_id: str, filmed: bool) -> None:
+def prepare_mujoco(env_id: str, recorded: bool) -> None:
     stem = env_id.removesuffix("-v2")
     retired = env_id != stem and is_mujoco(f"{stem}-v5")
     require(not retired, f"{env_id} was retired with mujoco-py: use {stem}-v4 or {stem}-v5")
-    if filmed and is_mujoco(env_id) and sys.platform == "linux":
-        require(ctypes.util.find_library("EGL"), "to film MuJoCo: sudo apt-get install libegl1 libgl1-mesa-dri")
+    if recorded and is_mujoco(env_id) and sys.platform == "linux":
+        require(
+            ctypes.util.find_library("EGL"), "to record videos of MuJoCo: sudo apt-get install libegl1 libgl1-mesa-dri"
+        )
         os.environ.setdefault("MUJOCO_GL", "egl")  # or Gymnasium looks for a display
     warnings.filterwarnings("ignore", ".*-v4 is out of date")  # The published scores are for v4.

@@ -9,10 +9,10 @@ from itertools import groupby
 from typing import Any
 
 from cleanrl_utils.harness.errors import Diverged, UserError, require
-from cleanrl_utils.harness.files import DISK_FULL
 from cleanrl_utils.harness.flags import NOTEBOOK, AnyArgs, parse_flags
-from cleanrl_utils.harness.folder import RunFolder
-from cleanrl_utils.harness.places import run_folders, run_place, seed_folder
+from cleanrl_utils.harness.storage.files import DISK_FULL
+from cleanrl_utils.harness.storage.folder import RunFolder
+from cleanrl_utils.harness.storage.paths import run_folders, run_place, seed_folder
 
 
 def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
@@ -23,7 +23,7 @@ def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
         all_seeds = parse_flags(args_class, [] if in_notebook else sys.argv[1:])
         out = all_seeds.eval_out
         require(not (out and os.path.exists(out)), f"{out} exists already: delete it, or choose another --eval-out")
-        for args in cohorts(all_seeds):
+        for args in seed_groups(all_seeds):
             try:
                 train(args)
             except Diverged as error:  # The other seeds still get their turn.
@@ -41,16 +41,14 @@ def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
         sys.exit("\n".join(f"error: {message}" for message in failures))
 
 
-def cohorts(args: AnyArgs) -> Iterator[AnyArgs]:
-    """The flags for each stretch of seeds that have come equally far, since only those can go on together."""
+def seed_groups(args: AnyArgs) -> Iterator[AnyArgs]:
+    """The flags for each group of consecutive seeds that have come equally far, since only those can go on together."""
     if args.num_seeds == 1:
         yield args
         return
     place = run_place(args)
     seed = args.seed
-    reached = [
-        RunFolder(path, args.checkpoint if args.eval_only else None).reached for path in run_folders(args, place)
-    ]
+    reached = [RunFolder.of(args, path).reached for path in run_folders(args, place)]
     for _, alike in groupby(reached):
         count = len(list(alike))
         run_dir = place if count > 1 else seed_folder(place, seed)

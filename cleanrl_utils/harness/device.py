@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from importlib.metadata import distributions
 from typing import Any
 
@@ -9,6 +10,13 @@ import jax
 
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs
+from cleanrl_utils.harness.system.lapack import without_batched_lapack
+
+CPU_TRICKS = ContextVar("cpu_tricks", default=True)  # An export turns them off, since ONNX has only the plain formulas.
+
+
+def use_cpu_tricks() -> bool:
+    return jax.default_backend() == "cpu" and CPU_TRICKS.get()
 
 
 def choose_device(args: RunArgs) -> None:
@@ -21,18 +29,17 @@ def choose_device(args: RunArgs) -> None:
     elif not asked_for_cpu():
         for plugin in ("jax-cuda12-plugin", "jax-cuda13-plugin"):
             fell_back = any(distributions(name=plugin)) and jax.default_backend() == "cpu"
-            cure = "see JAX's message above and check the driver, or pass --no-cuda"
-            require(not fell_back, f"{plugin} is installed, but JAX fell back to the CPU: {cure}")
+            fix = "see JAX's message above and check the driver, or pass --no-cuda"
+            require(not fell_back, f"{plugin} is installed, but JAX fell back to the CPU: {fix}")
 
 
 def asked_for_cpu() -> bool:
-    """By JAX's own setting, or by the launcher's question, which may be put on a machine that only submits jobs."""
-    return jax.config.values["jax_platforms"] == "cpu" or bool(os.environ.get("CLEANRL_DESCRIBE"))
+    return jax.config.values["jax_platforms"] == "cpu"
 
 
 def run_once(f: Callable[[], Any]) -> Any:
     """`f()`, compiled in one piece but without optimisation, which would take longer than it saves."""
-    return jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})()
+    return jax.jit(without_batched_lapack(f), compiler_options={"xla_backend_optimization_level": 0})()
 
 
 def jit_convolutions(f: Callable, **kwargs: Any) -> Callable:

@@ -15,6 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.simulators.python.pool import PythonPool
+
 
 class Timestep(NamedTuple):
     """What the environments answer to one action each. Every field is [envs, ...]."""
@@ -45,26 +48,26 @@ class Episodes(NamedTuple):
     lengths: Any
 
 
-class Notes(NamedTuple):
+class StepLogs(NamedTuple):
     """What a step has for the logs beside its reward. The arrays are shaped like the reward."""
 
     logged: dict[str, Any]  # the values from `info` that the flags ask for
     faults: dict[str, Any]  # a message -> where it holds
 
 
-def with_notes_field(plain: Any) -> Any:
-    return namedtuple(f"Noted{plain.__name__}", [*plain._fields, "notes"])
+def with_logs_field(plain: Any) -> Any:
+    return namedtuple(f"{plain.__name__}WithLogs", [*plain._fields, "logs"])
 
 
-# Steps that have notes are one field longer, and a script hands them on unawares.
-NotedTimestep = with_notes_field(Timestep)
-NotedEpisodes = with_notes_field(Episodes)
-NOTES = "notes for the logs"  # their key in an `Outcome`'s info
+# A step that has something for the logs is one field longer. A script passes that field on without naming it.
+TimestepWithLogs = with_logs_field(Timestep)
+EpisodesWithLogs = with_logs_field(Episodes)
+STEP_LOGS = "values for the logs"  # their key in an `Outcome`'s info
 
 
-def notes_of(steps: Timestep | Episodes) -> Notes:
-    notes = getattr(steps, "notes", None)
-    return notes if isinstance(notes, Notes) else Notes(logged={}, faults={})
+def logs_of(steps: Timestep | Episodes) -> StepLogs:
+    logs = getattr(steps, "logs", None)
+    return logs if isinstance(logs, StepLogs) else StepLogs(logged={}, faults={})
 
 
 class Outcome(NamedTuple):
@@ -77,6 +80,14 @@ class Outcome(NamedTuple):
     info: dict[str, Any]
 
 
+class SpacesOnly(NamedTuple):
+    """The `pool` of a simulator that has none of its own to show."""
+
+    single_observation_space: Any
+    single_action_space: Any
+    close: Callable[[], None] = lambda: None
+
+
 class Simulator(NamedTuple):
     """What the adapter of a library gives."""
 
@@ -85,14 +96,17 @@ class Simulator(NamedTuple):
     first_obs: Any
     handle: Any
     step: Callable[[Any, Any], tuple[Any, Outcome]]  # of the handle and the actions; it can be jitted
-    render: Callable[[int], Any]  # a picture of one copy
+    render: Callable[[int], Any]  # an image of one copy
+    left_out: Sequence[str] = ()  # the parts of the environment's observation that are text, and were dropped
+    mask_source: str = ""  # where the action mask came from, if it was moved into the observation
+    set_params: Callable[[Any, dict[str, Any]], Any] | None = None  # changes a JAX task's parameters in a handle
     opened: Any = None  # this simulator as it was opened, before anything was added to it
 
 
 class VectorEnvs:
     """One copy of an environment per seed. A script's `Envs` adds its preprocessing."""
 
-    remarks: Sequence[str] = ()  # for a run to say when it starts
+    remarks: Sequence[str] = ()  # lines that a run prints when it starts
 
     def __init__(self, simulator: Simulator) -> None:
         self.simulator = simulator
@@ -123,10 +137,35 @@ class VectorEnvs:
             raw_reward=outcome.reward,
             episode_over=outcome.terminated | outcome.truncated,
         )
-        return NotedTimestep(*timestep, outcome.info[NOTES]) if NOTES in outcome.info else timestep
+        return TimestepWithLogs(*timestep, outcome.info[STEP_LOGS]) if STEP_LOGS in outcome.info else timestep
 
     def render(self, index: int = 0) -> np.ndarray:
         return self.simulator.render(index)
+
+    def get_attr(self, name: str, indices: Sequence[int] | None = None) -> list[Any]:
+        """An attribute of each copy of a Python environment, or of the copies at `indices`."""
+        return self.python_pool().call_each("get_attr", (name,), indices)
+
+    def set_attr(self, name: str, value: Any, indices: Sequence[int] | None = None) -> None:
+        """Give each copy, or each of those at `indices`, this whole value. The attribute must exist."""
+        self.python_pool().call_each("set_attr", (name, value), indices)
+
+    def env_method(self, name: str, *arguments: Any, indices: Sequence[int] | None = None, **named: Any) -> list[Any]:
+        """Call a method of each copy, or of those at `indices`, and return the results."""
+        return self.python_pool().call_each("call", (name, arguments, named), indices)
+
+    def python_pool(self) -> PythonPool:
+        if not isinstance(self.pool, PythonPool):
+            fix = "use envs.set_params" if self.backend == "jax" else "pass --env-backend gymnasium"
+            raise UserError(f"environments on the backend {self.backend} have no attributes or methods: {fix}")
+        jax.effects_barrier()  # A compiled iteration may still be stepping them.
+        return self.pool
+
+    def set_params(self, env_state: EnvState, **values: Any) -> EnvState:
+        """`env_state`, from which on a JAX task has these parameters. Each is one value, or one for each copy."""
+        if self.simulator.set_params is None:
+            raise UserError(f"envs.set_params needs a task written in JAX, not on {self.backend}: use envs.set_attr")
+        return self.simulator.set_params(env_state, values)
 
     def share(self, index: Array, num_seeds: int) -> Self:
         """The copies of one of several seeds, for use under `vmap`."""
@@ -201,5 +240,25 @@ def tally(now: EnvState, timestep: Timestep) -> tuple[EnvState, Episodes]:
         episode_return=episodes.returns * ~episodes.over,
         episode_length=episodes.lengths * ~episodes.over,
     )
-    notes = notes_of(timestep)
-    return after, NotedEpisodes(*episodes, notes) if notes.logged or notes.faults else episodes
+    logs = logs_of(timestep)
+    return after, EpisodesWithLogs(*episodes, logs) if logs.logged or logs.faults else episodes
+
+
+def with_logs(outcome: Outcome, **more: dict[str, Any]) -> Outcome:
+    logs = outcome.info.get(STEP_LOGS, StepLogs(logged={}, faults={}))
+    return outcome._replace(info=outcome.info | {STEP_LOGS: logs._replace(**more)})
+
+
+def with_info(simulator: Simulator, keys: Sequence[str]) -> Simulator:
+    """The simulator, with these keys of each step's `info` among its values for the logs."""
+
+    def number(outcome: Outcome, key: str) -> Any:
+        offered = [name for name, x in outcome.info.items() if getattr(x, "size", 0) == outcome.reward.size]
+        require(key in offered, f"--log-info {key}: the numbers in this environment's info are {offered}")
+        return outcome.info[key].reshape(-1).astype(jnp.float32)
+
+    def step(handle: Any, action: Any) -> tuple[Any, Outcome]:
+        handle, outcome = simulator.step(handle, action)
+        return handle, with_logs(outcome, logged={key: number(outcome, key) for key in keys})
+
+    return simulator._replace(step=step) if keys else simulator

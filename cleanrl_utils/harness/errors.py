@@ -22,3 +22,8 @@ def import_extra(module: str, extra: str, package: str = "") -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise UserError(f"{error}: pip install {package or extra}, or this package's extra `{extra}`") from error
+
+
+def flag(name: str) -> str:
+    """`--num-envs` for `num_envs`."""
+    return "--" + name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""The flags of every run, and reading a command line into a script's `Args`."""
+"""The flags of every run, and reading a command line into a script's `Args`, in any of its usual spellings."""
 
 import copy
 import dataclasses
@@ -8,26 +8,30 @@ import linecache
 import math
 import os
 import re
+from collections.abc import Container
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import tyro
 
-from cleanrl_utils.harness.cells import cell_as_script
-from cleanrl_utils.harness.checks import check_range, check_sizes
-from cleanrl_utils.harness.config import training_flags
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.places import run_folders
-from cleanrl_utils.harness.spelling import flag, respell_flags
+from cleanrl_utils.harness.checks import check_range
+from cleanrl_utils.harness.errors import flag, require
+from cleanrl_utils.harness.storage.config import training_flags
+from cleanrl_utils.harness.storage.paths import run_folders
+from cleanrl_utils.harness.storage.source import cell_as_script
 
 JsonObject = Annotated[
     dict[str, Any],
     tyro.constructors.PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(words[0]), bool, lambda d: [str(d)]),
 ]
-MAY_CHANGE = re.compile(  # the flags that do not shape training
-    "num_seeds|exp_name|run_dir|save_model|checkpoint|checkpoint_interval|keep_checkpoints|eval_.*|log_info"
-    "|capture_video|track|wandb_.*|upload_model|hf_entity|cuda|deterministic"
-)
+NOT_TRAINING = {  # the flags of `RunArgs` that do not shape training, and so may change when a run resumes
+    *("num_seeds", "exp_name", "run_dir", "cuda", "deterministic", "log_info", "capture_video"),
+    *("save_model", "checkpoint", "checkpoint_interval", "keep_checkpoints"),
+    *("eval_episodes", "eval_frequency", "eval_max_steps", "eval_seed", "eval_greedy", "eval_only", "eval_out"),
+    *("track", "wandb_project_name", "wandb_entity", "upload_model", "hf_entity"),
+}
+ENV_FLAGS = ("env_id", "env_kwargs", "env_backend", "env_wrappers")  # A replay may change these too.
 NOTEBOOK = Path("notebook")
 MAX_SEEDS = 1024
 
@@ -57,11 +61,11 @@ class RunArgs:
     eval_episodes: int = 10  # test episodes per evaluation; 0 for none
     eval_frequency: int = 250_000  # steps between evaluations; 0 for the final one alone
     eval_max_steps: int = 27_000  # a test episode is cut off after this many steps
-    eval_seed: int = 0  # with --eval-only, any other plays episodes that no evaluation in training has met
-    eval_greedy: bool = False  # evaluate the likeliest or best action, with no chance
+    eval_seed: int = 0  # with --eval-only, another value plays other test episodes than training's evaluations did
+    eval_greedy: bool = False  # evaluate with the most probable or highest-valued action, and never sample
     eval_only: bool = False  # evaluate the checkpoint in --run-dir, and do not train
     eval_out: str | None = None  # with --eval-only, write each episode's return to this new CSV file
-    capture_video: bool = False  # film one episode of each evaluation
+    capture_video: bool = False  # record a video of one episode of each evaluation
     track: bool = False  # mirror the logs to Weights & Biases
     wandb_project_name: str = "cleanRL"  # the Weights & Biases project
     wandb_entity: str | None = None  # the Weights & Biases team
@@ -85,9 +89,9 @@ class RunArgs:
         object.__setattr__(self, "exp_name", self.exp_name or self.script.path.stem)
         check_range(self, 1, MAX_SEEDS, "num_seeds")
         check_range(self, 0, 2**32 - self.num_seeds, "seed")
-        check_range(self, 0, math.inf, "checkpoint_interval", "eval_episodes", "eval_frequency")
+        check_range(self, 0, math.inf, "checkpoint_interval", "eval_frequency")
         check_range(self, 1, math.inf, "eval_max_steps")
-        check_sizes(self)
+        check_range(self, 0, 10_000, "eval_episodes")
         require(isinstance(self.env_kwargs, dict), "--env-kwargs takes a JSON object, in braces")
         needs_episodes = self.capture_video or self.eval_only
         require(self.eval_episodes or not needs_episodes, "--eval-episodes 0 leaves none to show")
@@ -111,6 +115,12 @@ class TaskArgs(RunArgs):
 
 
 AnyArgs = TypeVar("AnyArgs", bound=RunArgs)
+
+
+def training_flag_names(args: RunArgs) -> list[str]:
+    """Those that define an experiment. A script's own flag does, unless it has `metadata={"training": False}`."""
+    fields = [field for field in dataclasses.fields(args) if field.metadata.get("training", True)]
+    return [field.name for field in fields if field.name not in NOT_TRAINING]
 
 
 def parse_flags(args_class: type[AnyArgs], argv: list[str]) -> AnyArgs:
@@ -140,3 +150,30 @@ def with_flags(args: AnyArgs, **changes: Any) -> AnyArgs:
     changed = copy.copy(args)
     vars(changed).update(changes)
     return changed
+
+
+def respell_flags(argv: list[str], switches: Container[str] = (), counts: Container[str] = ()) -> list[str]:
+    """`--env-id` for `--env_id`, `--no-cuda` for the switch `--cuda False`, and `1000` for the count `1e3`."""
+    words: list[str] = []
+    for word in argv:
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            name = name.replace("_", "-")
+            if not equals or not (name in switches or name in counts):
+                words.append(name + equals + value)
+                continue
+            words.append(name)
+            word = value
+        before = words[-1] if words else ""
+        if before in switches and word.lower() == "false":
+            words[-1] = "--no-" + before.removeprefix("--")
+        elif before in counts and is_whole_power(word):
+            words.append(str(Fraction(word)))
+        elif not (before in switches and word.lower() == "true"):
+            words.append(word)
+    return words
+
+
+def is_whole_power(word: str) -> bool:
+    """True for 1e6 and 2.5e3, and false for 1.5e0."""
+    return bool(re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", word)) and Fraction(word).denominator == 1

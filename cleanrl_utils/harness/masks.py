@@ -9,12 +9,17 @@ import numpy as np
 from jax import Array
 
 from cleanrl_utils.harness.backends import open_simulator
-from cleanrl_utils.harness.envs import Outcome, Timestep, VectorEnvs
+from cleanrl_utils.harness.envs import Outcome, Timestep, VectorEnvs, with_logs
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import TaskArgs
-from cleanrl_utils.harness.info import with_notes
-from cleanrl_utils.harness.mask_sources import MASK, MaskInObservation, check_mask_size, count_choices, mask_key
 from cleanrl_utils.harness.pictures import parts_of
+from cleanrl_utils.harness.simulators.python.masks import (
+    MASK,
+    MaskInObservation,
+    check_mask_size,
+    count_choices,
+    mask_key,
+)
 
 NOTHING_ALLOWED = "the action mask allows nothing, in all or in one part of the action,"
 
@@ -26,7 +31,7 @@ class MaskedEnvs(VectorEnvs):
         super().__init__(open_simulator(args, seeds, last_wrapper=MaskInObservation))
         self.choices = count_choices(self.action_space)
         self.mask_key = mask_key(self.observation_space)
-        source = getattr(self.observation_space, "mask_source", f"obs[{self.mask_key!r}]")
+        source = self.simulator.mask_source or f"obs[{self.mask_key!r}]"
         none = f"No action mask was found in obs[{MASK!r}], info[{MASK!r}] or action_masks(), so all is allowed."
         self.remarks = [f"The action masks come from {source}." if self.mask_key else none]
         if self.backend != "none":  # as it is where a trained agent is loaded
@@ -66,4 +71,4 @@ class MaskedEnvs(VectorEnvs):
             require(MASK not in outcome.info, f"a reset gives no info[{MASK!r}] here: put the mask in the observation")
             return super().timestep(outcome)
         stuck = self.is_stuck(outcome.obs) & ~(outcome.terminated | outcome.truncated)
-        return super().timestep(with_notes(outcome, faults={NOTHING_ALLOWED: stuck}))
+        return super().timestep(with_logs(outcome, faults={NOTHING_ALLOWED: stuck}))

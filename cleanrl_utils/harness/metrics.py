@@ -1,26 +1,15 @@
-"""From what compiled code returns to the numbers of each seed."""
+"""Metrics that are more than a number. `run.log` takes them, and so does `run.record` from a compiled iteration."""
 
-from typing import Any
-
-import numpy as np
-
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.loops import Metrics, Total
+from typing import Any, NamedTuple
 
 
-def read_metrics(metrics: Metrics, num_seeds: int) -> list[dict[str, float]]:
-    """The numbers to log for each seed."""
+class Histogram(NamedTuple):
+    """The distribution of an array of any shape. Values that are not finite are left out."""
 
-    def for_seeds(x: Any) -> list[float]:
-        numbers = np.asarray(x).ravel().tolist()
-        return numbers * num_seeds if len(numbers) == 1 else numbers
+    values: Any
 
-    scalars: list[dict[str, float]] = [{} for _ in range(num_seeds)]
-    for tag, metric in metrics.items():
-        amounts = for_seeds(metric.amount if isinstance(metric, Total) else metric)
-        counts = for_seeds(metric.times) if isinstance(metric, Total) else [1] * num_seeds
-        require(len(amounts) == num_seeds, f"the metric {tag} is an array, and a curve needs one number")
-        for own, amount, count in zip(scalars, amounts, counts, strict=True):
-            if count:
-                own[tag] = amount / count
-    return scalars
+
+class Image(NamedTuple):
+    """[height, width], or [height, width, 1, 3 or 4 channels]. Integers span 0 to 255, and floats 0 to 1."""
+
+    pixels: Any

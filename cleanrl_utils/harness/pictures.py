@@ -1,4 +1,4 @@
-"""Finding the pictures in an observation."""
+"""Finding the images in an observation."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from cleanrl_utils.harness.progress import say
 from cleanrl_utils.harness.spaces import flatten
 
 
-def is_picture(space: gym.Space) -> bool:
+def is_image(space: gym.Space) -> bool:
     """A Box of 3 or 4 axes, or of 2 that are bytes or each at least 8 long."""
     if not isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
         return False
@@ -22,15 +22,15 @@ def is_picture(space: gym.Space) -> bool:
 
 
 def is_grid(space: Any) -> bool:
-    """A picture with channels, from 3 to 32 pixels a side."""
-    if not (is_picture(space) and len(space.shape) == 3):
+    """An image with channels, from 3 to 32 pixels a side."""
+    if not (is_image(space) and len(space.shape) == 3):
         return False
     _, height, width, _ = jax.eval_shape(channels_last, np.zeros((1, *space.shape))).shape
     return 3 <= height <= 32 and 3 <= width <= 32
 
 
 def channels_last(x: Any) -> Array:
-    """A batch of pictures as [batch, height, width, channels]. A stack of coloured frames becomes more channels."""
+    """A batch of images as [batch, height, width, channels]. A stack of coloured frames becomes more channels."""
     x = jnp.asarray(x)
     if x.ndim == 3:
         return x[..., None]
@@ -50,26 +50,22 @@ def parts_of(space: gym.Space, obs: Any = None) -> list[tuple[Any, Any]]:
 
 
 def sort_out_pictures(space: gym.Space, obs: Any) -> tuple[list[Array], list[Array]]:
-    """The pictures in a batch of observations, with their channels last, and its other parts as [batch, features]."""
+    """The images in a batch of observations, with their channels last, and its other parts as [batch, features]."""
     parts = parts_of(space, obs)
-    pictures = [channels_last(x) for part, x in parts if is_picture(part)]
-    return pictures, [flatten(part, x) for part, x in parts if not is_picture(part)]
+    images = [channels_last(x) for part, x in parts if is_image(part)]
+    return images, [flatten(part, x) for part, x in parts if not is_image(part)]
 
 
 def picture_scales(space: gym.Space) -> tuple[float, ...]:
-    """The greatest size of each picture's values by its bounds, or 1 if it has none."""
-    pictures = [part for part, _ in parts_of(space) if is_picture(part)]
-    bounds = [
-        np.abs([getattr(part, "low", 0), getattr(part, "high", 1)], dtype=float).max().item() for part in pictures
-    ]
+    """The greatest size of each image's values by its bounds, or 1 if it has none."""
+    images = [part for part, _ in parts_of(space) if is_image(part)]
+    bounds = [np.abs([getattr(part, "low", 0), getattr(part, "high", 1)], dtype=float).max().item() for part in images]
     return tuple(bound if 0 < bound < 1e9 else 1.0 for bound in bounds)
 
 
-def warn_of_flat_pictures(space: gym.Space, first_obs: Any) -> None:
+def warn_of_flat_images(space: gym.Space, first_obs: Any) -> None:
     """For a script whose `first_obs` is flat. A small grid of codes, such as MiniGrid's, does well enough so."""
     for part, _ in parts_of(space):
-        is_large = is_picture(part) and sorted(part.shape)[-2] >= 16
+        is_large = is_image(part) and sorted(part.shape)[-2] >= 16
         if is_large and getattr(first_obs, "ndim", 0) == 2:
-            say(
-                f"warning: this script flattens the picture of {part.shape}, unscaled. ppo_cnn.py learns from pictures."
-            )
+            say(f"warning: this script flattens the image of {part.shape}, unscaled. ppo_cnn.py learns from images.")

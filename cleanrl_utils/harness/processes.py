@@ -15,11 +15,11 @@ from jax.experimental.multihost_utils import broadcast_one_to_all, process_allga
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cleanrl_utils.harness.checks import check_range
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.flags import MAY_CHANGE
+from cleanrl_utils.harness.errors import flag, require
+from cleanrl_utils.harness.flags import training_flag_names
 from cleanrl_utils.harness.run import TrainingRun
-from cleanrl_utils.harness.seeds import env_seeds
-from cleanrl_utils.harness.spelling import flag
+from cleanrl_utils.harness.storage.pytrees import data_to_key, key_to_data
+from cleanrl_utils.harness.training.seeds import env_seeds
 
 ALIKE = PartitionSpec()  # an array that each device has whole
 SPLIT = PartitionSpec("devices")  # an array that each has a part of
@@ -67,7 +67,7 @@ def open_mesh(run: TrainingRun) -> Mesh:
 
 def require_same_flags(args: Any) -> None:
     """Or the processes' weights would drift apart unnoticed."""
-    flags = {name: value for name, value in vars(args).items() if not MAY_CHANGE.fullmatch(name)}
+    flags = {name: getattr(args, name) for name in training_flag_names(args)}
     sums = process_allgather(np.array([zlib.crc32(repr(value).encode()) for value in flags.values()], np.uint32))
     differing = [flag(name) for name, own in zip(flags, sums.T, strict=True) if np.ptp(own)]
     require(not differing, f"the processes differ in {', '.join(differing)}")
@@ -85,7 +85,8 @@ def start_together(run: TrainingRun, mesh: Mesh, state: Any, envs: Any) -> Any:
     state = jax.device_get(state)
     if jax.process_index() == 0:
         state = run.start(state, envs)
-    return spread(broadcast_one_to_all(state), mesh, ALIKE)
+    everywhere = spread(broadcast_one_to_all(jax.tree.map(key_to_data, state)), mesh, ALIKE)
+    return jax.tree.map(data_to_key, state, everywhere)
 
 
 def spread(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
@@ -113,7 +114,7 @@ def lead(run: TrainingRun, batch_size: int) -> Iterator[float]:
     try:
         for remaining in run.iterations(batch_size):
             _, signals = process_allgather(np.array([remaining, 0.0])).T
-            run.signal = int(signals.max()) or run.signal
+            run.stop_request.signal = int(signals.max()) or run.stop_request.signal
             yield remaining
     except SystemExit as stop:
         process_allgather(np.array([0.0, stop.code]))
@@ -123,9 +124,9 @@ def lead(run: TrainingRun, batch_size: int) -> Iterator[float]:
 
 def follow(run: TrainingRun) -> Iterator[float]:
     """The same for the other processes. They pass a signal on to process 0, which needs them until it has saved."""
-    run.catch_signals()
+    run.stop_request.listen()
     while True:
-        remaining, status = process_allgather(np.array([0.0, run.signal]))[0].tolist()
+        remaining, status = process_allgather(np.array([0.0, run.stop_request.signal]))[0].tolist()
         if status:
             sys.exit(int(status))
         if not remaining:

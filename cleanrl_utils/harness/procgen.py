@@ -3,11 +3,9 @@
 from typing import Any
 
 from cleanrl_utils.harness.checks import check_range
-from cleanrl_utils.harness.envpool_envs import envpool_families, envpool_simulator
-from cleanrl_utils.harness.envs import Simulator
-from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.info import with_info
-from cleanrl_utils.harness.spelling import flag
+from cleanrl_utils.harness.envs import Simulator, with_info
+from cleanrl_utils.harness.errors import UserError, flag, require
+from cleanrl_utils.harness.simulators.envpool import envpool_families, envpool_simulator
 
 LEVELS = 2**31 - 1  # Each game's are numbered from 0.
 
@@ -30,9 +28,9 @@ def procgen_simulator(args: Any, seeds: list[int], **options: Any) -> Simulator:
     require(args.env_id in games, f"{args.env_id} is none of Procgen's games: {', '.join(games)}")
     env_id = f"{args.env_id.capitalize()}{args.distribution_mode.capitalize()}-v0"
     require(env_id in ids, f"{args.env_id} has no {args.distribution_mode} mode")
-    film = {"render_mode": "rgb_array", "render_width": 256, "render_height": 256} if args.capture_video else {}
+    video = {"render_mode": "rgb_array", "render_width": 256, "render_height": 256} if args.capture_video else {}
     try:
-        return with_info(envpool_simulator(env_id, seeds, args.env_kwargs | options | film), args.log_info)
+        return with_info(envpool_simulator(env_id, seeds, args.env_kwargs | options | video), args.log_info)
     except ImportError as error:
-        cure = "On Debian or Ubuntu: sudo apt-get install libqt5gui5"
-        raise UserError(f"Procgen cannot load: {error.__cause__ or error}\n{cure}") from error
+        fix = "On Debian or Ubuntu: sudo apt-get install libqt5gui5"
+        raise UserError(f"Procgen cannot load: {error.__cause__ or error}\n{fix}") from error

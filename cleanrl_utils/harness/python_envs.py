@@ -12,39 +12,51 @@ from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
 from cleanrl_utils.harness.checks import check_copies
-from cleanrl_utils.harness.copies import make_python_env
-from cleanrl_utils.harness.crews import ProcessCrew, ThreadCrew
-from cleanrl_utils.harness.envs import NotedTimestep, Notes, Outcome, Simulator, Timestep
-from cleanrl_utils.harness.python_pool import PythonPool
+from cleanrl_utils.harness.envs import Outcome, Simulator, StepLogs, Timestep, TimestepWithLogs
+from cleanrl_utils.harness.simulators.python.env import make_python_env
+from cleanrl_utils.harness.simulators.python.pool import PythonPool
+from cleanrl_utils.harness.simulators.python.workers import ProcessWorkers, ThreadWorkers
 
 
 def gymnasium_simulator(
     env_id: str,
     seeds: list[int],
     kwargs: dict[str, Any],
-    wrappers: Sequence[str | Callable] = (),
+    wrappers: Sequence[str] = (),
+    last_wrapper: Callable | None = None,
     info_keys: Sequence[str] = (),
     in_processes: bool = False,
 ) -> Simulator:
     # Another process has not seen what the script itself has registered.
     env = gym.registry.get(env_id, env_id) if in_processes else env_id
-    return python_simulator(partial(make_python_env, env, kwargs, wrappers), seeds, info_keys, in_processes)
+    return python_simulator(
+        partial(make_python_env, env, kwargs, wrappers, last_wrapper), seeds, info_keys, in_processes
+    )
 
 
 def python_simulator(
     make: Callable[[], gym.Env], seeds: list[int], info_keys: Sequence[str] = (), in_processes: bool = False
 ) -> Simulator:
     """Of each step's `info`, the numbers under `info_keys` are passed on, with NaN for a missing one."""
-    crew = ProcessCrew() if in_processes else ThreadCrew()
-    check_copies(crew.backend, len(seeds))
-    pool = PythonPool(crew, make, seeds, info_keys)
+    workers = ProcessWorkers() if in_processes else ThreadWorkers()
+    check_copies(workers.backend, len(seeds))
+    pool = PythonPool(workers, make, seeds, info_keys)
     numbers: Any = np.zeros(len(seeds))
     example = Outcome(pool.obs, numbers, numbers > 0, numbers > 0, dict.fromkeys(info_keys, numbers))
 
     def step(handle: None, action: Array) -> tuple[None, Outcome]:
         return handle, call_python(lambda action: Outcome(*pool.step(action)), example, action)
 
-    return Simulator(crew.backend, pool, pool.obs, None, step, partial(crew.call_one, "render"))
+    return Simulator(
+        backend=workers.backend,
+        pool=pool,
+        first_obs=pool.obs,
+        handle=None,
+        step=step,
+        render=lambda index: pool.call_each("render", (), [index])[0],
+        left_out=pool.description.left_out,
+        mask_source=pool.description.mask_source,
+    )
 
 
 def call_python(f: Callable[[np.ndarray], Any], example: Any, action: Array) -> Any:
@@ -69,7 +81,7 @@ def call_host(
     flags: Any = np.zeros(len(first_obs), bool)
     example = Timestep(first_obs, numbers, flags, flags, numbers, flags)
     if info_keys:
-        example = NotedTimestep(*example, Notes(logged=dict.fromkeys(info_keys, numbers), faults={}))
+        example = TimestepWithLogs(*example, StepLogs(logged=dict.fromkeys(info_keys, numbers), faults={}))
     return call_python(step, example, action)
 
 

@@ -29,7 +29,7 @@ def flatten(space: gym.Space, obs: Any) -> Array:
     return jnp.array(obs, jnp.float32).reshape(len(obs), -1)
 
 
-def cure_for(actions: gym.Space) -> str:
+def fix_for(actions: gym.Space) -> str:
     if isinstance(actions, gym.spaces.Discrete):
         return "use ppo.py or dqn.py"
     if isinstance(actions, gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
@@ -41,14 +41,14 @@ def cure_for(actions: gym.Space) -> str:
 
 def count_actions(env_id: str, space: gym.Space) -> int:
     if not isinstance(space, gym.spaces.Discrete):
-        raise UserError(f"{env_id} has {space} actions, not Discrete ones: {cure_for(space)}")
+        raise UserError(f"{env_id} has {space} actions, not Discrete ones: {fix_for(space)}")
     return int(space.n)
 
 
 def action_bounds(env_id: str, space: gym.Space) -> tuple[np.ndarray, np.ndarray]:
     """The least and greatest action, flat. Rounding them to float32 must not leave the space."""
     if not (isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)):
-        raise UserError(f"{env_id} has {space} actions, not a Box of real numbers: {cure_for(space)}")
+        raise UserError(f"{env_id} has {space} actions, not a Box of real numbers: {fix_for(space)}")
     low = space.low.astype(np.float32)
     high = space.high.astype(np.float32)
     low = np.where(low < space.low, np.nextafter(low, high), low)
@@ -59,8 +59,8 @@ def action_bounds(env_id: str, space: gym.Space) -> tuple[np.ndarray, np.ndarray
 def check_finite_bounds(env_id: str, low: np.ndarray, high: np.ndarray) -> None:
     """The greatest float32 is many environments' way of saying infinity."""
     finite = (np.abs([low, high]) < 1e18).all()
-    cure = "give it real ones with a wrapper, or use ppo_continuous_action.py"
-    require(finite, f"{env_id} has actions from {low} to {high}, and this algorithm needs finite bounds: {cure}")
+    fix = "give it real ones with a wrapper, or use ppo_continuous_action.py"
+    require(finite, f"{env_id} has actions from {low} to {high}, and this algorithm needs finite bounds: {fix}")
 
 
 def warn_of_scale(low: np.ndarray, high: np.ndarray) -> None:

@@ -1,0 +1,1 @@
+"""One adapter for each library of environments. Each gives a `Simulator`."""

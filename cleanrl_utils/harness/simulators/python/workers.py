@@ -1,0 +1,188 @@
+"""Where the copies of a Python environment live: all in one thread, or each in a process of its own."""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, BinaryIO
+
+import cloudpickle
+
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.simulators.python.env import ResettingEnv
+from cleanrl_utils.harness.simulators.python.global_seeds import seed_globals
+
+Calls = list[tuple[int, tuple]]  # the index of a copy, and the arguments for it
+THREAD = "environments"
+GRACE = 10  # seconds that a copy's process has to close in
+BOOT = (
+    "import os, pickle, sys;"
+    "answers = os.fdopen(os.dup(1), 'wb');"
+    "os.dup2(2, 1);"  # What an environment prints, even on import, must not get among the answers.
+    "sys.path[:] = pickle.load(sys.stdin.buffer);"
+    "pickle.load(sys.stdin.buffer)(answers)"
+)
+
+
+@cache
+def env_thread() -> queue.SimpleQueue:
+    """Its jobs. OpenGL, SQLite and many simulators work only in the thread that opened them, and XLA has several."""
+    jobs: queue.SimpleQueue = queue.SimpleQueue()
+
+    def work() -> None:
+        while True:
+            job, answer = jobs.get()
+            try:
+                answer.put((job(), None))
+            except BaseException as error:
+                answer.put((None, error))
+
+    threading.Thread(target=work, name=THREAD, daemon=True).start()
+    return jobs
+
+
+def on_env_thread(job: Callable[[], Any]) -> Any:
+    # Older Gymnasiums close a pool when it is collected, which may be on that thread, or after it has stopped.
+    if threading.current_thread().name == THREAD or sys.is_finalizing():
+        return job()
+    answer: queue.SimpleQueue = queue.SimpleQueue()
+    env_thread().put((job, answer))
+    result, error = answer.get()
+    if error:
+        raise error
+    return result
+
+
+class OnEnvThread:
+    """What `make` returns, made and with its methods called on that thread."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.inner = on_env_thread(make)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.inner, name)
+        if not callable(found):
+            return found
+        return lambda *arguments, **named: on_env_thread(partial(found, *arguments, **named))
+
+
+class ThreadWorkers:
+    backend = "gymnasium"
+
+    def __init__(self) -> None:
+        self.copies: list[ResettingEnv] = []
+
+    def open(self, make: Callable[[], ResettingEnv], seeds: Sequence[int]) -> None:
+        for _ in seeds:
+            self.copies.append(on_env_thread(make))
+
+    def call(self, method: str, calls: Calls) -> list:
+        return on_env_thread(lambda: [getattr(self.copies[index], method)(*arguments) for index, arguments in calls])
+
+    def close(self) -> None:
+        while self.copies:
+            on_env_thread(self.copies.pop().close)
+
+
+class ProcessWorkers:
+    """Each is a new Python. A fork could deadlock on JAX's threads, and `multiprocessing` would import the script."""
+
+    backend = "subprocess"
+
+    def __init__(self) -> None:
+        self.children: list[Any] = []
+
+    def open(self, make: Callable[[], ResettingEnv], seeds: Sequence[int]) -> None:
+        for index, seed in enumerate(seeds):
+            self.children.append(
+                subprocess.Popen([sys.executable, "-c", BOOT], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            )
+            self.send(index, pickle.dumps(sys.path) + cloudpickle.dumps(partial(serve_copy, make, seed)))
+        for index in range(len(seeds)):
+            self.receive(index)
+
+    def call(self, method: str, calls: Calls) -> list:
+        dumps = pickle.dumps if method == "step" else cloudpickle.dumps  # which is slower, and takes a function too
+        for index, arguments in calls:
+            self.send(index, dumps((method, *arguments)))
+        return [self.receive(index) for index, _ in calls]
+
+    def send(self, index: int, message: bytes) -> None:
+        with suppress(OSError):  # It has died, which `receive` will say.
+            self.children[index].stdin.write(message)
+            self.children[index].stdin.flush()
+
+    def receive(self, index: int) -> Any:
+        child = self.children[index]
+        try:
+            result, failure = pickle.load(child.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            status = end_process(child, time.monotonic() + GRACE)
+            cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            raise UserError(f"the process of the environment's copy {index} {cause}") from None
+        if failure:
+            raise UserError(failure)
+        return result
+
+    def close(self) -> None:
+        for child in self.children:
+            with suppress(OSError):
+                child.stdin.close()
+            child.stdout.close()
+        deadline = time.monotonic() + GRACE
+        while self.children:
+            end_process(self.children.pop(), deadline)
+
+
+def end_process(child: subprocess.Popen, deadline: float) -> int:
+    """Its exit status. It is killed if it lives past the deadline."""
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(deadline - time.monotonic())
+    child.kill()
+    return child.wait()
+
+
+def serve_copy(make: Callable[[], ResettingEnv], seed: int, answers: BinaryIO) -> None:
+    """The life of a copy's process, which ends when its input does."""
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # The run still needs this copy, until it has saved.
+        signal.signal(getattr(signal, name, signal.SIGTERM), lambda *_: None)
+    calls: queue.SimpleQueue = queue.SimpleQueue()
+    requests = os.fdopen(os.dup(0), "rb")
+
+    def listen() -> None:
+        with suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                calls.put(pickle.load(requests))
+        calls.put(None)
+        time.sleep(GRACE)
+        os._exit(1)  # The run has gone, and the environment hangs.
+
+    def answer(result: Any, failure: str = "") -> None:
+        with suppress(OSError):
+            answers.write(cloudpickle.dumps((result, failure)))
+            answers.flush()
+
+    threading.Thread(target=listen, daemon=True).start()
+    copy = None
+    try:
+        seed_globals(seed)
+        copy = make()
+        answer(None)
+        for method, *arguments in iter(calls.get, None):
+            if method == "reset":
+                seed_globals(*arguments)
+            answer(getattr(copy, method)(*arguments))
+    except UserError as error:
+        answer(None, str(error))
+    except Exception:
+        answer(None, f"the environment raised, in its own process:\n{traceback.format_exc().rstrip()}")
+    if copy:
+        copy.close()

@@ -1,0 +1,117 @@
+"""Writing and reading TensorBoard's event files."""
+
+import re
+import struct
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import google_crc32c
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.util.tensor_util import make_ndarray
+
+EVENTS = "events.out.tfevents.*"
+OWN_EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{1,7}")  # Other writers put a host's name in theirs.
+
+
+def masked_crc(data: bytes) -> bytes:
+    """The checksum that the TFRecord format defines."""
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+class EventWriter:
+    """A new event file. TensorBoard's own writer is too slow for thousands of environments."""
+
+    def __init__(self, folder: Path) -> None:
+        self.file = open(folder / f"events.out.tfevents.{time.time()}", "xb")
+        self.templates: dict[tuple[str, ...], tuple[Event, list[Any]]] = {}
+        self.write(file_version="brain.Event:2")
+
+    def write(self, **fields: Any) -> None:
+        self.append(Event(wall_time=time.time(), **fields))
+
+    def write_scalars(self, tags: tuple[str, ...], steps: Iterable[int], rows: Iterable[Iterable[float]]) -> None:
+        """An event for each step, with a row of numbers that has one for each tag."""
+        if tags not in self.templates:  # Filling in an event is quicker than building one.
+            event = Event(summary={"value": [{"tag": tag} for tag in tags]})
+            self.templates[tags] = event, list(event.summary.value)
+        event, slots = self.templates[tags]
+        event.wall_time = time.time()
+        for step, row in zip(steps, rows, strict=True):
+            event.step = step
+            for slot, number in zip(slots, row, strict=True):
+                slot.simple_value = number
+            self.append(event)
+
+    def append(self, event: Event) -> None:
+        data = event.SerializeToString()
+        length = struct.pack("<Q", len(data))
+        self.file.write(length + masked_crc(length) + data + masked_crc(data))
+
+
+HEAD = struct.Struct("<Q4x")  # before each event: its length, and a checksum of that
+TAIL = struct.Struct("<I")  # after it: its checksum
+
+
+class Scalars(NamedTuple):
+    """One tag's points, in the order in which they were written."""
+
+    steps: np.ndarray
+    wall_times: np.ndarray
+    values: np.ndarray
+
+
+class EventFile(NamedTuple):
+    scalars: dict[str, Scalars]
+    hyperparameters: str  # the text under that tag
+    opened: float  # the wall time of the first event
+    closed: float  # and of the last
+    damaged_after: int | None  # the bytes that could be read, if more follow
+
+
+def records(data: bytes) -> Iterator[tuple[bytes, int]]:
+    """Each event and where it ends, up to the first bad one. TensorBoard's own reader takes several times as long."""
+    end = 0
+    while end + HEAD.size <= len(data):
+        start = end + HEAD.size
+        (length,) = HEAD.unpack_from(data, end)
+        end = start + length + TAIL.size
+        if end > len(data):
+            return
+        record = data[start : start + length]
+        if masked_crc(record) != data[start + length : end]:
+            return
+        yield record, end
+
+
+def read_file(path: Path) -> EventFile:
+    data = path.read_bytes()
+    points: dict[str, array] = defaultdict(lambda: array("d"))
+    hyperparameters, opened, wall_time, intact = "", 0.0, 0.0, 0
+    for record, end in records(data):
+        event = Event.FromString(record)
+        step, wall_time, intact = event.step, event.wall_time, end
+        opened = opened or wall_time
+        for value in event.summary.value[:]:  # A list is quicker to loop over than protobuf's container.
+            if value.HasField("simple_value"):
+                points[value.tag].fromlist([step, wall_time, value.simple_value])
+            elif value.metadata.plugin_data.plugin_name == "scalars":
+                points[value.tag].fromlist([step, wall_time, make_ndarray(value.tensor).item()])
+            elif value.tag.startswith("hyperparameters"):
+                hyperparameters = b"".join(value.tensor.string_val).decode(errors="replace")
+    scalars = {tag: Scalars(*np.reshape(flat, (-1, 3)).T) for tag, flat in points.items()}
+    return EventFile(scalars, hyperparameters, opened, wall_time, intact if intact < len(data) else None)
+
+
+def read_scalars(folder: Path) -> dict[str, Scalars]:
+    """Every scalar tag of a run, over all its starts. A file is read as far as it is whole, so the run may be live."""
+    parts = defaultdict(list)
+    for path in sorted(folder.glob(EVENTS)):
+        for tag, scalars in read_file(path).scalars.items():
+            parts[tag].append(scalars)
+    return {tag: Scalars(*np.concatenate(own, axis=1)) for tag, own in parts.items()}

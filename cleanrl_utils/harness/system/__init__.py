@@ -1,0 +1,1 @@
+"""The machine: its signals, RAM and cores, and the faults of its compiler."""

@@ -1,0 +1,155 @@
+"""One seed's logs: its curves, its recent episodes and its result."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboard.plugins.text.summary_v2 import text_pb
+
+from cleanrl_utils.harness.envs import Episodes, logs_of
+from cleanrl_utils.harness.errors import Diverged
+from cleanrl_utils.harness.flags import RunArgs
+from cleanrl_utils.harness.metrics import Histogram, Image
+from cleanrl_utils.harness.progress import say
+from cleanrl_utils.harness.storage.events import EventWriter
+from cleanrl_utils.harness.storage.folder import RunFolder
+from cleanrl_utils.harness.training.console import say_scores
+from cleanrl_utils.harness.training.evaluation import Scores
+from cleanrl_utils.harness.training.summaries import count_values, histogram_summary, image_summary, in_levels, to_bytes
+from cleanrl_utils.harness.training.tracking import open_tracker, track_histogram, track_image, track_video
+
+EPISODE_TAGS = ("charts/episodic_return", "charts/episodic_length")
+MAY_BE_NAN = "losses/explained_variance"  # when the targets are all alike
+
+
+class Logger(ExitStack):
+    """Until it is opened, it writes nothing. That is so in a replay, and in a run that has finished already."""
+
+    def __init__(self, index: int, args: RunArgs, folder: RunFolder) -> None:
+        super().__init__()
+        self.index = index  # among the seeds that train together
+        self.args = args
+        self.folder = folder
+        self.recent: list[list[Any]] = folder.saved["recent"]  # the return and length of the last 100 episodes
+        self.result: dict[str, Any] = {}
+        self.events: EventWriter | None = None
+        self.tracker: Any = None
+        self.warnings: set[str] = set()
+        self.has_learned = bool(folder.saved["step"])
+
+    def open(self) -> None:
+        self.folder.cut_logs()
+        self.events = EventWriter(self.folder.path)
+        self.enter_context(self.events.file)
+        if not self.folder.saved["step"]:
+            table = "\n".join(f"    {name} = {value!r}" for name, value in vars(self.args).items())
+            self.events.write(summary=text_pb("hyperparameters", table))
+        if self.args.track:
+            self.tracker = self.enter_context(open_tracker(self.args, self.folder))
+
+    def warn_once(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.add(text)
+            say(f"warning: {text}")
+
+    def log(self, step: int, metrics: dict[str, Any]) -> None:
+        scalars = {}
+        for tag, metric in metrics.items():
+            if isinstance(metric, Histogram):
+                self.log_histogram(step, tag, metric)
+            elif isinstance(metric, Image):
+                self.log_image(step, tag, metric)
+            else:
+                scalars[tag] = metric
+        if scalars:
+            self.log_rows(tuple(scalars), [step], [list(scalars.values())])
+
+    def log_rows(self, tags: tuple[str, ...], steps: list[int], rows: list[list[Any]]) -> None:
+        if self.events:
+            self.events.write_scalars(tags, steps, rows)
+        if self.tracker:
+            for step, row in zip(steps, rows, strict=True):
+                self.tracker.log(dict(zip(tags, row, strict=True), global_step=step))
+
+    def log_histogram(self, step: int, tag: str, histogram: Histogram) -> None:
+        if self.events:
+            self.events.write(step=step, summary=histogram_summary(tag, histogram))
+        if self.tracker:
+            _, counts, edges = count_values(histogram)
+            track_histogram(self.tracker, step, tag, counts, edges)
+
+    def log_image(self, step: int, tag: str, image: Image) -> None:
+        pixels = to_bytes(tag, image)
+        levels = in_levels(image)
+        if not np.all((levels > -1) & (levels < 256)):
+            self.warn_once(f"the image {tag} is clipped: floats span 0 to 1, and integers 0 to 255.")
+        if self.events:
+            self.events.write(step=step, summary=image_summary(tag, pixels))
+        if self.tracker:
+            track_image(self.tracker, step, tag, pixels)
+
+    def record(self, start: int, episodes: Episodes, metrics: dict[str, Any], has_diverged: Callable[[], Any]) -> None:
+        """Check and log the iteration that began at step `start`. `episodes` has an entry for each of its steps."""
+        end = start + len(episodes.over)
+        logs = logs_of(episodes)
+        for fault, where in ({"the reward is not finite": ~np.isfinite(episodes.returns)} | logs.faults).items():
+            if where.any():
+                raise Diverged(f"{fault} at step {start + where.argmax() + 1}")
+        scalars = {tag: x for tag, x in metrics.items() if isinstance(x, float) and tag != MAY_BE_NAN}
+        if faults := [tag for tag, x in scalars.items() if not math.isfinite(x)]:
+            # A mean over no episodes is NaN too, and does no harm.
+            if any(math.isinf(scalars[tag]) for tag in faults) or has_diverged():
+                raise Diverged(f"not finite at step {end}: {', '.join(faults)}")
+            metrics = {tag: x for tag, x in metrics.items() if tag not in faults}
+        ended = episodes.over.nonzero()[0]
+        if len(ended):
+            rows = list(map(list, zip(episodes.returns[ended].tolist(), episodes.lengths[ended].tolist(), strict=True)))
+            self.log_rows(EPISODE_TAGS, (start + ended + 1).tolist(), rows)
+            self.recent = (self.recent + rows[-100:])[-100:]
+            self.log_info(start + ended + 1, {key: values[ended] for key, values in logs.logged.items()})
+        self.has_learned = self.has_learned or any(not tag.startswith("charts/") for tag in metrics)
+        self.log(end, metrics)
+
+    def log_info(self, steps: np.ndarray, info: dict[str, np.ndarray]) -> None:
+        for key, values in info.items():
+            known = np.isfinite(values)
+            self.log_rows((f"info/{key}",), steps[known].tolist(), values[known, None].tolist())
+            if not known.all():
+                self.warn_once(f"an episode ended with no number in info[{key!r}]. Its curve leaves out such ones.")
+
+    def record_evaluation(self, step: int, scores: Scores, video: Path | None, held_out: bool) -> None:
+        returns = scores.returns[self.index]
+        if not np.isfinite(returns).all():
+            raise Diverged(f"the reward is not finite in the evaluation at step {step}")
+        known = {key: values[self.index][np.isfinite(values[self.index])] for key, values in scores.info.items()}
+        info = {key: float(values.mean()) for key, values in known.items() if len(values)}
+        prefix = "eval/held_out_" if held_out else "eval/"
+        means = {"eval/held_out_return" if held_out else "eval/episodic_return": float(returns.mean())}
+        self.log(step, means | {prefix + key: mean for key, mean in info.items()})
+        self.result["held_out_returns" if held_out else "eval_returns"] = returns.tolist()
+        if info:
+            self.result["held_out_info" if held_out else "eval_info"] = info
+        if self.tracker and video:
+            track_video(self.tracker, step, video)
+        say_scores(self.args, "on held-out levels" if held_out else f"evaluation at step {step}", returns, info, video)
+
+    def average(self, count: int) -> list[Any]:
+        """The mean return and length of the last `count` training episodes, up to 100."""
+        return np.mean(self.recent[-count:], axis=0).tolist() if self.recent else [None, None]
+
+    def flush(self) -> None:
+        if self.events:
+            self.events.file.flush()
+
+    def finish(self, step: int, seconds: float, stopped_early: bool) -> None:
+        self.flush()
+        final_return, _ = self.average(100)
+        summary = {"steps": step, "seconds": seconds, "final_return": final_return, "eval_returns": []}
+        ending = {"stopped_early": True} if stopped_early else {}
+        self.folder.write_json("result.json", summary | ending | self.result)
+        if not self.has_learned:
+            what = "run" if stopped_early else "budget"
+            say(f"warning: the {what} ended before learning started, so the agent is untrained.")

@@ -1,0 +1,1 @@
+"""A trained agent outside its script: loaded as a function, or converted to ONNX."""

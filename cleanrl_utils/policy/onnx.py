@@ -1,0 +1,115 @@
+"""Converting a greedy policy to ONNX, and checking the result."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from cleanrl_utils.harness.device import CPU_TRICKS
+from cleanrl_utils.harness.errors import UserError, import_extra, require
+from cleanrl_utils.harness.system.jaxprs import rewrite
+from cleanrl_utils.policy.loading import LoadedAgent, sample_observations
+
+BATCHES = (1, 100)  # that the file is checked on
+
+
+def examples(agent: LoadedAgent, count: int) -> tuple[Any, Any]:
+    """Observations and recurrent states, drawn at random."""
+    rng = np.random.default_rng(count)
+
+    def tame(x: np.ndarray) -> np.ndarray:
+        """A bound that stands for infinity gives numbers that overflow."""
+        own = np.where(np.abs(x) > 1e6, rng.normal(size=x.shape), x) if x.dtype.kind == "f" else x
+        return own.astype(jax.dtypes.canonicalize_dtype(x.dtype))
+
+    blank = agent.evaluator.blank_memory(count) if agent.evaluator.blank_memory else None
+    recurrent_state = jax.tree.map(lambda x: rng.uniform(-1, 1, x.shape).astype(x.dtype), blank)
+    return jax.tree.map(tame, sample_observations(agent.spaces.observation, count)), recurrent_state
+
+
+def names_of(stem: str, tree: Any) -> list[str]:
+    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(tree)]
+    return [f"{stem}.{path}" if path else stem for path in paths]
+
+
+def greedy_step(agent: LoadedAgent, obs: Any, recurrent_state: Any) -> tuple[Any, Any]:
+    return agent.decide(agent.state, obs, jax.random.PRNGKey(0), recurrent_state)
+
+
+def pad_by_joining(eqn: JaxprEqn) -> Callable | None:
+    """A rule that replaces padding, which jax2onnx 0.17 cannot convert for a batch of any length."""
+    widths = eqn.params["padding_config"] if eqn.primitive.name == "pad" else None
+    if widths is None or any(min(before, after) < 0 or between for before, after, between in widths):
+        return None
+
+    def pad(x: Array, value: Array) -> Array:
+        for axis, (before, after, _) in enumerate(widths):
+            left, right = (jnp.full((*x.shape[:axis], side, *x.shape[axis + 1 :]), value) for side in (before, after))
+            x = jnp.concatenate([part for part in (left, x, right) if part.size], axis)
+        return x
+
+    return pad
+
+
+def for_any_batch(agent: LoadedAgent) -> Callable:
+    """`greedy_step` on flat lists of arrays. Scripts use the batch's length, so it is traced for one and mapped."""
+
+    def folded(obs: Any, recurrent_state: Any) -> Any:
+        with jax.ensure_compile_time_eval():  # The random numbers, which a greedy policy ignores, become constants.
+            return greedy_step(agent, obs, recurrent_state)
+
+    token = CPU_TRICKS.set(False)
+    try:
+        for_one = jaxpr_as_fun(rewrite(jax.make_jaxpr(folded)(*examples(agent, 1)), pad_by_joining))
+    finally:
+        CPU_TRICKS.reset(token)
+    return jax.vmap(lambda *inputs: [y[0] for y in for_one(*(x[None] for x in inputs))])
+
+
+def convert(agent: LoadedAgent) -> bytes:
+    converter = import_extra("jax2onnx", "onnx", "jax2onnx onnxruntime")
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # It warns of what `check` shows to be harmless.
+    obs, recurrent_state = examples(agent, 1)
+    inputs = [jax.ShapeDtypeStruct(("batch", *x.shape[1:]), x.dtype) for x in jax.tree.leaves((obs, recurrent_state))]
+    names = {
+        "input_names": names_of("obs", obs) + names_of("memory", recurrent_state),
+        "output_names": ["action", *names_of("next_memory", recurrent_state)],
+    }
+    function = for_any_batch(agent)
+    try:
+        return converter.to_onnx(function, inputs, model_name="policy", **names).SerializeToString()
+    except Exception as error:  # It has many kinds.
+        reason, _, _ = str(error).partition("\n")
+        raise UserError(f"jax2onnx cannot convert this policy: {type(error).__name__}: {reason}") from error
+
+
+def check(agent: LoadedAgent, model: bytes) -> Any:
+    """ONNX Runtime's session, which must act as JAX does."""
+    runtime = import_extra("onnxruntime", "onnx", "jax2onnx onnxruntime")
+    runtime.set_default_logger_severity(3)  # errors alone
+    agreeing: list[bool] = []
+    for count in BATCHES:
+        inputs = examples(agent, count)
+        expected = jax.tree.leaves(jax.jit(partial(greedy_step, agent))(*inputs))
+        try:
+            session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
+            names = [given.name for given in session.get_inputs()]
+            found = session.run(None, dict(zip(names, jax.tree.leaves(inputs), strict=True)))
+        except Exception as error:
+            raise UserError(f"ONNX Runtime cannot run the converted policy: {error}") from error
+        require([x.shape for x in found] == [x.shape for x in expected], "the converted policy gives other shapes")
+        close = [
+            np.isclose(x, y, rtol=1e-3, atol=1e-4).reshape(count, -1) for x, y in zip(found, expected, strict=True)
+        ]
+        agreeing += [bool(row.all()) for row in np.hstack(close)]
+    wrong = agreeing.count(False)
+    # Rounding may tip one near tie between two actions.
+    require(wrong <= 1, f"the converted policy differs from JAX's on {wrong} of {len(agreeing)} observations")
+    print(f"ONNX Runtime agrees with JAX on {len(agreeing) - wrong} of {len(agreeing)} random observations.")
+    return session

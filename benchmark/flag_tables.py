@@ -3,15 +3,19 @@
 import dataclasses
 import importlib
 import inspect
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cleanrl_utils.harness.flags import TaskArgs
 from cleanrl_utils.harness.spelling import flag
 
 SCRIPTS = sorted(path.stem for path in (Path(__file__).parents[1] / "cleanrl").glob("[!_]*.py"))
+PER_SCRIPT = "per script"
+ENV_ID = "the [environment](environments.md)"  # Each script's own help names only the ids that it takes.
 
 
 class Flag(NamedTuple):
@@ -45,24 +49,52 @@ def source_lines(owner: type) -> list[str]:
 def fields(script: str) -> dict[str, Flag]:
     args = importlib.import_module(f"cleanrl.{script}").Args
     own = sorted(dataclasses.fields(args), key=lambda field: bool(field.kw_only))  # the script's before the harness's
-    return {f"`{flag(field.name)}`": Flag(shown(field.default), meaning(args, field.name)) for field in own}
+    return {flag(field.name): Flag(shown(field.default), meaning(args, field.name)) for field in own}
 
 
-def common() -> dict[str, Flag]:
-    """The flags that all scripts have, with one default."""
-    everywhere = [fields(script) for script in SCRIPTS]
-    return {name: own for name, own in everywhere[0].items() if all(other.get(name) == own for other in everywhere)}
+@cache
+def shared() -> dict[str, Flag]:
+    """The harness's flags and those that every script has, with the harness's default or else the majority's."""
+    scripts = [fields(script) for script in SCRIPTS]
+    harness = {flag(field.name): field.default for field in dataclasses.fields(TaskArgs)}
+    everywhere = [name for name in scripts[0] if all(name in script for script in scripts)]
+    found = {}
+    for name in dict.fromkeys([*harness, *everywhere]):
+        versions = [script[name] for script in scripts if name in script]
+        default, count = Counter(version.default for version in versions).most_common(1)[0]
+        if harness.get(name, dataclasses.MISSING) is not dataclasses.MISSING:
+            default = shown(harness[name])
+        elif 2 * count <= len(versions):
+            default = PER_SCRIPT
+        usual_meaning, _ = Counter(version.meaning for version in versions).most_common(1)[0]
+        found[name] = Flag(default, ENV_ID if name == "--env-id" else usual_meaning)
+    return found
+
+
+def table(columns: dict[str, dict[str, Flag]]) -> str:
+    """A column of defaults under each title. A dash is a flag that a column lacks."""
+    rows = [["Flag", *columns, "Meaning"], ["---"] * (len(columns) + 2)]
+    for name in dict.fromkeys(name for column in columns.values() for name in column):
+        defaults = [column[name].default if name in column else "-" for column in columns.values()]
+        first = next(column[name] for column in columns.values() if name in column)
+        rows.append([f"`{name}`", *defaults, first.meaning])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def changed_defaults(script: str) -> str:
+    """One line with the shared flags whose default this script sets."""
+    own = fields(script)
+    changed = [name for name, usual in shared().items() if name in own and own[name].default != usual.default]
+    return f"- `{script}.py`: " + ", ".join(f"`{name}` {own[name].default}" for name in changed)
 
 
 def flags(*scripts: str) -> str:
-    """A column of defaults for each script, or with none, the common flags. A dash is a flag that a script lacks."""
-    shared = common()
-    columns = [{name: own for name, own in fields(script).items() if name not in shared} for script in scripts]
-    titles = [f"`{script}.py`" for script in scripts] if len(scripts) > 1 else ["Default"]
-    columns = columns or [shared]
-    rows = [["Flag", *titles, "Meaning"], ["---"] * (len(titles) + 2)]
-    for name in dict.fromkeys(name for column in columns for name in column):
-        defaults = [column[name].default if name in column else "-" for column in columns]
-        first = next(column[name] for column in columns if name in column)
-        rows.append([name, *defaults, first.meaning])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    """These scripts' own flags, and their defaults for the shared ones. With no script, the shared flags."""
+    if not scripts:
+        return table({"Default": shared()})
+    columns = {}
+    for script in scripts:
+        title = f"`{script}.py`" if len(scripts) > 1 else "Default"
+        columns[title] = {name: own for name, own in fields(script).items() if name not in shared()}
+    changes = "\n".join(map(changed_defaults, scripts))
+    return f"{table(columns)}\n\nThe [shared flags](runs.md#flags) apply too, with these defaults:\n\n{changes}"

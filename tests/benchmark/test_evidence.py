@@ -3,8 +3,10 @@
 import dataclasses
 import importlib
 import json
+import re
 import shlex
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import envpool
@@ -91,9 +93,35 @@ def test_the_rule_for_value_clipping(monkeypatch, variant, verdict):
     assert "has not been run" in scores.ablation("ppo", "unclipped", "CartPole-v1", "Acrobot-v1")
 
 
-def test_the_flag_tables_miss_no_flag(script):
-    assert set(flag_tables.fields(name(script))) == {f"`--{flag.replace('_', '-')}`" for flag in vars(script.Args())}
-    assert all(flag.meaning for flag in flag_tables.fields(name(script)).values())
+def flag_blocks():
+    """The text of each of the manual's flag tables, by the scripts that it is for. The shared flags' is for none."""
+    blocks = [block for path in (ROOT / "docs").glob("*.md") for block in publish.BLOCK.finditer(path.read_text())]
+    return {tuple(block[2].split()): block[0] for block in blocks if block[1] == "flags"}
+
+
+def rows(block):
+    """The defaults and the meaning in each row of a flag table, by flag."""
+    return {flag: cells.split(" | ") for flag, cells in re.findall(r"^\| `(--\S+)` \| (.*) \|$", block, re.MULTILINE)}
+
+
+def test_every_flag_of_a_script_is_in_the_manual_with_its_default(script):
+    blocks = flag_blocks()
+    (scripts,) = [scripts for scripts in blocks if name(script) in scripts]
+    manual = {flag: (cells[0], cells[-1]) for flag, cells in rows(blocks[()]).items()}
+    manual |= {flag: (cells[scripts.index(name(script))], cells[-1]) for flag, cells in rows(blocks[scripts]).items()}
+    (line,) = re.findall(rf"^- `{name(script)}\.py`: (.*)", blocks[scripts], re.MULTILINE)
+    changed = dict(re.findall(r"`(--\S+)` (.+?)(?:, |$)", line))
+    for field in dataclasses.fields(script.Args):
+        flag = f"--{field.name.replace('_', '-')}"
+        default, meaning = manual[flag]
+        assert changed.get(flag, default) == flag_tables.shown(field.default), flag
+        assert meaning, flag
+
+
+def test_a_flag_that_all_scripts_share_has_one_row_in_the_manual():
+    shared = set.intersection(*({field.name for field in dataclasses.fields(script.Args)} for script in SCRIPTS))
+    counts = Counter(flag for block in flag_blocks().values() for flag in rows(block))
+    assert {counts[f"--{field.replace('_', '-')}"] for field in shared} == {1}
 
 
 def test_the_docs_tables_are_current():

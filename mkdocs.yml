@@ -24,12 +24,12 @@ nav:
       - Many seeds: seeds.md
       - Launch many runs: launch.md
       - Compare runs: compare.md
-      - Tune flags: tune.md
+      - Tune hyperparameters: tune.md
       - Use a trained agent: agent.md
       - Coming from CleanRL: cleanrl.md
   - Algorithms:
       - PPO: ppo.md
-      - PPO with masks, pictures or memory: own-tasks.md
+      - PPO with masks, images or an LSTM: own-tasks.md
       - PPO on Atari: ppo-atari.md
       - PPO and PPG on Procgen: procgen.md
       - PPO with RND: rnd.md

@@ -32,6 +32,7 @@ from cleanrl_utils.harness.flags import TaskArgs
 from cleanrl_utils.harness.loops import Metrics, every, for_range
 from cleanrl_utils.harness.memory import check_buffer_fits, size_in_bytes
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.sampling import uniform_and_randint
 from cleanrl_utils.harness.spaces import count_actions, flatten
 
 
@@ -64,7 +65,8 @@ class Args(TaskArgs):
         check_replay_args(self)
         check_range(self, 0, 1, "start_e", "end_e")
         check_range(self, 0, math.inf, "learning_rate", "exploration_fraction")
-        check_range(self, 2, math.inf, "n_atoms")
+        check_range(self, 2, 10_000, "n_atoms")
+        check_range(self, 1, 65_536, "hidden_sizes")
         require(-math.inf < self.v_min < self.v_max < math.inf, "--v-min must be below --v-max, and both finite")
 
 
@@ -127,10 +129,9 @@ def epsilon_at(args: Args, step: Array) -> Array:
     return args.start_e + progress * (args.end_e - args.start_e)
 
 
-def epsilon_greedy(q: Array, epsilon: Array | float, dice: Array) -> Array:
-    """The best action by `q` [batch, actions], or with chance `epsilon` any. `dice` is [batch, 2] random uint32."""
-    random_action = (dice[:, 1] % q.shape[1]).astype(int)
-    return jnp.where(dice[:, 0] / 2.0**32 < epsilon, random_action, q.argmax(axis=1))
+def epsilon_greedy(q: Array, epsilon: Array | float, uniform: Array, random_action: Array) -> Array:
+    """The best action by `q` [batch, actions], or `random_action` with probability `epsilon`, decided by `uniform`."""
+    return jnp.where(uniform < epsilon, random_action, q.argmax(axis=1))
 
 
 # ---- Networks ----
@@ -141,7 +142,7 @@ class CategoricalQNetwork(nn.Module):
 
     num_actions: int
     atoms: np.ndarray
-    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
+    hidden_sizes: tuple[int, ...]
 
     @nn.compact
     def distributions(self, obs: Array) -> Array:
@@ -169,7 +170,7 @@ def linear(features: int, x: Array) -> Array:
 
 def make_network(args: Args, envs: "Envs") -> CategoricalQNetwork:
     """With the atoms that the flags ask for."""
-    return CategoricalQNetwork(envs.num_actions, make_atoms(args), hidden_sizes=args.hidden_sizes)
+    return CategoricalQNetwork(envs.num_actions, make_atoms(args), args.hidden_sizes)
 
 
 # ---- One iteration: play, and learn after each step ----
@@ -256,8 +257,9 @@ def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: A
 
 def explore(args: Args, network: nn.Module, state: TrainState, obs: Array, steps: Array, keys: Array) -> Array:
     """The actions for training. There is a step and a key for each environment."""
-    # A fresh key is two random numbers already. Drawing others from it would slow a small network by a quarter.
-    return epsilon_greedy(network.apply(state.q.params, obs), epsilon_at(args, steps), dice=keys)
+    q = network.apply(state.q.params, obs)
+    uniform, random_action = uniform_and_randint(keys, (len(obs),), q.shape[1])
+    return epsilon_greedy(q, epsilon_at(args, steps), uniform, random_action)
 
 
 def play_and_learn(
@@ -332,7 +334,8 @@ def train(args: Args) -> TrainState:
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are random with chance `end_e`."""
     q = make_network(args, envs).apply(state.q.params, obs)
-    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, jax.random.bits(key, (len(obs), 2)))
+    uniform, random_action = uniform_and_randint(key, (len(obs),), envs.num_actions)
+    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, uniform, random_action)
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ class Args(TaskArgs):
         check_range(self, 1, 2**31 - 1, "policy_frequency")
         check_range(self, 0, 2**31 - 1, "renorm_starts")
         check_range(self, 0, math.inf, "learning_rate")
+        check_range(self, 1, 65_536, "hidden_sizes", "critic_sizes")
 
 
 # ---- Mathematics ----
@@ -222,7 +223,7 @@ def make_network(args: Args, envs: "Envs") -> RenormalisedActor:
 # ---- One iteration: play, and learn after each step ----
 
 
-def adam(learning_rate: float, b1: float = 0.9) -> optax.GradientTransformation:
+def make_optimiser(learning_rate: float, b1: float = 0.9) -> optax.GradientTransformation:
     return optax.adam(learning_rate, b1)
 
 
@@ -236,7 +237,8 @@ class Learner(NamedTuple):
     @staticmethod
     def initial(variables: dict[str, Any]) -> "Learner":
         params = variables["params"]
-        return Learner(params=params, moments=variables.get("moments"), opt_state=adam(learning_rate=0.0).init(params))
+        opt_state = make_optimiser(learning_rate=0.0).init(params)
+        return Learner(params=params, moments=variables.get("moments"), opt_state=opt_state)
 
     def variables(self, params: Any = None) -> dict[str, Any]:
         """What `apply` takes, with its own parameters or with these."""
@@ -244,7 +246,7 @@ class Learner(NamedTuple):
 
     def descend(self, grads: Any, changed: dict[str, Any], learning_rate: float, b1: float = 0.9) -> "Learner":
         """`changed` has the moments that `apply` gave back."""
-        change, opt_state = adam(learning_rate, b1).update(grads, self.opt_state, self.params)
+        change, opt_state = make_optimiser(learning_rate, b1).update(grads, self.opt_state, self.params)
         params = optax.apply_updates(self.params, change)
         return Learner(params=params, moments=changed.get("moments"), opt_state=opt_state)
 

@@ -14,6 +14,7 @@ that buffer is left out of the checkpoint, so a resumed run refills it before it
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ from cleanrl_utils.harness.loops import Metrics, for_range, when
 from cleanrl_utils.harness.memory import check_buffer_fits
 from cleanrl_utils.harness.progress import say
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.sampling import uniform_and_randint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,10 +107,9 @@ def epsilon_at(args: Args, step: Array) -> Array:
     return args.start_e + progress * (args.end_e - args.start_e)
 
 
-def epsilon_greedy(q: Array, epsilon: Array | float, dice: Array) -> Array:
-    """The best action by `q` [batch, actions], or with chance `epsilon` any. `dice` is [batch, 2] random uint32."""
-    random_action = (dice[:, 1] % q.shape[1]).astype(int)
-    return jnp.where(dice[:, 0] / 2.0**32 < epsilon, random_action, q.argmax(axis=1))
+def epsilon_greedy(q: Array, epsilon: Array | float, uniform: Array, random_action: Array) -> Array:
+    """The best action by `q` [batch, actions], or `random_action` with probability `epsilon`, decided by `uniform`."""
+    return jnp.where(uniform < epsilon, random_action, q.argmax(axis=1))
 
 
 # ---- Networks ----
@@ -121,16 +122,25 @@ class NatureQNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        hidden = nn.relu(linear(512, nature_convolutions(obs)))
+        features = nature_cnn(UniformConv)(scale_frames(obs))
+        hidden = nn.relu(linear(512, features))
         return linear(self.num_actions, hidden)
 
 
-def nature_convolutions(obs: Array) -> Array:
-    """Those of Mnih et al. 2015. Frames [batch, 4, 84, 84] -> features [batch, 3136]."""
-    x = jnp.moveaxis(obs, 1, -1) / 255
+def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
+    """The convolutions of Mnih et al. 2015, each a `conv_layer(features, size, stride)`.
+
+    They take images [batch, 84, 84, channels] to features [batch, 3136].
+    """
+    layers = []
     for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-        x = nn.relu(UniformConv(features, size, stride)(x))
-    return x.reshape(len(x), -1)
+        layers += [conv_layer(features, size, stride), activation]
+    return nn.Sequential([*layers, lambda x: x.reshape(len(x), -1)])
+
+
+def scale_frames(obs: Array) -> Array:
+    """Stacked frames of bytes [batch, frames, height, width] -> images from 0 to 1, with the frames as channels."""
+    return jnp.moveaxis(obs, 1, -1) / 255
 
 
 class UniformConv(nn.Module):
@@ -298,8 +308,9 @@ def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: A
 
 def explore(args: Args, network: nn.Module, state: TrainState, obs: Array, steps: Array, keys: Array) -> Array:
     """The actions for training. There is a step and a key for each environment."""
-    # A fresh key is two random numbers already. Drawing others from it would slow a small network by a quarter.
-    return epsilon_greedy(network.apply(state.q.params, obs), epsilon_at(args, steps), dice=keys)
+    q = network.apply(state.q.params, obs)
+    uniform, random_action = uniform_and_randint(keys, (len(obs),), q.shape[1])
+    return epsilon_greedy(q, epsilon_at(args, steps), uniform, random_action)
 
 
 def play_and_learn(
@@ -376,7 +387,8 @@ def train(args: Args) -> TrainState:
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are random with chance `end_e`."""
     q = make_network(args, envs).apply(state.q.params, obs)
-    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, jax.random.bits(key, (len(obs), 2)))
+    uniform, random_action = uniform_and_randint(key, (len(obs),), envs.num_actions)
+    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, uniform, random_action)
 
 
 if __name__ == "__main__":

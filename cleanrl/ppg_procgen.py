@@ -24,6 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.checks import check_batch, check_one_seed, check_range
 from cleanrl_utils.harness.command import main
@@ -82,7 +83,8 @@ class Args(RunArgs):
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
-        check_range(self, 1, math.inf, "e_policy", "n_iteration", "e_auxiliary", "num_aux_rollouts")
+        check_range(self, 1, 10_000, "e_policy", "e_auxiliary")
+        check_range(self, 1, math.inf, "n_iteration", "num_aux_rollouts")
         check_range(self, 0, math.inf, "beta_clone")
         check_batch(self)
         check_procgen_args(self)
@@ -142,22 +144,20 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
     return advantages
 
 
-def part_loss(
-    args: Args, policy: "Policy", value: Array, sample: Sample, clip_coef: Array | float
+def ppo_loss(
+    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
 ) -> tuple[Array, Metrics]:
-    """PPO's loss of the current `policy` and `value` [samples] on a part of a minibatch, and what to log."""
-    old = sample.old
+    """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
-
     log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
-    policy_loss = -mean(jnp.minimum(sample.advantage * ratio, sample.advantage * clipped_ratio))
+    policy_loss = -mean(jnp.minimum(advantage * ratio, advantage * clipped_ratio))
 
-    squared_error = (value - sample.target) ** 2
+    squared_error = (value - target) ** 2
     if args.clip_vloss:
         clipped_value = old.value + jnp.clip(value - old.value, -clip_coef, clip_coef)
-        squared_error = jnp.maximum(squared_error, (clipped_value - sample.target) ** 2)
+        squared_error = jnp.maximum(squared_error, (clipped_value - target) ** 2)
     value_loss = 0.5 * mean(squared_error)
 
     entropy = mean(policy.entropy())
@@ -235,7 +235,7 @@ class Agent(nn.Module):
     """Pictures [batch, 64, 64, 3] -> the policy, and the values [batch] of a critic that cannot disturb it."""
 
     num_actions: int
-    dual: bool = False
+    dual: bool  # whether the critic has a trunk of its own
 
     def __call__(self, obs: Array) -> tuple[Policy, Array]:
         policy, value, _ = self.with_features(obs)
@@ -243,58 +243,76 @@ class Agent(nn.Module):
 
     @nn.compact
     def with_features(self, obs: Array) -> tuple[Policy, Array, Array]:
-        hidden = Impala(normalised_layer, name="trunk")(obs)
+        hidden = Impala(name="trunk")(obs)
         if self.dual:
-            critic_hidden = Impala(normalised_layer, name="critic_trunk")(obs)
+            critic_hidden = Impala(name="critic_trunk")(obs)
         else:  # Only the auxiliary head's errors reach the policy's features.
             critic_hidden = lax.stop_gradient(hidden)
-        logits = head(self.param("policy", normalised_layer, (256, self.num_actions), "head"), hidden)
-        value = head(self.param("value", normalised_layer, (256, 1), "head"), critic_hidden)
+        logits = head(self.num_actions, name="policy")(hidden)
+        value = head(1, name="value")(critic_hidden)
         return Policy(logits), value[:, 0], hidden
 
 
-def head(layer: tuple[Array, Array], features: Array) -> Array:
-    kernel, bias = layer
-    return features @ kernel + bias
+def head(features: int, name: str | None = None) -> nn.Dense:
+    """An output layer, whose initial weights are small."""
+    return nn.Dense(features, kernel_init=fixed_norm(0.1), name=name)
 
 
 class Impala(nn.Module):
-    """The IMPALA CNN (Espeholt et al. 2018). Pictures [batch, 64, 64, 3] -> features [batch, 256]."""
-
-    initial: Callable  # (key, the kernel's shape, role) -> a layer's kernel and bias
+    """The IMPALA CNN (Espeholt et al. 2018). Images [batch, 64, 64, 3] -> features [batch, 256]."""
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        stages = []
-        inputs = obs.shape[-1]
+        layers = []
         for i, width in enumerate([16, 32, 32]):
-            entry = self.param(f"entry_{i}", self.initial, (3, 3, inputs, width), "entry")
-            layers = [self.param(f"block_{i}_{j}", self.initial, (3, 3, width, width), "block") for j in range(4)]
-            stages.append((entry, [layers[:2], layers[2:]]))
-            inputs = width
+            entry = Conv3x3(width, norm=1.0, name=f"entry_{i}")
+            # The authors scale the residual blocks down by their number, which is 6.
+            convs = [Conv3x3(width, norm=6**-0.25, name=f"block_{i}_{j}") for j in range(4)]
+            layers += [entry, max_pool, ResidualBlock(*convs[:2]), ResidualBlock(*convs[2:])]
+        stages = nn.Sequential(layers)
 
-        def convolutions(pictures: Array) -> Array:
-            x = pictures / 255
-            for entry, blocks in stages:
-                x = max_pool(conv3x3(x, *entry))
-                for first, second in blocks:
-                    hidden = conv3x3(nn.relu(x), *first)
-                    x += conv3x3(nn.relu(hidden), *second)
-            return nn.relu(x.reshape(len(x), -1))
+        def convolutions(images: Array) -> Array:
+            return nn.relu(stages(images / 255).reshape(len(images), -1))
 
         x = in_halves(convolutions, obs)
-        kernel, bias = self.param("dense", self.initial, (x.shape[-1], 256), "dense")
-        return nn.relu(x @ kernel + bias)
+        return nn.relu(nn.Dense(256, kernel_init=fixed_norm(1.4), name="dense")(x))
 
 
-def normalised_layer(key: Array, shape: tuple[int, ...], role: str) -> tuple[Array, Array]:
-    """The first kernel and bias of a layer. The weights into each output unit, the last axis, get the role's norm."""
-    norm = {"entry": 1.0, "block": 6**-0.25, "dense": 1.4, "head": 0.1}[role]  # There are 6 residual blocks.
-    kernel = jax.random.uniform(key, (math.prod(shape[:-1]), shape[-1]), minval=-1)
-    return (norm * kernel / jnp.linalg.norm(kernel, axis=0)).reshape(shape), jnp.zeros(shape[-1])
+class ResidualBlock(nn.Module):
+    """Two convolutions, each after a ReLU, with a skip connection around both."""
+
+    first: nn.Module
+    second: nn.Module
+
+    def __call__(self, x: Array) -> Array:
+        hidden = self.first(nn.relu(x))
+        return x + self.second(nn.relu(hidden))
 
 
-def make_agent(args: Args, envs: "Envs") -> Agent:
+class Conv3x3(nn.Module):
+    """A 3 x 3 convolution with padding, so that the image keeps its size."""
+
+    features: int
+    norm: float  # of each filter's initial weights
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", fixed_norm(self.norm), (3, 3, x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        return conv3x3(x, kernel, bias)
+
+
+def fixed_norm(norm: float) -> Callable:
+    """An initialiser of uniform weights, rescaled so that those into each output unit have this norm."""
+
+    def initialiser(key: Array, shape: tuple[int, ...], dtype: Any = float) -> Array:
+        kernel = jax.random.uniform(key, (math.prod(shape[:-1]), shape[-1]), dtype, minval=-1)
+        return (norm * kernel / jnp.linalg.norm(kernel, axis=0)).reshape(shape)
+
+    return initialiser
+
+
+def make_network(args: Args, envs: "Envs") -> Agent:
     """With one trunk or two."""
     return Agent(envs.num_actions, args.dual_network)
 
@@ -311,7 +329,7 @@ class TrainState(NamedTuple):
     moments: "Moments"
     aux_opt_state: optax.OptState  # takes the place of `opt_state` in auxiliary phases, with `separate_optimisers`
     # The auxiliary value head has its own Adam, or momentum would move it in the policy phase.
-    aux_head: tuple[Array, Array]
+    aux_head: Any
     aux_head_opt_state: optax.OptState
 
 
@@ -384,7 +402,7 @@ def minibatch_gradient(
         sample = jax.tree.map(lambda x: x[rows[part]], samples)
         sample = sample._replace(old=sample.old._replace(valid=valid))
         policy, value = agent.apply(params, sample.old.obs)
-        return part_loss(args, policy, value, sample, clip_coef)
+        return ppo_loss(args, policy, value, sample.old, sample.advantage, sample.target, clip_coef)
 
     return gradient_in_parts(loss, params, samples.old.valid[rows])
 
@@ -451,7 +469,7 @@ def auxiliary_step(
     def loss(both: tuple[Any, Any], rows: Array, valid: Array) -> tuple[Array, Metrics]:
         params, aux_head = both
         policy, value, features = agent.apply(params, steps.obs[rows], method="with_features")
-        aux_value = head(aux_head, features)[:, 0]
+        aux_value = head(1).apply({"params": aux_head}, features)[:, 0]
         return auxiliary_loss(args, policy, value, aux_value, Policy(logits[rows]), steps.target[rows], valid)
 
     both, metrics = gradient_in_parts(loss, (state.params, state.aux_head), steps.valid, args.n_aux_grad_accum)
@@ -575,7 +593,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> TrainState:
     """The first state, with the auxiliary head beside the agent."""
     key, init_key, head_key = jax.random.split(jax.random.PRNGKey(args.seed), 3)
     params = agent.init(init_key, envs.first_obs[:1])
-    aux_head = normalised_layer(head_key, (256, 1), "head")
+    aux_head = head(1).init(head_key, jnp.zeros((1, 256)))["params"]
     optimiser = make_optimiser(args.learning_rate)
     return TrainState(
         params=params,
@@ -593,7 +611,7 @@ def train(args: Args) -> TrainState:
     has_unseen_levels = args.num_levels and args.start_level + args.num_levels < LEVELS
     with TrainingRun(args, Envs, act, held_out=held_out(args) if has_unseen_levels else None) as run:
         envs = ScaledEnvs(args, run.env_seeds(args.num_envs))
-        agent = make_agent(args, envs)
+        agent = make_network(args, envs)
         rollouts: Any = None if args.eval_only else Rollouts.empty(args, envs.first_obs)
         state = run.start(run.once(initialise, args, agent, envs), envs)
         env_state = envs.begin(state.moments)
@@ -616,7 +634,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
-    policy, _ = make_agent(args, envs).apply(state.params, obs)
+    policy, _ = make_network(args, envs).apply(state.params, obs)
     noise = Policy.noise(key, (len(obs), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 

@@ -24,6 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.atari import EnvPoolGames
 from cleanrl_utils.harness.checks import check_batch, check_one_seed, check_range
@@ -67,7 +68,7 @@ class Args(RunArgs):
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
-        check_range(self, 1, math.inf, "update_epochs")
+        check_range(self, 1, 10_000, "update_epochs")
         check_batch(self)
         require(self.batch_size > self.num_minibatches or not self.norm_adv, "--norm-adv needs 2 samples a minibatch")
         check_one_seed(self, "the rollout is a Python loop")
@@ -110,14 +111,10 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, clip_coef: Array | float
+    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
 ) -> tuple[Array, Metrics]:
-    """The loss of the current `policy` and `value` [samples] on a minibatch, and what to log."""
+    """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
-    target = old.value + advantage
-    if args.norm_adv:
-        advantage = standardise(advantage, old.valid)
-
     log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
@@ -191,20 +188,26 @@ class Agent(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array) -> tuple[Policy, Array]:
-        hidden = nature_cnn(obs)
+        cnn = nn.Sequential([scale_frames, nature_cnn(Conv)])
+        hidden = nn.relu(dense(512)(in_chunks(cnn, obs)))
         logits = dense(self.num_actions, gain=0.01)(hidden)
         return Policy(logits), dense(1, gain=1.0)(hidden)[:, 0]
 
 
-def nature_cnn(obs: Array) -> Array:
-    """The network of Mnih et al. 2015. Pictures [batch, planes, 84, 84] -> features [batch, 512]."""
-    layers = nn.Sequential([Conv(32, 8, 4), nn.relu, Conv(64, 4, 2), nn.relu, Conv(64, 3, 1), nn.relu])
+def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
+    """The convolutions of Mnih et al. 2015, each a `conv_layer(features, size, stride)`.
 
-    def convolutions(pictures: Array) -> Array:
-        x = jnp.moveaxis(pictures, 1, -1) / 255
-        return layers(x).reshape(len(x), -1)
+    They take images [batch, 84, 84, channels] to features [batch, 3136].
+    """
+    layers = []
+    for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+        layers += [conv_layer(features, size, stride), activation]
+    return nn.Sequential([*layers, lambda x: x.reshape(len(x), -1)])
 
-    return nn.relu(dense(512)(in_chunks(convolutions, obs)))
+
+def scale_frames(obs: Array) -> Array:
+    """Stacked frames of bytes [batch, frames, height, width] -> images from 0 to 1, with the frames as channels."""
+    return jnp.moveaxis(obs, 1, -1) / 255
 
 
 class Conv(nn.Module):
@@ -226,7 +229,7 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
     return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
 
 
-def make_agent(args: Args, envs: "Envs") -> Agent:
+def make_network(args: Args, envs: "Envs") -> Agent:
     return Agent(envs.num_actions)
 
 
@@ -241,7 +244,7 @@ class TrainState(NamedTuple):
     key: Array
 
 
-def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
     # Flattened, it makes a few operations on one vector in place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
@@ -289,11 +292,14 @@ def update(
     def loss(params: Any, rows: Array) -> tuple[Array, Metrics]:
         old, advantage = jax.tree.map(lambda x: x[rows], samples)
         policy, value = agent.apply(params, old.obs)
-        return ppo_loss(args, policy, value, old, advantage, clip_coef)
+        target = old.value + advantage
+        if args.norm_adv:
+            advantage = standardise(advantage, old.valid)
+        return ppo_loss(args, policy, value, old, advantage, target, clip_coef)
 
     def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
         grads, metrics = jax.grad(loss, has_aux=True)(state.params, rows)
-        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+        change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
@@ -344,7 +350,7 @@ class Envs(EnvPoolGames):
 def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvState]:
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = agent.init(init_key, envs.first_obs)
-    opt_state = optimiser(args, args.learning_rate).init(params)
+    opt_state = make_optimiser(args, args.learning_rate).init(params)
     return TrainState(params=params, opt_state=opt_state, key=key), first_env_state(envs)
 
 
@@ -352,7 +358,7 @@ def train(args: Args) -> TrainState:
     """Train in a Python loop, from the run folder's checkpoint if it has one, and return the final state."""
     with TrainingRun(args, called_back(Envs), act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
-        agent = make_agent(args, envs)
+        agent = make_network(args, envs)
         state, env_state = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
         compiled_explore = run.jit(explore, agent, convolutions=True)
@@ -369,7 +375,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
-    policy, _ = make_agent(args, envs).apply(state.params, obs)
+    policy, _ = make_network(args, envs).apply(state.params, obs)
     noise = Policy.noise(key, (len(obs), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 

@@ -23,6 +23,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.backends import open_simulator
 from cleanrl_utils.harness.checks import check_batch, check_range
@@ -65,7 +66,9 @@ class Args(TaskArgs):
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
-        check_range(self, 1, math.inf, "update_epochs", "lstm_size")
+        check_range(self, 1, 10_000, "update_epochs")
+        check_range(self, 1, 16_384, "lstm_size")
+        check_range(self, 1, 65_536, "hidden_sizes")
         check_batch(self)
         require(self.num_envs % self.num_minibatches == 0, "--num-minibatches must divide --num-envs")
         require(self.batch_size > self.num_minibatches or not self.norm_adv, "--norm-adv needs 2 samples a minibatch")
@@ -108,14 +111,10 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, clip_coef: Array | float
+    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
 ) -> tuple[Array, Metrics]:
-    """The loss of the current `policy` and `value` [samples] on a minibatch, and what to log."""
+    """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
-    target = old.value + advantage
-    if args.norm_adv:
-        advantage = standardise(advantage, old.valid)
-
     log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
@@ -288,7 +287,7 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
     return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
 
 
-def make_agent(args: Args, envs: "Envs") -> Agent:
+def make_network(args: Args, envs: "Envs") -> Agent:
     """For the environment's kind of action."""
     return Agent(envs.kind, envs.num_actions, args.hidden_sizes)
 
@@ -304,7 +303,7 @@ class TrainState(NamedTuple):
     key: Array
 
 
-def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
     # Flattened, it makes a few operations on one vector in place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
@@ -345,18 +344,21 @@ def update(
     """
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
-    rollout, advantage, first_memory = batch
+    rollout, advantages, first_memory = batch
 
     def loss(params: Any, chosen: Array) -> tuple[Array, Metrics]:
-        old, own_advantage = jax.tree.map(lambda x: x[:, chosen], (rollout, advantage))
+        old, advantage = jax.tree.map(lambda x: x[:, chosen], (rollout, advantages))
         memory = jax.tree.map(lambda x: x[chosen], first_memory)
         policy, value, _ = agent.apply(params, old.obs, ~old.valid, memory)
-        old, own_advantage = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (old, own_advantage))
-        return ppo_loss(args, policy, value, old, own_advantage, clip_coef)
+        old, advantage = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (old, advantage))
+        target = old.value + advantage
+        if args.norm_adv:
+            advantage = standardise(advantage, old.valid)
+        return ppo_loss(args, policy, value, old, advantage, target, clip_coef)
 
     def descend(state: TrainState, chosen: Array) -> tuple[TrainState, Metrics]:
         grads, metrics = jax.grad(loss, has_aux=True)(state.params, chosen)
-        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+        change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
@@ -430,7 +432,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, tuple[
     now = first_env_state(envs)
     memory = Memories.blank(args, args.num_envs)
     params = agent.init(init_key, now.obs[None], now.resetting[None], memory)
-    opt_state = optimiser(args, args.learning_rate).init(params)
+    opt_state = make_optimiser(args, args.learning_rate).init(params)
     return TrainState(params=params, opt_state=opt_state, key=key), (now, memory)
 
 
@@ -438,7 +440,7 @@ def train(args: Args) -> TrainState:
     """Train with two memories, from the run folder's checkpoint if it has one, and return the final state."""
     with TrainingRun(args, Envs, act_with_memory, partial(Memories.blank, args)) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
-        agent = make_agent(args, envs)
+        agent = make_network(args, envs)
         state, env_state = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
         if envs.kind is Gaussian:
@@ -454,7 +456,7 @@ def act_with_memory(
     args: Args, envs: Envs, state: TrainState, obs: Array, key: Array, memory: Memories, resetting: Array
 ) -> tuple[Array, Memories]:
     """The agent's actions in an evaluation, which are sampled as in training, and its next memories."""
-    policy, _, memory = make_agent(args, envs).apply(state.params, obs[None], resetting[None], memory)
+    policy, _, memory = make_network(args, envs).apply(state.params, obs[None], resetting[None], memory)
     noise = envs.kind.noise(key, (len(obs), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise), memory
 

@@ -23,6 +23,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.checks import check_batch, check_range
 from cleanrl_utils.harness.command import main
@@ -70,7 +71,7 @@ class Args(RunArgs):
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
-        check_range(self, 1, math.inf, "update_epochs")
+        check_range(self, 1, 10_000, "update_epochs")
         check_batch(self)
         require(self.batch_size > self.num_minibatches or not self.norm_adv, "--norm-adv needs 2 samples a minibatch")
         check_procgen_args(self)
@@ -120,22 +121,20 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
     return advantages
 
 
-def part_loss(
-    args: Args, policy: "Policy", value: Array, sample: Sample, clip_coef: Array | float
+def ppo_loss(
+    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
 ) -> tuple[Array, Metrics]:
-    """PPO's loss of the current `policy` and `value` [samples] on a part of a minibatch, and what to log."""
-    old = sample.old
+    """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
-
     log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
-    policy_loss = -mean(jnp.minimum(sample.advantage * ratio, sample.advantage * clipped_ratio))
+    policy_loss = -mean(jnp.minimum(advantage * ratio, advantage * clipped_ratio))
 
-    squared_error = (value - sample.target) ** 2
+    squared_error = (value - target) ** 2
     if args.clip_vloss:
         clipped_value = old.value + jnp.clip(value - old.value, -clip_coef, clip_coef)
-        squared_error = jnp.maximum(squared_error, (clipped_value - sample.target) ** 2)
+        squared_error = jnp.maximum(squared_error, (clipped_value - target) ** 2)
     value_loss = 0.5 * mean(squared_error)
 
     entropy = mean(policy.entropy())
@@ -200,53 +199,66 @@ class Agent(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array) -> tuple[Policy, Array]:
-        hidden = Impala(uniform_layer)(obs)
+        hidden = Impala()(obs)
         logits = dense(self.num_actions, gain=0.01)(hidden)
         return Policy(logits), dense(1, gain=1.0)(hidden)[:, 0]
 
 
 class Impala(nn.Module):
-    """The IMPALA CNN (Espeholt et al. 2018). Pictures [batch, 64, 64, 3] -> features [batch, 256]."""
-
-    initial: Callable  # (key, the kernel's shape, role) -> a layer's kernel and bias
+    """The IMPALA CNN (Espeholt et al. 2018). Images [batch, 64, 64, 3] -> features [batch, 256]."""
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        stages = []
-        inputs = obs.shape[-1]
+        layers = []
         for i, width in enumerate([16, 32, 32]):
-            entry = self.param(f"entry_{i}", self.initial, (3, 3, inputs, width), "entry")
-            layers = [self.param(f"block_{i}_{j}", self.initial, (3, 3, width, width), "block") for j in range(4)]
-            stages.append((entry, [layers[:2], layers[2:]]))
-            inputs = width
+            entry = Conv3x3(width, name=f"entry_{i}")
+            convs = [Conv3x3(width, name=f"block_{i}_{j}") for j in range(4)]
+            layers += [entry, max_pool, ResidualBlock(*convs[:2]), ResidualBlock(*convs[2:])]
+        stages = nn.Sequential(layers)
 
-        def convolutions(pictures: Array) -> Array:
-            x = pictures / 255
-            for entry, blocks in stages:
-                x = max_pool(conv3x3(x, *entry))
-                for first, second in blocks:
-                    hidden = conv3x3(nn.relu(x), *first)
-                    x += conv3x3(nn.relu(hidden), *second)
-            return nn.relu(x.reshape(len(x), -1))
+        def convolutions(images: Array) -> Array:
+            return nn.relu(stages(images / 255).reshape(len(images), -1))
 
         x = in_halves(convolutions, obs)
-        kernel, bias = self.param("dense", self.initial, (x.shape[-1], 256), "dense")
-        return nn.relu(x @ kernel + bias)
+        uniform = pytorch_uniform(fan_in=x.shape[-1])
+        return nn.relu(nn.Dense(256, kernel_init=uniform, bias_init=uniform, name="dense")(x))
 
 
-def uniform_layer(key: Array, shape: tuple[int, ...], role: str) -> tuple[Array, Array]:
-    """The first kernel and bias of a layer in any role. They are PyTorch's, as in the published runs."""
-    limit = math.prod(shape[:-1]) ** -0.5
-    uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
-    kernel_key, bias_key = jax.random.split(key)
-    return uniform(kernel_key, shape), uniform(bias_key, shape[-1:])
+class ResidualBlock(nn.Module):
+    """Two convolutions, each after a ReLU, with a skip connection around both."""
+
+    first: nn.Module
+    second: nn.Module
+
+    def __call__(self, x: Array) -> Array:
+        hidden = self.first(nn.relu(x))
+        return x + self.second(nn.relu(hidden))
+
+
+class Conv3x3(nn.Module):
+    """A 3 x 3 convolution with padding, so that the image keeps its size."""
+
+    features: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        uniform = pytorch_uniform(fan_in=3 * 3 * x.shape[-1])
+        kernel = self.param("kernel", uniform, (3, 3, x.shape[-1], self.features))
+        bias = self.param("bias", uniform, (self.features,))
+        return conv3x3(x, kernel, bias)
+
+
+def pytorch_uniform(fan_in: int) -> Callable:
+    """PyTorch's default initialiser of weights and biases, which the published runs use."""
+    limit = fan_in**-0.5
+    return partial(jax.random.uniform, minval=-limit, maxval=limit)
 
 
 def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
     return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
 
 
-def make_agent(args: Args, envs: "Envs") -> Agent:
+def make_network(args: Args, envs: "Envs") -> Agent:
     return Agent(envs.num_actions)
 
 
@@ -262,7 +274,7 @@ class TrainState(NamedTuple):
     moments: "Moments"
 
 
-def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
     # Flattened, it makes a few operations on one vector in place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
@@ -302,7 +314,7 @@ def minibatch_gradient(
         sample = jax.tree.map(lambda x: x[rows[part]], samples)
         sample = sample._replace(old=sample.old._replace(valid=valid))
         policy, value = agent.apply(params, sample.old.obs)
-        return part_loss(args, policy, value, sample, clip_coef)
+        return ppo_loss(args, policy, value, sample.old, sample.advantage, sample.target, clip_coef)
 
     return gradient_in_parts(loss, params, samples.old.valid[rows])
 
@@ -325,7 +337,7 @@ def update(
             scaled = standardise(samples.advantage[rows], samples.old.valid[rows])
             minibatch = samples._replace(advantage=samples.advantage.at[rows].set(scaled, unique_indices=True))
         grads, metrics = minibatch_gradient(args, agent, state.params, minibatch, rows, clip_coef)
-        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+        change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
@@ -437,7 +449,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> TrainState:
     """The first state, with moments that have seen no reward."""
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = agent.init(init_key, envs.first_obs[:1])
-    opt_state = optimiser(args, args.learning_rate).init(params)
+    opt_state = make_optimiser(args, args.learning_rate).init(params)
     return TrainState(params=params, opt_state=opt_state, key=key, moments=Moments.initial(()))
 
 
@@ -446,7 +458,7 @@ def train(args: Args) -> TrainState:
     has_unseen_levels = args.num_levels and args.start_level + args.num_levels < LEVELS
     with TrainingRun(args, Envs, act, held_out=held_out(args) if has_unseen_levels else None) as run:
         envs = ScaledEnvs(args, run.env_seeds(args.num_envs))
-        agent = make_agent(args, envs)
+        agent = make_network(args, envs)
         state = run.start(run.once(initialise, args, agent, envs), envs)
         env_state = run.once(ScaledEnvs.begin, envs, state.moments)
         compiled_iterate = run.jit(iterate, args, agent, envs, convolutions=True)
@@ -458,7 +470,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
-    policy, _ = make_agent(args, envs).apply(state.params, obs)
+    policy, _ = make_network(args, envs).apply(state.params, obs)
     noise = Policy.noise(key, (len(obs), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 

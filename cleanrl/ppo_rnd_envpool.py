@@ -22,6 +22,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.atari import EnvPoolGames
 from cleanrl_utils.harness.checks import check_batch, check_one_seed, check_range
@@ -70,7 +71,7 @@ class Args(RunArgs):
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda", "int_gamma", "update_proportion")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
-        check_range(self, 1, math.inf, "update_epochs")
+        check_range(self, 1, 10_000, "update_epochs")
         check_range(self, 0, math.inf, "int_coef", "ext_coef", "num_iterations_obs_norm_init")
         check_range(self, 1, 4_000_000_000, "total_timesteps")  # The moments count steps in 32 bits.
         check_batch(self)
@@ -161,22 +162,20 @@ def prediction_errors(state: "TrainState", predictor: Any, frame: Array) -> Arra
     return (Features(extra_layers=2).apply(predictor, x) - Features().apply(state.frozen, x)) ** 2
 
 
-def part_loss(
-    args: Args, policy: "Policy", value: Array, sample: Sample, clip_coef: Array | float
+def ppo_loss(
+    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
 ) -> tuple[Array, Metrics]:
-    """PPO's loss of the current `policy` and `value` [samples] on a part of a minibatch, and what to log."""
-    old = sample.old
+    """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
-
     log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
-    policy_loss = -mean(jnp.minimum(sample.advantage * ratio, sample.advantage * clipped_ratio))
+    policy_loss = -mean(jnp.minimum(advantage * ratio, advantage * clipped_ratio))
 
-    squared_error = (value - sample.target) ** 2
+    squared_error = (value - target) ** 2
     if args.clip_vloss:
         clipped_value = old.value + jnp.clip(value - old.value, -clip_coef, clip_coef)
-        squared_error = jnp.maximum(squared_error, (clipped_value - sample.target) ** 2)
+        squared_error = jnp.maximum(squared_error, (clipped_value - target) ** 2)
     value_loss = 0.5 * mean(squared_error)
 
     entropy = mean(policy.entropy())
@@ -265,7 +264,7 @@ class Agent(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array) -> tuple[Policy, Array, Array]:
-        x = three_convolutions(jnp.moveaxis(obs, 1, -1) / 255, nn.relu)
+        x = nature_cnn(Conv)(scale_frames(obs))
         hidden = nn.relu(dense(256)(x))
         hidden = nn.relu(dense(448)(hidden))
         actor = nn.relu(dense(448, gain=0.01)(hidden))
@@ -281,17 +280,27 @@ class Features(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        x = dense(512)(three_convolutions(x, nn.leaky_relu))
+        x = nature_cnn(Conv, nn.leaky_relu)(x)
+        x = dense(512)(x)
         for _ in range(self.extra_layers):
             x = dense(512)(nn.relu(x))
         return x
 
 
-def three_convolutions(x: Array, activation: Callable) -> Array:
-    """Those of Mnih et al. 2015. [batch, 84, 84, planes] -> [batch, 3136]."""
+def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
+    """The convolutions of Mnih et al. 2015, each a `conv_layer(features, size, stride)`.
+
+    They take images [batch, 84, 84, channels] to features [batch, 3136].
+    """
+    layers = []
     for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-        x = activation(Conv(features, size, stride)(x))
-    return x.reshape(len(x), -1)
+        layers += [conv_layer(features, size, stride), activation]
+    return nn.Sequential([*layers, lambda x: x.reshape(len(x), -1)])
+
+
+def scale_frames(obs: Array) -> Array:
+    """Stacked frames of bytes [batch, frames, height, width] -> images from 0 to 1, with the frames as channels."""
+    return jnp.moveaxis(obs, 1, -1) / 255
 
 
 class Conv(nn.Module):
@@ -313,7 +322,7 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
     return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
 
 
-def make_agent(args: Args, envs: "Envs") -> Agent:
+def make_network(args: Args, envs: "Envs") -> Agent:
     return Agent(envs.num_actions)
 
 
@@ -339,7 +348,7 @@ class Play(NamedTuple):
     earned: Array  # [envs], its plain sum in this game
 
 
-def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
     # Flattened, it makes a few operations on one vector in place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
@@ -409,7 +418,7 @@ def curious_gradient(
         sample = jax.tree.map(lambda x: x[rows[part]], samples)
         sample = sample._replace(old=sample.old._replace(valid=valid), advantage=advantage[part])
         policy, value, int_value = agent.apply(params["agent"], sample.old.obs)
-        total, metrics = part_loss(args, policy, value, sample, clip_coef)
+        total, metrics = ppo_loss(args, policy, value, sample.old, sample.advantage, sample.target, clip_coef)
         int_value_loss = 0.5 * masked_mean((int_value - sample.int_target) ** 2, valid)
         errors = prediction_errors(state, params["predictor"], sample.old.next_frame).mean(axis=1)
         predictor_loss = masked_mean(weight[part] * errors, valid)
@@ -434,7 +443,7 @@ def update(
     def descend(state: TrainState, minibatch: tuple[Array, Array]) -> tuple[TrainState, Metrics]:
         rows, key = minibatch
         grads, metrics = curious_gradient(args, agent, state, samples, rows, clip_coef, key)
-        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+        change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
@@ -507,7 +516,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, Play]:
     }
     state = TrainState(
         params=params,
-        opt_state=optimiser(args, args.learning_rate).init(params),
+        opt_state=make_optimiser(args, args.learning_rate).init(params),
         key=key,
         frozen=Features().init(frozen_key, frame),
         frames=Moments.initial((frame.size,)),
@@ -520,7 +529,7 @@ def train(args: Args) -> TrainState:
     """Train with a bonus, from the run folder's checkpoint if it has one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
-        agent = make_agent(args, envs)
+        agent = make_network(args, envs)
         state, play = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
         compiled_prime = run.jit(prime, args, envs)
@@ -538,7 +547,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training, and need no bonus."""
-    policy, _, _ = make_agent(args, envs).apply(state.params["agent"], obs)
+    policy, _, _ = make_network(args, envs).apply(state.params["agent"], obs)
     noise = Policy.noise(key, (len(obs), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 

@@ -30,6 +30,7 @@ from cleanrl_utils.harness.flags import TaskArgs
 from cleanrl_utils.harness.loops import Metrics
 from cleanrl_utils.harness.pictures import channels_last, is_grid
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.sampling import uniform_and_randint
 from cleanrl_utils.harness.shuffling import permutation
 from cleanrl_utils.harness.spaces import count_actions, flatten
 
@@ -58,8 +59,9 @@ class Args(TaskArgs):
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "q_lambda", "start_e", "end_e")
         check_range(self, 0, math.inf, "learning_rate", "max_grad_norm", "exploration_fraction")
-        check_range(self, 1, math.inf, "update_epochs")
+        check_range(self, 1, 10_000, "update_epochs")
         check_range(self, 1, 2**31 - 1, "total_timesteps")  # Compiled code counts steps in 32 bits.
+        check_range(self, 1, 65_536, "hidden_sizes")
         check_batch(self)
 
     @property
@@ -114,10 +116,9 @@ def epsilon_at(args: Args, step: Array) -> Array:
     return args.start_e + progress * (args.end_e - args.start_e)
 
 
-def epsilon_greedy(q: Array, epsilon: Array | float, dice: Array) -> Array:
-    """The best action by `q` [batch, actions], or with chance `epsilon` any. `dice` is [batch, 2] random uint32."""
-    random_action = (dice[:, 1] % q.shape[1]).astype(int)
-    return jnp.where(dice[:, 0] / 2.0**32 < epsilon, random_action, q.argmax(axis=1))
+def epsilon_greedy(q: Array, epsilon: Array | float, uniform: Array, random_action: Array) -> Array:
+    """The best action by `q` [batch, actions], or `random_action` with probability `epsilon`, decided by `uniform`."""
+    return jnp.where(uniform < epsilon, random_action, q.argmax(axis=1))
 
 
 # ---- Networks ----
@@ -178,7 +179,7 @@ class TrainState(NamedTuple):
     key: Array
 
 
-def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
     """RAdam, after clipping."""
     # Flattened, it makes a few operations on one vector in place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
@@ -190,10 +191,10 @@ def collect(
 ) -> tuple[EnvState, tuple[Transition, Episodes]]:
     """Play `num_steps` epsilon-greedy steps in every environment. After an episode's end comes one that only resets."""
 
-    def play(now: EnvState, row: tuple[Array, Array]) -> tuple[EnvState, tuple[Transition, Episodes]]:
-        epsilon, dice = row
+    def play(now: EnvState, row: tuple[Array, Array, Array]) -> tuple[EnvState, tuple[Transition, Episodes]]:
+        epsilon, uniform, random_action = row
         q = network.apply(params, now.obs)
-        action = epsilon_greedy(q, epsilon, dice)
+        action = epsilon_greedy(q, epsilon, uniform, random_action)
         after, timestep, episodes = advance(envs, now, action)
         transition = Transition(
             obs=now.obs,
@@ -208,8 +209,8 @@ def collect(
 
     epsilons = epsilon_at(args, first_step + args.num_envs * jnp.arange(args.num_steps))
     # One draw of random numbers for the whole rollout is far cheaper than one a step.
-    dice = jax.random.bits(key, (args.num_steps, args.num_envs, 2))
-    return lax.scan(play, start, (epsilons, dice))
+    uniforms, random_actions = uniform_and_randint(key, (args.num_steps, args.num_envs), envs.num_actions)
+    return lax.scan(play, start, (epsilons, uniforms, random_actions))
 
 
 def update(
@@ -225,7 +226,7 @@ def update(
 
     def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
         grads, metrics = jax.grad(loss, has_aux=True)(state.params, rows)
-        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+        change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
@@ -277,7 +278,7 @@ def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, 
     """The first state, of one Q-network."""
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = network.init(init_key, envs.first_obs)
-    opt_state = optimiser(args, args.learning_rate).init(params)
+    opt_state = make_optimiser(args, args.learning_rate).init(params)
     return TrainState(params=params, opt_state=opt_state, key=key), first_env_state(envs)
 
 
@@ -298,7 +299,8 @@ def train(args: Args) -> TrainState:
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation: the best, or with chance `end_e` any."""
     q = make_network(args, envs).apply(state.params, obs)
-    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, jax.random.bits(key, (len(obs), 2)))
+    uniform, random_action = uniform_and_randint(key, (len(obs),), envs.num_actions)
+    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, uniform, random_action)
 
 
 if __name__ == "__main__":

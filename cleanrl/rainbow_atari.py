@@ -13,6 +13,7 @@ It differs from c51_atari.py in those five, and has no epsilon.
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -70,7 +71,7 @@ class Args(RunArgs):
         check_range(self, 0, math.inf, "learning_rate", "prioritized_replay_eps")
         check_range(self, 1, 100, "n_step")
         check_range(self, (self.n_step + 1) * self.num_envs, math.inf, "buffer_size")
-        check_range(self, 2, math.inf, "n_atoms")
+        check_range(self, 2, 10_000, "n_atoms")
         require(-math.inf < self.v_min < self.v_max < math.inf, "--v-min must be below --v-max, and both finite")
         check_one_seed(self, "each seed needs a buffer of pictures")
 
@@ -152,7 +153,7 @@ class NoisyQNetwork(nn.Module):
     def distributions(self, obs: Array, key: Array | None) -> Array:
         """The chance of each atom, [batch, actions, atoms]."""
         keys = [None] * 4 if key is None else list(jax.random.split(key, 4))
-        features = nature_convolutions(obs)
+        features = nature_cnn(UniformConv)(scale_frames(obs))
         hidden = nn.relu(NoisyLinear(512)(features, keys[0]))
         value = NoisyLinear(len(self.atoms))(hidden, keys[1])
         hidden = nn.relu(NoisyLinear(512)(features, keys[2]))
@@ -184,12 +185,20 @@ class NoisyLinear(nn.Module):
         return mean(x) + spread(x * noise[:inputs]) * noise[inputs:]
 
 
-def nature_convolutions(obs: Array) -> Array:
-    """Those of Mnih et al. 2015. Frames [batch, 4, 84, 84] -> features [batch, 3136]."""
-    x = jnp.moveaxis(obs, 1, -1) / 255
+def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
+    """The convolutions of Mnih et al. 2015, each a `conv_layer(features, size, stride)`.
+
+    They take images [batch, 84, 84, channels] to features [batch, 3136].
+    """
+    layers = []
     for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-        x = nn.relu(UniformConv(features, size, stride)(x))
-    return x.reshape(len(x), -1)
+        layers += [conv_layer(features, size, stride), activation]
+    return nn.Sequential([*layers, lambda x: x.reshape(len(x), -1)])
+
+
+def scale_frames(obs: Array) -> Array:
+    """Stacked frames of bytes [batch, frames, height, width] -> images from 0 to 1, with the frames as channels."""
+    return jnp.moveaxis(obs, 1, -1) / 255
 
 
 class UniformConv(nn.Module):

@@ -13,6 +13,7 @@ It has the games and the replay buffer of dqn_atari.py, and the three losses of 
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -144,6 +145,9 @@ def update_discrete_actor(
 # ---- Networks ----
 
 
+HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_in", "normal")  # Flax's `he_normal` is truncated.
+
+
 class NatureNetwork(nn.Module):
     """Frames [batch, 4, 84, 84] -> the actor's logits, or a critic's values. Either is [batch, actions]."""
 
@@ -151,14 +155,39 @@ class NatureNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        he_normal = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
-        x = jnp.moveaxis(obs, 1, -1) / 255
-        for i, (features, size, stride) in enumerate([(32, 8, 4), (64, 4, 2), (64, 3, 1)]):
-            kernel = self.param(f"kernel_{i}", he_normal, (size, size, x.shape[-1], features))
-            bias = self.param(f"bias_{i}", nn.initializers.zeros, (features,))
-            x = nn.relu(conv(x, kernel, bias, stride))
-        hidden = nn.relu(nn.Dense(512, kernel_init=he_normal)(x.reshape(len(x), -1)))
-        return nn.Dense(self.num_actions, kernel_init=he_normal)(hidden)
+        features = nature_cnn(HeConv)(scale_frames(obs))
+        hidden = nn.relu(nn.Dense(512, kernel_init=HE_NORMAL)(features))
+        return nn.Dense(self.num_actions, kernel_init=HE_NORMAL)(hidden)
+
+
+def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
+    """The convolutions of Mnih et al. 2015, each a `conv_layer(features, size, stride)`.
+
+    They take images [batch, 84, 84, channels] to features [batch, 3136].
+    """
+    layers = []
+    for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+        layers += [conv_layer(features, size, stride), activation]
+    return nn.Sequential([*layers, lambda x: x.reshape(len(x), -1)])
+
+
+def scale_frames(obs: Array) -> Array:
+    """Stacked frames of bytes [batch, frames, height, width] -> images from 0 to 1, with the frames as channels."""
+    return jnp.moveaxis(obs, 1, -1) / 255
+
+
+class HeConv(nn.Module):
+    """A square convolution without padding, with He initialisation."""
+
+    features: int
+    size: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", HE_NORMAL, (self.size, self.size, x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        return conv(x, kernel, bias, self.stride)
 
 
 def make_network(args: Args, envs: "Envs") -> NatureNetwork:

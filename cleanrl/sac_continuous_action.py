@@ -64,6 +64,7 @@ class Args(TaskArgs):
         check_range(self, 0, 1, "tau")
         check_range(self, 1, 2**31 - 1, "policy_frequency", "target_network_frequency")
         check_range(self, 0, math.inf, "policy_lr", "q_lr", "alpha")
+        check_range(self, 1, 65_536, "hidden_sizes")
         require(not self.autotune or self.alpha == Args.alpha, "--alpha takes effect with --no-autotune alone")
 
 
@@ -86,9 +87,7 @@ def td_target(reward: Array, terminated: Array, next_value: Array | np.ndarray, 
     return reward + gamma * jnp.where(terminated, 0.0, next_value)
 
 
-def critic_loss(
-    critics: list[Any], batch: Experience, target: Array, sizes: tuple[int, ...] = Args.hidden_sizes
-) -> tuple[Array, Metrics]:
+def critic_loss(critics: list[Any], batch: Experience, target: Array, sizes: tuple[int, ...]) -> tuple[Array, Metrics]:
     """The sum of the critics' mean squared errors, and what to log."""
     values = q_values(critics, batch.obs, batch.action, sizes)
     errors = jnp.array([jnp.mean((q - target) ** 2) for q in values])
@@ -151,7 +150,7 @@ class GaussianActor(nn.Module):
     """Observations [batch, features] and a key -> sampled actions [batch, actions] and their log-densities [batch]."""
 
     half_width: np.ndarray  # of each dimension's bounds, since the density is in the task's units
-    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
+    hidden_sizes: tuple[int, ...]
 
     @nn.compact
     def __call__(self, obs: Array, key: Array, greedy: bool = False) -> tuple[Array, Array]:
@@ -165,7 +164,7 @@ class GaussianActor(nn.Module):
 class Critic(nn.Module):
     """Observations [batch, features] and actions [batch, actions] -> their values [batch]."""
 
-    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
+    hidden_sizes: tuple[int, ...]
 
     @nn.compact
     def __call__(self, obs: Array, action: Array) -> Array:
@@ -173,8 +172,8 @@ class Critic(nn.Module):
         return linear(1, hidden)[:, 0]
 
 
-def q_values(critics: list[Any], obs: Array, action: Array, sizes: tuple[int, ...] = Args.hidden_sizes) -> list[Array]:
-    return [Critic(hidden_sizes=sizes).apply(params, obs, action) for params in critics]
+def q_values(critics: list[Any], obs: Array, action: Array, sizes: tuple[int, ...]) -> list[Array]:
+    return [Critic(sizes).apply(params, obs, action) for params in critics]
 
 
 def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
@@ -262,9 +261,7 @@ class TrainState(NamedTuple):
         (action, _), params = actor.init_with_output(actor_key, obs, key)
         return TrainState(
             actor=Weights.initial(params, has_target=False),
-            critics=Weights.initial(
-                [Critic(hidden_sizes=args.hidden_sizes).init(key, obs, action) for key in critic_keys]
-            ),
+            critics=Weights.initial([Critic(args.hidden_sizes).init(key, obs, action) for key in critic_keys]),
             log_alpha=Weights.initial(jnp.zeros(()), has_target=False),
             buffer=ReplayBuffer.empty(args, obs[0], action[0]),
             key=key,

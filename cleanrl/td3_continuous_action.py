@@ -63,6 +63,7 @@ class Args(TaskArgs):
         check_range(self, 0, 1, "tau")
         check_range(self, 1, 2**31 - 1, "policy_frequency")
         check_range(self, 0, math.inf, "learning_rate", "exploration_noise", "policy_noise", "noise_clip")
+        check_range(self, 1, 65_536, "hidden_sizes")
 
 
 # ---- Mathematics ----
@@ -84,9 +85,7 @@ def td_target(reward: Array, terminated: Array, next_value: Array | np.ndarray, 
     return reward + gamma * jnp.where(terminated, 0.0, next_value)
 
 
-def critic_loss(
-    critics: list[Any], batch: Experience, target: Array, sizes: tuple[int, ...] = Args.hidden_sizes
-) -> tuple[Array, Metrics]:
+def critic_loss(critics: list[Any], batch: Experience, target: Array, sizes: tuple[int, ...]) -> tuple[Array, Metrics]:
     """The sum of the critics' mean squared errors, and what to log."""
     values = q_values(critics, batch.obs, batch.action, sizes)
     errors = jnp.array([jnp.mean((q - target) ** 2) for q in values])
@@ -113,7 +112,7 @@ def update_actor(args: Args, actor: "Actor", batch: Experience, state: "TrainSta
 
     def actor_loss(params: Any) -> Array:
         action = actor.apply(params, batch.obs)
-        return -Critic(hidden_sizes=args.hidden_sizes).apply(state.critics.params[0], batch.obs, action).mean()
+        return -Critic(args.hidden_sizes).apply(state.critics.params[0], batch.obs, action).mean()
 
     loss, grads = jax.value_and_grad(actor_loss)(state.actor.params)
     weights = state.actor.descend(grads, args.learning_rate).move_target(args.tau)
@@ -128,7 +127,7 @@ class Actor(nn.Module):
     """Observations [batch, features] -> actions [batch, actions], from -1 to 1."""
 
     num_actions: int
-    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
+    hidden_sizes: tuple[int, ...]
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
@@ -139,7 +138,7 @@ class Actor(nn.Module):
 class Critic(nn.Module):
     """Observations [batch, features] and actions [batch, actions] -> their values [batch]."""
 
-    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
+    hidden_sizes: tuple[int, ...]
 
     @nn.compact
     def __call__(self, obs: Array, action: Array) -> Array:
@@ -147,8 +146,8 @@ class Critic(nn.Module):
         return linear(1, hidden)[:, 0]
 
 
-def q_values(critics: list[Any], obs: Array, action: Array, sizes: tuple[int, ...] = Args.hidden_sizes) -> list[Array]:
-    return [Critic(hidden_sizes=sizes).apply(params, obs, action) for params in critics]
+def q_values(critics: list[Any], obs: Array, action: Array, sizes: tuple[int, ...]) -> list[Array]:
+    return [Critic(sizes).apply(params, obs, action) for params in critics]
 
 
 def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
@@ -166,7 +165,7 @@ def linear(features: int, x: Array) -> Array:
 
 def make_network(args: Args, envs: "Envs") -> Actor:
     """The actor. The critics need nothing of the environment but their inputs."""
-    return Actor(envs.num_actions, hidden_sizes=args.hidden_sizes)
+    return Actor(envs.num_actions, args.hidden_sizes)
 
 
 # ---- One iteration: play, and learn after each step ----
@@ -233,9 +232,7 @@ class TrainState(NamedTuple):
     def initial(args: Args, actor: Actor, obs: Array) -> "TrainState":
         key, actor_key, *critic_keys = jax.random.split(jax.random.PRNGKey(args.seed), 4)
         action, params = actor.init_with_output(actor_key, obs)
-        critics = Weights.initial(
-            [Critic(hidden_sizes=args.hidden_sizes).init(key, obs, action) for key in critic_keys]
-        )
+        critics = Weights.initial([Critic(args.hidden_sizes).init(key, obs, action) for key in critic_keys])
         buffer = ReplayBuffer.empty(args, obs[0], action[0])
         return TrainState(actor=Weights.initial(params), critics=critics, buffer=buffer, key=key)
 

@@ -1,8 +1,8 @@
 """Categorical DQN (C51) for Atari games.
 
-A network learns each action's whole distribution of returns, as the chances of a fixed row of values, the atoms. Its
-target is the next action's distribution, discounted, shifted by the reward, and projected back onto the atoms. The
-agent takes the action with the best mean, or with a falling chance a random one.
+A network learns each action's whole distribution of returns, as probabilities over a fixed set of values, the atoms.
+Its target is the next action's distribution, discounted, shifted by the reward, and projected back onto the atoms. The
+agent is epsilon-greedy on the means of the distributions, with an epsilon that falls over time.
 
 Paper: Bellemare et al. 2017, https://arxiv.org/abs/1707.06887
 
@@ -53,12 +53,12 @@ class Args(RunArgs):
     gamma: float = 0.99  # the discount
     train_frequency: int = 4  # steps between updates
     target_network_frequency: int = 10_000  # steps between copies to the target network
-    start_e: float = 1.0  # epsilon, the chance of a random action, at the start
+    start_e: float = 1.0  # epsilon, the probability of a random action, at the start
     end_e: float = 0.01  # epsilon at its lowest, and in evaluations
     exploration_fraction: float = 0.1  # the share of the budget over which epsilon falls
-    n_atoms: int = 51  # the values that a return may take, evenly spaced
-    v_min: float = -10.0  # the least of them
-    v_max: float = 10.0  # the greatest
+    n_atoms: int = 51  # how many values a return may take, evenly spaced
+    v_min: float = -10.0  # the value of the lowest atom
+    v_max: float = 10.0  # the value of the highest atom
 
     eval_frequency: int = 1_000_000  # steps between evaluations; 0 for the final one alone
 
@@ -71,7 +71,7 @@ class Args(RunArgs):
         check_range(self, 2 * self.num_envs, math.inf, "buffer_size")  # Every second row may only reset its game.
         check_range(self, 2, 10_000, "n_atoms")
         require(-math.inf < self.v_min < self.v_max < math.inf, "--v-min must be below --v-max, and both finite")
-        check_one_seed(self, "each seed needs a buffer of pictures")
+        check_one_seed(self, "each seed needs a buffer of images")
 
 
 # ---- Mathematics ----
@@ -97,18 +97,18 @@ def make_atoms(args: Args) -> np.ndarray:
     return np.linspace(args.v_min, args.v_max, args.n_atoms, dtype=np.float32)
 
 
-def project(values: Array, chances: Array, atoms: np.ndarray) -> Array:
-    """Share the chance of each value between the atoms on its two sides, by nearness. Both are [batch, atoms]."""
+def project(values: Array, probs: Array, atoms: np.ndarray) -> Array:
+    """Split each value's probability between its two neighbouring atoms, by nearness. Both are [batch, atoms]."""
     last = len(atoms) - 1
     position = jnp.clip((values - atoms[0]) / ((atoms[-1] - atoms[0]) / last), 0, last)
     if jax.default_backend() != "cpu":  # The plain formula. A GPU would make the additions below one at a time.
         nearness = nn.relu(1 - jnp.abs(position[..., None] - jnp.arange(last + 1)))
-        return jnp.sum(chances[..., None] * nearness, axis=1)
+        return jnp.sum(probs[..., None] * nearness, axis=1)
     # The atom above is always the next one. Rounding up would name the same atom twice for a value that lies on it.
     below = jnp.minimum(position.astype(int), last - 1)
-    upper_part = chances * (position - below)
+    upper_part = probs * (position - below)
     rows = jnp.arange(len(values))[:, None]
-    shares = jnp.zeros_like(chances).at[rows, below].add(chances - upper_part)
+    shares = jnp.zeros_like(probs).at[rows, below].add(probs - upper_part)
     return shares.at[rows, below + 1].add(upper_part)
 
 
@@ -118,17 +118,17 @@ def c51_loss(
     """The cross-entropy of the distributions of the actions taken, and what to log."""
     atoms = network.atoms
     rows = jnp.arange(len(batch.action))
-    following = network.apply(target_params, batch.next_obs, method="distributions")
-    best = following[rows, jnp.argmax(following @ atoms, axis=1)]
+    next_probs = network.apply(target_params, batch.next_obs, method="distributions")
+    best = next_probs[rows, jnp.argmax(next_probs @ atoms, axis=1)]
     shifted_atoms = td_target(batch.reward[:, None], batch.terminated[:, None], atoms, args.gamma)
     target = project(shifted_atoms, best, atoms)
-    chances = network.apply(params, batch.obs, method="distributions")[rows, batch.action]
-    loss = -jnp.sum(target * jnp.log(jnp.clip(chances, 1e-5, 1 - 1e-5)), axis=1).mean()
-    return loss, {"losses/loss": loss, "losses/q_values": jnp.mean(chances @ atoms)}
+    probs = network.apply(params, batch.obs, method="distributions")[rows, batch.action]
+    loss = -jnp.sum(target * jnp.log(jnp.clip(probs, 1e-5, 1 - 1e-5)), axis=1).mean()
+    return loss, {"losses/loss": loss, "losses/q_values": jnp.mean(probs @ atoms)}
 
 
 def epsilon_at(args: Args, step: Array) -> Array:
-    """The chance of a random action, which falls in a straight line from `start_e` to `end_e` and stays there."""
+    """The probability of a random action, which falls linearly from `start_e` to `end_e` and stays there."""
     progress = jnp.minimum(step / max(args.exploration_fraction * args.total_timesteps, 1), 1)
     return args.start_e + progress * (args.end_e - args.start_e)
 
@@ -149,7 +149,7 @@ class CategoricalQNetwork(nn.Module):
 
     @nn.compact
     def distributions(self, obs: Array) -> Array:
-        """The chance of each atom, [batch, actions, atoms]."""
+        """The probability of each atom, [batch, actions, atoms]."""
         features = nature_cnn(UniformConv)(scale_frames(obs))
         hidden = nn.relu(linear(512, features))
         logits = linear(self.num_actions * len(self.atoms), hidden)
@@ -176,7 +176,7 @@ def scale_frames(obs: Array) -> Array:
 
 
 class UniformConv(nn.Module):
-    """A square convolution without padding, which starts like PyTorch's."""
+    """A square convolution without padding, initialised like PyTorch's."""
 
     features: int
     size: int
@@ -192,14 +192,13 @@ class UniformConv(nn.Module):
 
 
 def linear(features: int, x: Array) -> Array:
-    """A dense layer that starts like PyTorch's, as in the published runs. Flax's weights have 3 times the variance."""
+    """A dense layer initialised like PyTorch's, as in the published runs. Flax's default has 3 times the variance."""
     limit = x.shape[-1] ** -0.5
     uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
     return nn.Dense(features, kernel_init=uniform, bias_init=uniform)(x)
 
 
 def make_network(args: Args, envs: "Envs") -> CategoricalQNetwork:
-    """For stacks of frames, with the atoms that the flags ask for."""
     return CategoricalQNetwork(envs.num_actions, make_atoms(args))
 
 
@@ -231,7 +230,7 @@ class Weights(NamedTuple):
 
 
 class FrameBuffer(NamedTuple):
-    """The latest steps, in a ring on the device. Each field but the last is [rows, envs, ...].
+    """The latest steps, in a ring buffer on the device. Each field but the last is [rows, envs, ...].
 
     A row has only the newest frame of its observation. The other three are in the rows before it, and the observation
     that followed is the next row's. That holds at an episode's end too, since the next step only resets.
@@ -309,7 +308,7 @@ class FrameBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the Q-network, without its replay buffer."""
+    """What a checkpoint holds, which leaves out the replay buffer."""
 
     q: Weights
     key: Array  # never changes: each iteration folds its first step into it
@@ -322,7 +321,7 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """C51's updates that are due after one step of one environment, once the buffer has filled."""
+    """The updates that are due after one step of one environment."""
 
     def update(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
         batch = state.buffer.sample(key, args.batch_size)
@@ -391,12 +390,11 @@ class Envs(EnvPoolGames):
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train by replay of frames, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
@@ -417,7 +415,7 @@ def train(args: Args) -> TrainState:
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are random with chance `end_e`."""
+    """The agent's actions in an evaluation, which are epsilon-greedy with epsilon `end_e`."""
     q = make_network(args, envs).apply(state.q.params, obs)
     uniform, random_action = uniform_and_randint(key, (len(obs),), envs.num_actions)
     return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, uniform, random_action)

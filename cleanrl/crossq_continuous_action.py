@@ -1,6 +1,6 @@
 """CrossQ.
 
-SAC without target networks. The critics use batch renormalisation, and judge a batch's actions and its next actions in
+SAC without target networks. The critics use batch renormalisation, and take a batch's actions and its next actions in
 one pass, so that both are normalised alike. That is stable enough for wide critics, which learn from fewer steps.
 
 Paper: Bhatt et al. 2024, https://arxiv.org/abs/1902.05605
@@ -49,7 +49,7 @@ class Args(TaskArgs):
     adam_b1: float = 0.5  # Adam's momentum, for the actor and the critics
     gamma: float = 0.99  # the discount
     policy_frequency: int = 3  # steps between updates of the actor and alpha
-    renorm_starts: int = 100_000  # a network's first this many updates use plain batch normalisation
+    renorm_starts: int = 100_000  # updates of a network with plain batch normalisation, before renormalisation
     hidden_sizes: tuple[int, ...] = (256, 256)  # the widths of the actor's hidden layers
     critic_sizes: tuple[int, ...] = (2048, 2048)  # the widths of the critics' hidden layers
 
@@ -58,7 +58,7 @@ class Args(TaskArgs):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_replay_args(self)
-        check_range(self, 2, math.inf, "batch_size")  # It is normalised by its own moments.
+        check_range(self, 2, math.inf, "batch_size")  # A batch is normalised by its own moments.
         check_range(self, 0, 0.9999, "adam_b1")
         check_range(self, 1, 2**31 - 1, "policy_frequency")
         check_range(self, 0, 2**31 - 1, "renorm_starts")
@@ -85,26 +85,26 @@ def td_target(reward: Array, terminated: Array, next_value: Array | np.ndarray, 
     return reward + gamma * jnp.where(terminated, 0.0, next_value)
 
 
-def renormalise(x: Array, running: "Running", corrected: Array) -> tuple[Array, "Running"]:
+def renormalise(x: Array, running: "RunningMoments", corrected: Array) -> tuple[Array, "RunningMoments"]:
     """Batch renormalisation (Ioffe 2017) of `x` [batch, features] in training, and the running moments after it."""
     mean = x.mean(axis=0)
     var = jnp.mean((x - mean) ** 2, axis=0)
     std = jnp.sqrt(var + 1e-3)
     running_std = jnp.sqrt(running.var + 1e-3)
-    # Corrected, the result is what the running moments would give, while the gradient is that of the batch's.
+    # With the correction, the output is that of the running moments, and the gradient that of the batch's moments.
     r = jnp.where(corrected, jnp.clip(std / running_std, 1 / 3, 3), 1)
     d = jnp.where(corrected, jnp.clip((mean - running.mean) / running_std, -5, 5), 0)
-    after = Running(
+    after = RunningMoments(
         mean=0.99 * running.mean + 0.01 * mean, var=0.99 * running.var + 0.01 * var, passes=running.passes + 1
     )
     return (x - mean) * (lax.stop_gradient(r) / std) + lax.stop_gradient(d), after
 
 
 def squashed_gaussian(half_width: np.ndarray, mean: Array, log_std: Array, noise: Array) -> tuple[Array, Array]:
-    """A Gaussian draw, pressed into [-1, 1], and its log-density once stretched. `noise` is standard normal."""
+    """A Gaussian sample squashed into [-1, 1], and its log-density after rescaling. `noise` is standard normal."""
     action = jnp.tanh(mean + jnp.exp(log_std) * noise)
     gaussian = -0.5 * noise**2 - log_std - 0.5 * math.log(2 * math.pi)
-    slope = half_width * (1 - action**2)  # Where the action moves less than the draw, it is denser.
+    slope = half_width * (1 - action**2)  # the Jacobian of the squashing and the rescaling
     return action, jnp.sum(gaussian - jnp.log(slope + 1e-6), axis=-1)
 
 
@@ -133,7 +133,7 @@ def update_crossq_critics(
 def update_crossq_actor(
     args: Args, actor: "RenormalisedActor", batch: Experience, state: "TrainState", key: Array
 ) -> tuple["TrainState", Metrics]:
-    """Climb the lower critic's values plus alpha times the entropy. Then tune alpha by the same draws."""
+    """Maximise the lower critic's values plus alpha times the entropy. Then tune alpha on the same samples."""
 
     def actor_loss(params: Any) -> tuple[Array, tuple[Any, Array]]:
         (action, log_prob), moments = actor.apply(state.actor.variables(params), batch.obs, key, mutable="moments")
@@ -154,7 +154,7 @@ def update_crossq_actor(
 # ---- Networks ----
 
 
-class Running(NamedTuple):
+class RunningMoments(NamedTuple):
     """The moments of a layer's inputs, averaged over its recent passes in training."""
 
     mean: Array
@@ -163,14 +163,14 @@ class Running(NamedTuple):
 
 
 class BatchRenorm(nn.Module):
-    """It is in training where `apply` is told that its `moments` are mutable."""
+    """Batch renormalisation. It is in training mode when `apply` is told that its `moments` are mutable."""
 
     renorm_starts: int
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         size = x.shape[-1]
-        running = self.variable("moments", "running", Running, jnp.zeros(size), jnp.ones(size), jnp.int32(0))
+        running = self.variable("moments", "running", RunningMoments, jnp.zeros(size), jnp.ones(size), jnp.int32(0))
         if self.is_mutable_collection("moments") and not self.is_initializing():
             x, running.value = renormalise(x, running.value, running.value.passes >= self.renorm_starts)
         else:
@@ -216,7 +216,7 @@ class Critics(nn.Module):
 
 
 def make_network(args: Args, envs: "Envs") -> RenormalisedActor:
-    """The actor, with batch renormalisation."""
+    """The actor. The critics need no sizes from the environment, so they are built where they are used."""
     return RenormalisedActor(args, envs.num_actions)
 
 
@@ -252,7 +252,7 @@ class Learner(NamedTuple):
 
 
 class ReplayBuffer(NamedTuple):
-    """The latest transitions, in a ring on the device."""
+    """The latest transitions, in a ring buffer on the device."""
 
     rows: Experience
     added: Array  # how many it has ever been given
@@ -277,7 +277,7 @@ class ReplayBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the actor, two critics, alpha and the replay buffer, but no target."""
+    """What a checkpoint holds."""
 
     actor: Learner
     critics: Learner
@@ -304,7 +304,7 @@ class TrainState(NamedTuple):
 def learn(
     args: Args, actor: RenormalisedActor, state: TrainState, step: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """CrossQ's updates that are due after one step of one environment."""
+    """The updates that are due after one step of one environment."""
     batch_key, critic_key, actor_key = jax.random.split(key, 3)
     batch = state.buffer.sample(batch_key, args.batch_size)
     state, metrics = update_crossq_critics(args, actor, batch, state, critic_key)
@@ -370,18 +370,18 @@ class Envs(VectorEnvs):
 
 
 class UnitEnvs(Envs):
-    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would drown the others."""
+    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would dominate."""
 
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(args, seeds)
         check_finite_bounds(args.env_id, self.low, self.high)
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
-        return super().step(handle, stretch(self, action))
+        return super().step(handle, rescale_action(self, action))
 
 
-def stretch(envs: Envs, action: Array) -> Array:
-    """From [-1, 1] to each dimension's bounds."""
+def rescale_action(envs: Envs, action: Array) -> Array:
+    """Map each dimension of an action from [-1, 1] to its bounds."""
     return envs.low * ((1 - action) / 2) + envs.high * ((1 + action) / 2)
 
 
@@ -389,12 +389,11 @@ def stretch(envs: Envs, action: Array) -> Array:
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train an actor by replay, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = UnitEnvs(args, run.env_seeds(args.num_envs))
         actor = make_network(args, envs)
@@ -409,9 +408,9 @@ def train(args: Args) -> TrainState:
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are sampled by the running moments, in the task's own units."""
+    """The agent's actions in an evaluation, which are sampled as in training."""
     action, _ = make_network(args, envs).apply(state.actor.variables(), obs, key, args.eval_greedy)
-    return stretch(envs, action)
+    return rescale_action(envs, action)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Deep Deterministic Policy Gradient (DDPG).
 
-Keep every step in a replay buffer. On batches drawn from it, a critic learns what an action is worth: its reward, plus
-the worth of the next action as judged by slowly following target networks. The actor learns to choose what the critic
+Keep every step in a replay buffer. On batches drawn from it, a critic learns the value of an action: its reward, plus
+the value of the next action according to slowly updated target networks. The actor learns to choose what the critic
 rates highest, and explores by adding noise.
 
 Paper: Lillicrap et al. 2016, https://arxiv.org/abs/1509.02971, with the settings of Fujimoto et al. 2018.
@@ -101,7 +101,7 @@ def update_ddpg_critic(
 
 
 def update_actor(args: Args, actor: "Actor", batch: Experience, state: "TrainState") -> tuple["TrainState", Metrics]:
-    """Climb the first critic's values, then move every target network."""
+    """Maximise the first critic's values, then move every target network."""
 
     def actor_loss(params: Any) -> Array:
         action = actor.apply(params, batch.obs)
@@ -150,14 +150,14 @@ def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
 
 
 def linear(features: int, x: Array) -> Array:
-    """A dense layer that starts like PyTorch's, as in the published runs. Flax's weights have 3 times the variance."""
+    """A dense layer initialised like PyTorch's, as in the published runs. Flax's default has 3 times the variance."""
     limit = x.shape[-1] ** -0.5
     uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
     return nn.Dense(features, kernel_init=uniform, bias_init=uniform)(x)
 
 
 def make_network(args: Args, envs: "Envs") -> Actor:
-    """The actor. The critics need nothing of the environment but their inputs."""
+    """The actor. The critics need no sizes from the environment, so they are built where they are used."""
     return Actor(envs.num_actions, args.hidden_sizes)
 
 
@@ -189,7 +189,7 @@ class Weights(NamedTuple):
 
 
 class ReplayBuffer(NamedTuple):
-    """The latest transitions, in a ring on the device."""
+    """The latest transitions, in a ring buffer on the device."""
 
     rows: Experience
     added: Array  # how many it has ever been given
@@ -214,7 +214,7 @@ class ReplayBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the actor, one critic and the replay buffer."""
+    """What a checkpoint holds."""
 
     actor: Weights
     critics: Weights  # of a list of one network
@@ -231,7 +231,7 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, actor: Actor, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """DDPG's updates that are due after one step of one environment."""
+    """The updates that are due after one step of one environment."""
     batch = state.buffer.sample(key, args.batch_size)
     state, metrics = update_ddpg_critic(args, actor, batch, state)
     state, actor_metrics = every(args.policy_frequency, step, partial(update_actor, args, actor, batch), state)
@@ -297,18 +297,18 @@ class Envs(VectorEnvs):
 
 
 class UnitEnvs(Envs):
-    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would drown the others."""
+    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would dominate."""
 
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(args, seeds)
         check_finite_bounds(args.env_id, self.low, self.high)
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
-        return super().step(handle, stretch(self, action))
+        return super().step(handle, rescale_action(self, action))
 
 
-def stretch(envs: Envs, action: Array) -> Array:
-    """From [-1, 1] to each dimension's bounds."""
+def rescale_action(envs: Envs, action: Array) -> Array:
+    """Map each dimension of an action from [-1, 1] to its bounds."""
     return envs.low * ((1 - action) / 2) + envs.high * ((1 + action) / 2)
 
 
@@ -316,12 +316,11 @@ def stretch(envs: Envs, action: Array) -> Array:
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train an actor by replay, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = UnitEnvs(args, run.env_seeds(args.num_envs))
         actor = make_network(args, envs)
@@ -337,7 +336,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which have no noise."""
-    return stretch(envs, make_network(args, envs).apply(state.actor.params, obs))
+    return rescale_action(envs, make_network(args, envs).apply(state.actor.params, obs))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Deep Q-Network (DQN).
 
-A network learns what each action is worth: its reward, plus the worth of the best next action as judged by an older
-copy, the target network. It trains on batches drawn from a replay buffer of the latest steps. The agent takes the best
-action, or with a falling chance a random one.
+A network learns the value of each action: its reward, plus the value of the best next action according to an older
+copy, the target network. It trains on batches drawn from a replay buffer of the latest steps. The agent is
+epsilon-greedy, with an epsilon that falls over time.
 
 Paper: Mnih et al. 2015, https://www.nature.com/articles/nature14236
 
@@ -47,9 +47,9 @@ class Args(TaskArgs):
     learning_rate: float = 2.5e-4  # Adam's step size
     gamma: float = 0.99  # the discount
     train_frequency: int = 10  # steps between updates
-    target_network_frequency: int = 500  # steps between moves of the target network
-    tau: float = 1.0  # the share of the way that it then moves towards the network
-    start_e: float = 1.0  # epsilon, the chance of a random action, at the start
+    target_network_frequency: int = 500  # steps between updates of the target network
+    tau: float = 1.0  # the share of the way that the target network moves towards the network in an update
+    start_e: float = 1.0  # epsilon, the probability of a random action, at the start
     end_e: float = 0.05  # epsilon at its lowest, and in evaluations
     exploration_fraction: float = 0.5  # the share of the budget over which epsilon falls
     hidden_sizes: tuple[int, ...] = (120, 84)  # the widths of the hidden layers
@@ -94,7 +94,7 @@ def dqn_loss(
 
 
 def epsilon_at(args: Args, step: Array) -> Array:
-    """The chance of a random action, which falls in a straight line from `start_e` to `end_e` and stays there."""
+    """The probability of a random action, which falls linearly from `start_e` to `end_e` and stays there."""
     progress = jnp.minimum(step / max(args.exploration_fraction * args.total_timesteps, 1), 1)
     return args.start_e + progress * (args.end_e - args.start_e)
 
@@ -126,14 +126,13 @@ def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
 
 
 def linear(features: int, x: Array) -> Array:
-    """A dense layer that starts like PyTorch's, as in the published runs. Flax's weights have 3 times the variance."""
+    """A dense layer initialised like PyTorch's, as in the published runs. Flax's default has 3 times the variance."""
     limit = x.shape[-1] ** -0.5
     uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
     return nn.Dense(features, kernel_init=uniform, bias_init=uniform)(x)
 
 
 def make_network(args: Args, envs: "Envs") -> QNetwork:
-    """For flat observations."""
     return QNetwork(envs.num_actions, args.hidden_sizes)
 
 
@@ -165,7 +164,7 @@ class Weights(NamedTuple):
 
 
 class ReplayBuffer(NamedTuple):
-    """The latest transitions, in a ring on the device."""
+    """The latest transitions, in a ring buffer on the device."""
 
     rows: Experience
     added: Array  # how many it has ever been given
@@ -190,7 +189,7 @@ class ReplayBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the Q-network and the replay buffer."""
+    """What a checkpoint holds."""
 
     q: Weights
     buffer: ReplayBuffer
@@ -204,7 +203,7 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """DQN's updates that are due after one step of one environment."""
+    """The updates that are due after one step of one environment."""
 
     def update(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
         batch = state.buffer.sample(key, args.batch_size)
@@ -276,12 +275,11 @@ class Envs(VectorEnvs):
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train by replay, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
@@ -296,7 +294,7 @@ def train(args: Args) -> TrainState:
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are random with chance `end_e`."""
+    """The agent's actions in an evaluation, which are epsilon-greedy with epsilon `end_e`."""
     q = make_network(args, envs).apply(state.q.params, obs)
     uniform, random_action = uniform_and_randint(key, (len(obs),), envs.num_actions)
     return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, uniform, random_action)

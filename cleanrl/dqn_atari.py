@@ -1,8 +1,8 @@
 """Deep Q-Network (DQN) for Atari games.
 
-A network learns what each action is worth: its reward, plus the worth of the best next action as judged by an older
-copy, the target network. It trains on batches drawn from a replay buffer of the latest steps. The agent takes the best
-action, or with a falling chance a random one.
+A network learns the value of each action: its reward, plus the value of the best next action according to an older
+copy, the target network. It trains on batches drawn from a replay buffer of the latest steps. The agent is
+epsilon-greedy, with an epsilon that falls over time.
 
 Paper: Mnih et al. 2015, https://www.nature.com/articles/nature14236
 
@@ -53,9 +53,9 @@ class Args(RunArgs):
     learning_rate: float = 1e-4  # Adam's step size
     gamma: float = 0.99  # the discount
     train_frequency: int = 4  # steps between updates
-    target_network_frequency: int = 1_000  # steps between moves of the target network
-    tau: float = 1.0  # the share of the way that it then moves towards the network
-    start_e: float = 1.0  # epsilon, the chance of a random action, at the start
+    target_network_frequency: int = 1_000  # steps between updates of the target network
+    tau: float = 1.0  # the share of the way that the target network moves towards the network in an update
+    start_e: float = 1.0  # epsilon, the probability of a random action, at the start
     end_e: float = 0.01  # epsilon at its lowest, and in evaluations
     exploration_fraction: float = 0.1  # the share of the budget over which epsilon falls
 
@@ -68,7 +68,7 @@ class Args(RunArgs):
         check_range(self, 0, 1, "tau", "start_e", "end_e")
         check_range(self, 0, math.inf, "learning_rate", "exploration_fraction")
         check_range(self, 2 * self.num_envs, math.inf, "buffer_size")  # Every second row may only reset its game.
-        check_one_seed(self, "each seed needs a buffer of pictures")
+        check_one_seed(self, "each seed needs a buffer of images")
 
 
 # ---- Mathematics ----
@@ -102,7 +102,7 @@ def dqn_loss(
 
 
 def epsilon_at(args: Args, step: Array) -> Array:
-    """The chance of a random action, which falls in a straight line from `start_e` to `end_e` and stays there."""
+    """The probability of a random action, which falls linearly from `start_e` to `end_e` and stays there."""
     progress = jnp.minimum(step / max(args.exploration_fraction * args.total_timesteps, 1), 1)
     return args.start_e + progress * (args.end_e - args.start_e)
 
@@ -144,7 +144,7 @@ def scale_frames(obs: Array) -> Array:
 
 
 class UniformConv(nn.Module):
-    """A square convolution without padding, which starts like PyTorch's."""
+    """A square convolution without padding, initialised like PyTorch's."""
 
     features: int
     size: int
@@ -160,14 +160,13 @@ class UniformConv(nn.Module):
 
 
 def linear(features: int, x: Array) -> Array:
-    """A dense layer that starts like PyTorch's, as in the published runs. Flax's weights have 3 times the variance."""
+    """A dense layer initialised like PyTorch's, as in the published runs. Flax's default has 3 times the variance."""
     limit = x.shape[-1] ** -0.5
     uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
     return nn.Dense(features, kernel_init=uniform, bias_init=uniform)(x)
 
 
 def make_network(args: Args, envs: "Envs") -> NatureQNetwork:
-    """For stacks of frames."""
     return NatureQNetwork(envs.num_actions)
 
 
@@ -199,7 +198,7 @@ class Weights(NamedTuple):
 
 
 class FrameBuffer(NamedTuple):
-    """The latest steps, in a ring on the device. Each field but the last is [rows, envs, ...].
+    """The latest steps, in a ring buffer on the device. Each field but the last is [rows, envs, ...].
 
     A row has only the newest frame of its observation. The other three are in the rows before it, and the observation
     that followed is the next row's. That holds at an episode's end too, since the next step only resets.
@@ -277,7 +276,7 @@ class FrameBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the Q-network, without its replay buffer."""
+    """What a checkpoint holds, which leaves out the replay buffer."""
 
     q: Weights
     key: Array  # never changes: each iteration folds its first step into it
@@ -290,7 +289,7 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """DQN's updates that are due after one step of one environment, once the buffer has filled."""
+    """The updates that are due after one step of one environment."""
 
     def update(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
         batch = state.buffer.sample(key, args.batch_size)
@@ -359,12 +358,11 @@ class Envs(EnvPoolGames):
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train by replay of frames, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
@@ -385,7 +383,7 @@ def train(args: Args) -> TrainState:
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are random with chance `end_e`."""
+    """The agent's actions in an evaluation, which are epsilon-greedy with epsilon `end_e`."""
     q = make_network(args, envs).apply(state.q.params, obs)
     uniform, random_action = uniform_and_randint(key, (len(obs),), envs.num_actions)
     return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, uniform, random_action)

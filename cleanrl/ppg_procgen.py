@@ -8,7 +8,7 @@ Paper: Cobbe et al. 2021, https://arxiv.org/abs/2009.04416
 
     python cleanrl/ppg_procgen.py --env-id starpilot
 
-It differs from ppo_procgen.py in the auxiliary phase, its heads and first weights, and in standardising advantages
+It differs from ppo_procgen.py in the auxiliary phase, its heads and initialisation, and in standardising advantages
 over a whole rollout. Checkpoints and evaluations come only between phases, so a run resumes at the start of one.
 """
 
@@ -24,7 +24,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.checks import check_batch, check_one_seed, check_range
 from cleanrl_utils.harness.command import main
@@ -48,7 +47,7 @@ class Args(RunArgs):
     env_id: str = "starpilot"  # one of the 16 games
     distribution_mode: Literal["easy", "hard", "extreme", "memory"] = "easy"  # all have easy and hard
     num_levels: int = 0  # how many levels to train on, with the rest held out; 0 for all
-    start_level: int = 0  # the first of them
+    start_level: int = 0  # the first of the training levels
     total_timesteps: int = 25_000_000  # the budget, summed over all environments
     num_envs: int = 64  # environments played side by side
     num_steps: int = 256  # steps in each environment per iteration
@@ -57,14 +56,14 @@ class Args(RunArgs):
     learning_rate: float = 5e-4  # Adam's step size at the start
     anneal_lr: bool = False  # lower the learning rate linearly to zero
     gamma: float = 0.999  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     adv_norm_fullbatch: bool = True  # standardise the advantages of each rollout
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     norm_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
 
@@ -108,7 +107,7 @@ class Args(RunArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -145,7 +144,13 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -232,7 +237,7 @@ class Policy(NamedTuple):
 
 
 class Agent(nn.Module):
-    """Pictures [batch, 64, 64, 3] -> the policy, and the values [batch] of a critic that cannot disturb it."""
+    """Images [batch, 64, 64, 3] -> the policy, and the values [batch] of a critic that does not train its trunk."""
 
     num_actions: int
     dual: bool  # whether the critic has a trunk of its own
@@ -313,7 +318,6 @@ def fixed_norm(norm: float) -> Callable:
 
 
 def make_network(args: Args, envs: "Envs") -> Agent:
-    """With one trunk or two."""
     return Agent(envs.num_actions, args.dual_network)
 
 
@@ -321,7 +325,7 @@ def make_network(args: Args, envs: "Envs") -> Agent:
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the agent, its auxiliary head, and the scale of its rewards."""
+    """What a checkpoint holds."""
 
     params: Any
     opt_state: optax.OptState
@@ -334,7 +338,7 @@ class TrainState(NamedTuple):
 
 
 class Rollouts(NamedTuple):
-    """The steps of a policy phase, in the machine's memory. Fields are [rollouts, steps, ...]."""
+    """The steps of a policy phase, in RAM. Fields are [rollouts, steps, ...]."""
 
     obs: Any  # uint8
     target: Any  # for the values
@@ -344,8 +348,8 @@ class Rollouts(NamedTuple):
     def empty(args: Args, obs: Array) -> "Rollouts":
         shape = (args.n_iteration * args.num_envs, args.num_steps)
         check_rollouts_fit(math.prod(shape) * obs[0].nbytes)
-        pictures = np.zeros(shape + obs.shape[1:], obs.dtype)
-        return Rollouts(obs=pictures, target=np.zeros(shape, np.float32), valid=np.zeros(shape, bool))
+        images = np.zeros(shape + obs.shape[1:], obs.dtype)
+        return Rollouts(obs=images, target=np.zeros(shape, np.float32), valid=np.zeros(shape, bool))
 
     def store(self, iteration: int, new: "Rollouts") -> None:
         """`new` is [steps, envs, ...]."""
@@ -410,10 +414,7 @@ def minibatch_gradient(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend PPO's loss for `e_policy` epochs.
-
-    `remaining` is the share of training left, from 1 towards 0.
-    """
+    """Run `e_policy` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     target = rollout.value + advantage
@@ -493,7 +494,7 @@ class AuxiliaryPhase:
         self.step = jit_convolutions(partial(auxiliary_step, args, agent))
 
     def __call__(self, state: TrainState, rollouts: Rollouts, learning_rate: Array) -> tuple[TrainState, Metrics]:
-        """The state after it, and the means of the metrics over its last epoch."""
+        """The state after the phase, and the means of the metrics over its last epoch."""
         key, shuffle_key = jax.random.split(state.key)
         logits = np.stack([self.wait(self.logits(state.params, obs)) for obs in rollouts.obs])  # the old policy
         for epoch_key in jax.random.split(shuffle_key, self.args.e_auxiliary):
@@ -550,7 +551,7 @@ class Moments(NamedTuple):
         return Moments(seen=self.seen + rows, mean=mean, var=add_exactly(self.var, share * growth))
 
 
-class Scaled(NamedTuple):
+class ScaledHandle(NamedTuple):
     """The handle of `ScaledEnvs`."""
 
     inner: Any
@@ -568,16 +569,16 @@ class ScaledEnvs(Envs):
 
     def begin(self, moments: Moments) -> EnvState:
         start = first_env_state(self)
-        handle = Scaled(start.handle, moments, discounted=jnp.zeros(len(start.obs)), resetting=start.resetting)
+        handle = ScaledHandle(start.handle, moments, discounted=jnp.zeros(len(start.obs)), resetting=start.resetting)
         return start._replace(handle=handle)
 
-    def step(self, handle: Scaled, action: Array) -> tuple[Scaled, Timestep]:
+    def step(self, handle: ScaledHandle, action: Array) -> tuple[ScaledHandle, Timestep]:
         inner, raw = super().step(handle.inner, action)
         discounted = jnp.where(handle.resetting, 0.0, self.args.gamma * handle.discounted + raw.reward)
         moments = handle.moments.merge(discounted, ~handle.resetting)
         reward = jnp.clip(raw.reward / jnp.sqrt(moments.var[0] + 1e-8), -10, 10)
         scaled = raw._replace(reward=reward) if self.args.norm_reward else raw
-        return Scaled(inner, moments, discounted, resetting=raw.episode_over), scaled
+        return ScaledHandle(inner, moments, discounted, resetting=raw.episode_over), scaled
 
 
 def held_out(args: Args) -> Args:
@@ -590,7 +591,6 @@ def held_out(args: Args) -> Args:
 
 
 def initialise(args: Args, agent: Agent, envs: Envs) -> TrainState:
-    """The first state, with the auxiliary head beside the agent."""
     key, init_key, head_key = jax.random.split(jax.random.PRNGKey(args.seed), 3)
     params = agent.init(init_key, envs.first_obs[:1])
     aux_head = head(1).init(head_key, jnp.zeros((1, 256)))["params"]
@@ -607,7 +607,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> TrainState:
 
 
 def train(args: Args) -> TrainState:
-    """Train phase by phase, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     has_unseen_levels = args.num_levels and args.start_level + args.num_levels < LEVELS
     with TrainingRun(args, Envs, act, held_out=held_out(args) if has_unseen_levels else None) as run:
         envs = ScaledEnvs(args, run.env_seeds(args.num_envs))

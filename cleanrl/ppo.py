@@ -19,7 +19,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.backends import open_simulator
 from cleanrl_utils.harness.checks import check_batch, check_range
@@ -46,14 +45,14 @@ class Args(TaskArgs):
     learning_rate: float = 2.5e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     hidden_sizes: tuple[int, ...] = (64, 64)  # the widths of the hidden layers
 
@@ -75,7 +74,7 @@ class Args(TaskArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -104,7 +103,13 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -196,7 +201,6 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_network(args: Args, envs: "Envs") -> Agent:
-    """With the widths that the flags ask for."""
     return Agent(envs.num_actions, args.hidden_sizes)
 
 
@@ -212,7 +216,7 @@ class TrainState(NamedTuple):
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -245,7 +249,7 @@ def collect(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs. `remaining` is the share of training left, from 1 towards 0."""
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
@@ -319,7 +323,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvSta
 
 
 def train(args: Args) -> TrainState:
-    """Train, or carry on from the checkpoint in the run folder, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         agent = make_network(args, envs)

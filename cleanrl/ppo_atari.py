@@ -25,7 +25,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.atari import AleGames
 from cleanrl_utils.harness.checks import check_batch, check_range
@@ -52,14 +51,14 @@ class Args(RunArgs):
     learning_rate: float = 2.5e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.1  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.1  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
 
     eval_frequency: int = 1_000_000  # steps between evaluations; 0 for the final one alone
@@ -81,7 +80,7 @@ class Args(RunArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -110,7 +109,13 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -181,7 +186,7 @@ class Policy(NamedTuple):
 
 
 class Agent(nn.Module):
-    """Pictures [batch, planes, 84, 84] -> the policy and the critic's values [batch], from shared features."""
+    """Images [batch, planes, 84, 84] -> the policy and the critic's values [batch], from shared features."""
 
     num_actions: int
 
@@ -210,7 +215,7 @@ def scale_frames(obs: Array) -> Array:
 
 
 class Conv(nn.Module):
-    """A square convolution without padding, which starts orthogonal."""
+    """A square convolution without padding, with orthogonal initialisation."""
 
     features: int
     size: int
@@ -244,7 +249,7 @@ class TrainState(NamedTuple):
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -277,7 +282,7 @@ def collect(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs. `remaining` is the share of training left, from 1 towards 0."""
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
@@ -332,12 +337,12 @@ def make_game(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
     kwargs = {"frameskip": 1} | kwargs  # AtariPreprocessing skips frames, so the emulator must not.
     env = gym.make(env_id, **kwargs)
     env = gym.wrappers.AtariPreprocessing(env, noop_max=30, frame_skip=4, screen_size=84)
-    env = Lives(env)
+    env = EpisodicLife(env)
     env = gym.wrappers.TransformReward(env, lambda reward: np.sign(float(reward)))
     return gym.wrappers.FrameStackObservation(env, 4)
 
 
-class Lives(gym.Wrapper):
+class EpisodicLife(gym.Wrapper):
     """An episode for each life, begun by pressing FIRE. Gymnasium's own `terminal_on_life_loss` restarts the game.
 
     After a step or a reset, the info has the `raw_reward` earned in it, and whether it came to a `game_over`.
@@ -393,7 +398,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvSta
 
 
 def train(args: Args) -> TrainState:
-    """Train on a game, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         agent = make_network(args, envs)

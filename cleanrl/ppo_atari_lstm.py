@@ -1,4 +1,4 @@
-"""Proximal Policy Optimization (PPO) on Atari, with a memory in place of stacked frames.
+"""Proximal Policy Optimization (PPO) on Atari, with an LSTM in place of stacked frames.
 
 Play a batch of steps, and estimate by how much each action beat the critic's expectation: its advantage. Then make
 advantageous actions likelier, over a few epochs of minibatches. The loss stops rewarding a change once an action's
@@ -9,7 +9,7 @@ Paper: Schulman et al. 2017, https://arxiv.org/abs/1707.06347
     python cleanrl/ppo_atari_lstm.py --env-id Pong-v5
 
 It differs from ppo_atari_envpool_xla_jax.py in showing the agent one frame, and giving it an LSTM. So a minibatch is
-whole sequences, replayed from the memory at their start. It also clips the value loss by default.
+whole sequences, unrolled from the recurrent state at their start. It also clips the value loss by default.
 """
 
 import dataclasses
@@ -23,7 +23,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.atari import EnvPoolGames
 from cleanrl_utils.harness.checks import check_batch, check_range
@@ -50,14 +49,14 @@ class Args(RunArgs):
     learning_rate: float = 2.5e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.1  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.1  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
 
     eval_frequency: int = 1_000_000  # steps between evaluations; 0 for the final one alone
@@ -80,7 +79,7 @@ class Args(RunArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -109,7 +108,13 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -179,49 +184,49 @@ class Policy(NamedTuple):
         return jax.random.gumbel(key, shape)
 
 
-class Memory(NamedTuple):
-    """The LSTM's state. Both are [envs, 128]."""
+class LSTMState(NamedTuple):
+    """An LSTM's recurrent state. Both fields are [envs, 128]."""
 
     cell: Array
     hidden: Array
 
     @staticmethod
-    def blank(envs: int) -> "Memory":
-        return Memory(cell=jnp.zeros((envs, 128)), hidden=jnp.zeros((envs, 128)))
+    def initial(num_envs: int) -> "LSTMState":
+        return LSTMState(cell=jnp.zeros((num_envs, 128)), hidden=jnp.zeros((num_envs, 128)))
 
 
-def remember(kernel: Array, memory: Memory, step: tuple[Array, Array]) -> tuple[Memory, Array]:
-    """One step of an LSTM (Hochreiter and Schmidhuber 1997): its next memory, and its output."""
+def lstm_step(kernel: Array, lstm_state: LSTMState, step: tuple[Array, Array]) -> tuple[LSTMState, Array]:
+    """One step of an LSTM (Hochreiter and Schmidhuber 1997): its next state, and its output."""
     inputs, resetting = step
-    input_gate, forget_gate, candidate, output_gate = jnp.split(inputs + memory.hidden @ kernel, 4, axis=-1)
-    cell = nn.sigmoid(forget_gate) * memory.cell + nn.sigmoid(input_gate) * nn.tanh(candidate)
+    input_gate, forget_gate, candidate, output_gate = jnp.split(inputs + lstm_state.hidden @ kernel, 4, axis=-1)
+    cell = nn.sigmoid(forget_gate) * lstm_state.cell + nn.sigmoid(input_gate) * nn.tanh(candidate)
     hidden = nn.sigmoid(output_gate) * nn.tanh(cell)
-    # A step that only resets shows an episode's final observation. Its value, to bootstrap from, needs the old memory.
-    # So the memory is wiped after it, which is just before the next episode's first observation.
+    # A step that only resets shows an episode's final observation. Its value, to bootstrap from, needs the old state.
+    # So the state is zeroed after it, which is just before the next episode's first observation.
     kept = ~resetting[:, None]
-    return Memory(cell=cell * kept, hidden=hidden * kept), hidden
+    return LSTMState(cell=cell * kept, hidden=hidden * kept), hidden
 
 
 class Agent(nn.Module):
-    """The Nature CNN, and an LSTM after it.
+    """The Nature CNN, followed by an LSTM.
 
-    Frames [steps, envs, 1, 84, 84] -> the policy and the values [steps * envs], and the memory after the last step.
+    Frames [steps, envs, 1, 84, 84] -> the policy and the values [steps * envs], and the last recurrent state.
     """
 
     num_actions: int
 
     @nn.compact
-    def __call__(self, obs: Array, resetting: Array, memory: Memory) -> tuple[Policy, Array, Memory]:
+    def __call__(self, obs: Array, resetting: Array, lstm_state: LSTMState) -> tuple[Policy, Array, LSTMState]:
         to_gates = dense(4 * 128, gain=1.0)
-        # All that does not depend on the memory runs once, outside the loop over time.
+        # All that does not depend on the recurrent state runs once, outside the loop over time.
         cnn = nn.Sequential([scale_frames, nature_cnn(Conv)])
         features = nn.relu(dense(512)(in_chunks(cnn, lax.collapse(obs, 0, 2))))
         inputs = to_gates(features).reshape(*resetting.shape, -1)
         kernel = self.param("recurrent", nn.initializers.orthogonal(), (128, 4 * 128))
-        memory, hidden = lax.scan(partial(remember, kernel), memory, (inputs, resetting))
+        lstm_state, hidden = lax.scan(partial(lstm_step, kernel), lstm_state, (inputs, resetting))
         hidden = lax.collapse(hidden, 0, 2)
         logits = dense(self.num_actions, gain=0.01)(hidden)
-        return Policy(logits), dense(1, gain=1.0)(hidden)[:, 0], memory
+        return Policy(logits), dense(1, gain=1.0)(hidden)[:, 0], lstm_state
 
 
 def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
@@ -241,7 +246,7 @@ def scale_frames(obs: Array) -> Array:
 
 
 class Conv(nn.Module):
-    """A square convolution without padding, which starts orthogonal."""
+    """A square convolution without padding, with orthogonal initialisation."""
 
     features: int
     size: int
@@ -275,19 +280,19 @@ class TrainState(NamedTuple):
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
 
 def collect(
-    args: Args, agent: Agent, envs: "Envs", params: Any, start: tuple[EnvState, Memory], key: Array
-) -> tuple[tuple[EnvState, Memory], tuple[Transition, Episodes]]:
-    """Play `num_steps` steps in every environment, and carry the memory through them."""
+    args: Args, agent: Agent, envs: "Envs", params: Any, start: tuple[EnvState, LSTMState], key: Array
+) -> tuple[tuple[EnvState, LSTMState], tuple[Transition, Episodes]]:
+    """Play `num_steps` steps in every environment. After an episode's last step comes one that only resets."""
 
-    def play(carry: tuple[EnvState, Memory], noise: Array) -> tuple[Any, Any]:
-        now, memory = carry
-        policy, value, memory = agent.apply(params, now.obs[None], now.resetting[None], memory)
+    def play(carry: tuple[EnvState, LSTMState], noise: Array) -> tuple[Any, Any]:
+        now, lstm_state = carry
+        policy, value, lstm_state = agent.apply(params, now.obs[None], now.resetting[None], lstm_state)
         action = policy.sample(noise)
         after, timestep, episodes = advance(envs, now, action)
         transition = Transition(
@@ -300,27 +305,29 @@ def collect(
             truncated=timestep.truncated,
             valid=~now.resetting,
         )
-        return (after, memory), (transition, episodes)
+        return (after, lstm_state), (transition, episodes)
 
     # One draw of random numbers for the whole rollout is far cheaper than one a step.
     return lax.scan(play, start, Policy.noise(key, (args.num_steps, args.num_envs, envs.num_actions)))
 
 
 def update(
-    args: Args, agent: Agent, state: TrainState, batch: tuple[Transition, Array, Memory], remaining: Array, key: Array
+    args: Args,
+    agent: Agent,
+    state: TrainState,
+    batch: tuple[Transition, Array, LSTMState],
+    remaining: Array,
+    key: Array,
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs, on minibatches of whole sequences.
-
-    `remaining` is the share of training left, from 1 towards 0.
-    """
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
-    rollout, advantages, first_memory = batch
+    rollout, advantages, first_lstm_state = batch
 
     def loss(params: Any, chosen: Array) -> tuple[Array, Metrics]:
         old, advantage = jax.tree.map(lambda x: x[:, chosen], (rollout, advantages))
-        memory = jax.tree.map(lambda x: x[chosen], first_memory)
-        policy, value, _ = agent.apply(params, old.obs, ~old.valid, memory)
+        lstm_state = jax.tree.map(lambda x: x[chosen], first_lstm_state)
+        policy, value, _ = agent.apply(params, old.obs, ~old.valid, lstm_state)
         old, advantage = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (old, advantage))
         target = old.value + advantage
         if args.norm_adv:
@@ -333,6 +340,7 @@ def update(
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
+        # A minibatch is the whole sequences of some environments, since the LSTM has to be unrolled over them.
         minibatches = permutation(key, args.num_envs).reshape(args.num_minibatches, -1)
         return lax.scan(descend, state, minibatches)
 
@@ -346,21 +354,21 @@ def update(
 
 
 def iterate(
-    args: Args, agent: Agent, envs: "Envs", state: TrainState, start: tuple[EnvState, Memory], remaining: Array
-) -> tuple[TrainState, tuple[EnvState, Memory], Episodes, Metrics]:
-    """Play a rollout, estimate its advantages, and learn from it, replayed from the memory at its start."""
+    args: Args, agent: Agent, envs: "Envs", state: TrainState, start: tuple[EnvState, LSTMState], remaining: Array
+) -> tuple[TrainState, tuple[EnvState, LSTMState], Episodes, Metrics]:
+    """Play a rollout, estimate its advantages, and learn from it."""
     key, collect_key, update_key = jax.random.split(state.key, 3)
-    _, first_memory = start
-    (now, memory), (rollout, episodes) = collect(args, agent, envs, state.params, start, collect_key)
+    _, first_lstm_state = start
+    (now, lstm_state), (rollout, episodes) = collect(args, agent, envs, state.params, start, collect_key)
     # The row after an episode's last step holds its final observation, so its value is the one to bootstrap from.
-    _, last_value, _ = agent.apply(state.params, now.obs[None], now.resetting[None], memory)
+    _, last_value, _ = agent.apply(state.params, now.obs[None], now.resetting[None], lstm_state)
     next_value = jnp.vstack([rollout.value[1:], last_value])
     advantage = gae(rollout, next_value, args.gamma, args.gae_lambda)
-    batch = rollout, advantage, first_memory
+    batch = rollout, advantage, first_lstm_state
     state, metrics = update(args, agent, state._replace(key=key), batch, remaining, update_key)
     metrics["losses/values"] = masked_mean(rollout.value, rollout.valid)
     metrics["losses/explained_variance"] = explained_variance(rollout.value, rollout.value + advantage, rollout.valid)
-    return state, (now, memory), episodes, metrics
+    return state, (now, lstm_state), episodes, metrics
 
 
 # ---- Environment ----
@@ -377,19 +385,18 @@ class Envs(EnvPoolGames):
 # ---- Training and acting ----
 
 
-def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, tuple[EnvState, Memory]]:
-    """The first state, and the start of play with a blank memory."""
+def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, tuple[EnvState, LSTMState]]:
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     now = first_env_state(envs)
-    memory = Memory.blank(args.num_envs)
-    params = agent.init(init_key, now.obs[None], now.resetting[None], memory)
+    lstm_state = LSTMState.initial(args.num_envs)
+    params = agent.init(init_key, now.obs[None], now.resetting[None], lstm_state)
     opt_state = make_optimiser(args, args.learning_rate).init(params)
-    return TrainState(params=params, opt_state=opt_state, key=key), (now, memory)
+    return TrainState(params=params, opt_state=opt_state, key=key), (now, lstm_state)
 
 
 def train(args: Args) -> TrainState:
-    """Train with a memory, from the run folder's checkpoint if it has one, and return the final state."""
-    with TrainingRun(args, Envs, act_with_memory, Memory.blank) as run:
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
+    with TrainingRun(args, Envs, act, LSTMState.initial) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         agent = make_network(args, envs)
         state, env_state = run.once(initialise, args, agent, envs)
@@ -402,13 +409,13 @@ def train(args: Args) -> TrainState:
     return state
 
 
-def act_with_memory(
-    args: Args, envs: Envs, state: TrainState, obs: Array, key: Array, memory: Memory, resetting: Array
-) -> tuple[Array, Memory]:
-    """The agent's actions in an evaluation, which are sampled as in training, and its next memory."""
-    policy, _, memory = make_network(args, envs).apply(state.params, obs[None], resetting[None], memory)
+def act(
+    args: Args, envs: Envs, state: TrainState, obs: Array, key: Array, lstm_state: LSTMState, resetting: Array
+) -> tuple[Array, LSTMState]:
+    """The agent's actions in an evaluation, which are sampled as in training, and its next recurrent state."""
+    policy, _, lstm_state = make_network(args, envs).apply(state.params, obs[None], resetting[None], lstm_state)
     noise = Policy.noise(key, (len(obs), envs.num_actions))
-    return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise), memory
+    return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise), lstm_state
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Proximal Policy Optimization (PPO) from pictures of any size, for discrete or continuous actions.
+"""Proximal Policy Optimization (PPO) from images of any size, for discrete or continuous actions.
 
 Play a batch of steps, and estimate by how much each action beat the critic's expectation: its advantage. Then make
 advantageous actions likelier, over a few epochs of minibatches. The loss stops rewarding a change once an action's
@@ -8,7 +8,7 @@ Paper: Schulman et al. 2017, https://arxiv.org/abs/1707.06347
 
     python cleanrl/ppo_cnn.py --env-id MiniGrid-DoorKey-5x5-v0
 
-It differs from ppo.py in its network, which the actor and the critic share: convolutions for each picture in the
+It differs from ppo.py in its network, which the actor and the critic share: convolutions for each image in the
 observation, and then dense layers, which see the rest of the observation too.
 """
 
@@ -24,7 +24,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.backends import open_simulator
 from cleanrl_utils.harness.checks import check_batch, check_range
@@ -42,7 +41,7 @@ from cleanrl_utils.harness.spaces import action_bounds, count_actions, warn_of_s
 
 @dataclasses.dataclass(frozen=True)
 class Args(TaskArgs):
-    """Train a PPO agent on an environment that shows pictures."""
+    """Train a PPO agent on an environment that shows images."""
 
     env_id: str = "MiniGrid-DoorKey-5x5-v0"  # an id of EnvPool or Gymnasium, gymnax/ID, or my_module:MyEnv-v0
     total_timesteps: int = 500_000  # the budget, summed over all environments
@@ -53,14 +52,14 @@ class Args(TaskArgs):
     learning_rate: float = 2.5e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     hidden_sizes: tuple[int, ...] = (256,)  # the widths of the dense layers after the convolutions
 
@@ -82,9 +81,9 @@ class Args(TaskArgs):
 
 
 class Transition(NamedTuple):
-    """One step, with what was seen. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
-    obs: "Seen"
+    obs: "Observation"
     action: Array
     log_prob: Array  # of the action, under the policy that took it
     value: Array  # of `obs`, by the critic of that time
@@ -111,7 +110,13 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -195,7 +200,7 @@ class Gaussian(NamedTuple):
         return jnp.full(len(self.mean), jnp.sum(self.log_std + 0.5 * math.log(2 * math.pi * math.e)))
 
     def sample(self, noise: Array) -> Array:
-        """Unclipped, since this is the action that is scored. Only the environment sees it clipped."""
+        """Unclipped, since the loss needs its log-probability. Only the environment sees it clipped."""
         return self.mean + jnp.exp(self.log_std) * noise
 
     @staticmethod
@@ -220,48 +225,48 @@ class PolicyHead(nn.Module):
         return Categorical(output)
 
 
-class Seen(NamedTuple):
-    """An observation."""
+class Observation(NamedTuple):
+    """An observation, split into its images and its other parts."""
 
-    pictures: list[Array]  # each [batch, height, width, channels], as the environment gave its values
+    pictures: list[Array]  # the images, each [batch, height, width, channels] and not yet scaled
     vectors: list[Array]  # all the rest, each [batch, features]
 
 
 class Agent(nn.Module):
-    """Pictures and the rest -> the policy and the critic's values [batch], from shared features."""
+    """Observations -> the policy and the critic's values [batch], from shared features."""
 
     kind: type[Policy]
     num_actions: int
     hidden_sizes: tuple[int, ...]
-    scales: tuple[float, ...]  # the greatest value of each picture
+    scales: tuple[float, ...]  # the greatest value of each image
 
     @nn.compact
-    def __call__(self, obs: Seen) -> tuple[Policy, Array]:
-        features = [picture_features(x, scale) for x, scale in zip(obs.pictures, self.scales, strict=True)]
+    def __call__(self, obs: Observation) -> tuple[Policy, Array]:
+        features = [image_features(x, scale) for x, scale in zip(obs.pictures, self.scales, strict=True)]
         hidden = jnp.hstack([*features, *obs.vectors])
         for size in self.hidden_sizes:
             hidden = nn.relu(dense(size)(hidden))
         return PolicyHead(self.kind, self.num_actions)(hidden), dense(1, gain=1.0)(hidden)[:, 0]
 
 
-def picture_features(pictures: Array, scale: float) -> Array:
+def image_features(images: Array, scale: float) -> Array:
     """[batch, height, width, channels] -> [batch, features], by convolutions that suit the size."""
-    side = min(pictures.shape[1:3])
-    # A grid often holds codes far below its bound, as MiniGrid's does. Normalised, their scale does not matter.
+    side = min(images.shape[1:3])
+    # A grid often holds codes far below its bound, as MiniGrid's does. LayerNorm makes up for their scale.
     normalise = partial(nn.LayerNorm, reduction_axes=(1, 2, 3))
     if side >= 36:
         layers = nature_cnn(Conv)
-        pictures = pad_to_fit(pictures, window=36, stride=8)
+        images = pad_to_fit(images, window=36, stride=8)
     elif side >= 16:
         layers = nn.Sequential([Conv(32, 4, 2), normalise(), nn.relu, Conv(32, 3, 2), nn.relu])
-        pictures = pad_to_fit(pictures, window=8, stride=4)
+        images = pad_to_fit(images, window=8, stride=4)
     else:
         layers = nn.Sequential([Conv(16, min(3, side), 1), normalise(), nn.relu])
 
     def convolutions(x: Array) -> Array:
         return layers(x / scale).reshape(len(x), -1)
 
-    return in_chunks(convolutions, pictures) if side >= 36 else convolutions(pictures)
+    return in_chunks(convolutions, images) if side >= 36 else convolutions(images)
 
 
 def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
@@ -275,14 +280,14 @@ def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable
     return nn.Sequential([*layers, lambda x: x.reshape(len(x), -1)])
 
 
-def pad_to_fit(pictures: Array, window: int, stride: int) -> Array:
-    """For layers that together have this window and stride. Else they would never see the last rows and columns."""
-    _, height, width, _ = pictures.shape
-    return jnp.pad(pictures, [(0, 0), (0, (window - height) % stride), (0, (window - width) % stride), (0, 0)])
+def pad_to_fit(images: Array, window: int, stride: int) -> Array:
+    """Pad so that layers with this total receptive `window` and `stride` see the last rows and columns too."""
+    _, height, width, _ = images.shape
+    return jnp.pad(images, [(0, 0), (0, (window - height) % stride), (0, (window - width) % stride), (0, 0)])
 
 
 class Conv(nn.Module):
-    """A square convolution without padding, which starts orthogonal."""
+    """A square convolution without padding, with orthogonal initialisation."""
 
     features: int
     size: int
@@ -301,7 +306,6 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_network(args: Args, envs: "Envs") -> Agent:
-    """For the environment's pictures, and its kind of action."""
     return Agent(envs.kind, envs.num_actions, args.hidden_sizes, picture_scales(envs.observation_space))
 
 
@@ -317,7 +321,7 @@ class TrainState(NamedTuple):
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -325,7 +329,7 @@ def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTr
 def collect(
     args: Args, agent: Agent, envs: "Envs", params: Any, start: EnvState, key: Array
 ) -> tuple[EnvState, tuple[Transition, Episodes]]:
-    """Play `num_steps` steps with either kind of policy. After an episode's last comes one that only resets."""
+    """Play `num_steps` steps in every environment. After an episode's last step comes one that only resets."""
 
     def play(now: EnvState, noise: Array) -> tuple[EnvState, tuple[Transition, Episodes]]:
         policy, value = agent.apply(params, now.obs)
@@ -350,7 +354,7 @@ def collect(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs. `remaining` is the share of training left, from 1 towards 0."""
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
@@ -417,17 +421,17 @@ class AnyActionEnvs(VectorEnvs):
 
 
 class Envs(AnyActionEnvs):
-    """One copy of the environment per seed, whose observations are sorted into pictures and the rest."""
+    """One copy of the environment per seed, whose observations are sorted into images and the rest."""
 
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(args, seeds)
         self.first_obs = self.observe(self.first_obs)
-        require(self.first_obs.pictures, f"{args.env_id} shows no picture: use ppo.py or ppo_continuous_action.py")
-        self.remarks = [f"A picture's height, width and channels: {x.shape[1:]}" for x in self.first_obs.pictures]
+        require(self.first_obs.pictures, f"{args.env_id} shows no image: use ppo.py or ppo_continuous_action.py")
+        self.remarks = [f"An image's height, width and channels: {x.shape[1:]}" for x in self.first_obs.pictures]
 
-    def observe(self, obs: Any) -> Seen:
-        pictures, vectors = sort_out_pictures(self.observation_space, obs)
-        return Seen(pictures, vectors)
+    def observe(self, obs: Any) -> Observation:
+        images, vectors = sort_out_pictures(self.observation_space, obs)
+        return Observation(images, vectors)
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
         handle, timestep = super().step(handle, action)
@@ -445,7 +449,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvSta
 
 
 def train(args: Args) -> TrainState:
-    """Train on pictures, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         agent = make_network(args, envs)
@@ -460,8 +464,8 @@ def train(args: Args) -> TrainState:
     return state
 
 
-def act(args: Args, envs: Envs, state: TrainState, obs: Seen, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are sampled as in training, from either kind of policy."""
+def act(args: Args, envs: Envs, state: TrainState, obs: Observation, key: Array) -> Array:
+    """The agent's actions in an evaluation, which are sampled as in training."""
     policy, _ = make_network(args, envs).apply(state.params, obs)
     noise = envs.kind.noise(key, (len(obs.pictures[0]), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)

@@ -21,7 +21,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.backends import open_simulator
 from cleanrl_utils.harness.checks import check_batch, check_range
@@ -49,14 +48,14 @@ class Args(TaskArgs):
     learning_rate: float = 3e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.0  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     norm_obs: bool = True  # standardise observations by their running mean and variance
     norm_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
@@ -81,7 +80,7 @@ class Args(TaskArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -110,7 +109,13 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -173,7 +178,7 @@ class Policy(NamedTuple):
         return jnp.full(len(self.mean), jnp.sum(self.log_std + 0.5 * math.log(2 * math.pi * math.e)))
 
     def sample(self, noise: Array) -> Array:
-        """Unclipped, since this is the action that is scored. Only the environment sees it clipped."""
+        """Unclipped, since the loss needs its log-probability. Only the environment sees it clipped."""
         return self.mean + jnp.exp(self.log_std) * noise
 
     @staticmethod
@@ -204,7 +209,6 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_network(args: Args, envs: "Envs") -> Agent:
-    """With the widths that the flags ask for."""
     return Agent(envs.num_actions, args.hidden_sizes)
 
 
@@ -212,7 +216,7 @@ def make_network(args: Args, envs: "Envs") -> Agent:
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the agent, with its normaliser."""
+    """What a checkpoint holds."""
 
     params: Any
     opt_state: optax.OptState
@@ -221,7 +225,7 @@ class TrainState(NamedTuple):
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -254,7 +258,7 @@ def collect(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs. `remaining` is the share of training left, from 1 towards 0."""
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
@@ -362,7 +366,7 @@ class Normaliser(NamedTuple):
         return jnp.clip(scaled, -10, 10) if args.norm_reward else reward
 
 
-class Wrapped(NamedTuple):
+class NormalisedHandle(NamedTuple):
     """The handle of `NormalisedEnvs`."""
 
     inner: Any
@@ -378,14 +382,14 @@ class NormalisedEnvs(Envs):
         super().__init__(args, seeds)
         self.args = args
 
-    def begin(self, normaliser: Normaliser) -> tuple[Wrapped, Array]:
+    def begin(self, normaliser: Normaliser) -> tuple[NormalisedHandle, Array]:
         """The first handle and observations."""
         every_copy = jnp.ones(len(self.first_obs), bool)
         normaliser = normaliser._replace(obs=normaliser.obs.merge(self.first_obs, every_copy))
-        handle = Wrapped(self.handle, normaliser, discounted=jnp.zeros(len(every_copy)), resetting=~every_copy)
+        handle = NormalisedHandle(self.handle, normaliser, discounted=jnp.zeros(len(every_copy)), resetting=~every_copy)
         return handle, normaliser.scale_obs(self.args, self.first_obs)
 
-    def step(self, handle: Wrapped, action: Array) -> tuple[Wrapped, Timestep]:
+    def step(self, handle: NormalisedHandle, action: Array) -> tuple[NormalisedHandle, Timestep]:
         inner, raw = super().step(handle.inner, action)
         discounted = jnp.where(handle.resetting, 0.0, self.args.gamma * handle.discounted + raw.reward)
         # A step that only resets shows a real observation, but has no reward to count.
@@ -395,7 +399,7 @@ class NormalisedEnvs(Envs):
         )
         obs = normaliser.scale_obs(self.args, raw.obs)
         reward = normaliser.scale_reward(self.args, raw.reward)
-        handle = Wrapped(inner, normaliser, discounted, resetting=raw.episode_over)
+        handle = NormalisedHandle(inner, normaliser, discounted, resetting=raw.episode_over)
         return handle, raw._replace(obs=obs, reward=reward)
 
 
@@ -403,7 +407,6 @@ class NormalisedEnvs(Envs):
 
 
 def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with a normaliser that has seen nothing."""
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = agent.init(init_key, envs.first_obs)
     opt_state = make_optimiser(args, args.learning_rate).init(params)
@@ -412,7 +415,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvSta
 
 
 def train(args: Args) -> TrainState:
-    """Train on normalised steps, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = NormalisedEnvs(args, run.env_seeds(args.num_envs))
         agent = make_network(args, envs)

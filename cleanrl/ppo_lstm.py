@@ -1,4 +1,4 @@
-"""Proximal Policy Optimization (PPO) with a memory, for discrete or continuous actions.
+"""Proximal Policy Optimization (PPO) with a recurrent policy, for discrete or continuous actions.
 
 Play a batch of steps, and estimate by how much each action beat the critic's expectation: its advantage. Then make
 advantageous actions likelier, over a few epochs of minibatches. The loss stops rewarding a change once an action's
@@ -8,8 +8,8 @@ Paper: Schulman et al. 2017, https://arxiv.org/abs/1707.06347
 
     python cleanrl/ppo_lstm.py --env-id CartPole-v1
 
-It differs from ppo.py in giving the actor and the critic an LSTM each, for tasks that one observation does not tell all
-about. So a minibatch is whole sequences, replayed from the memory at their start.
+It differs from ppo.py in giving the actor and the critic an LSTM each, for partially observable tasks. So a
+minibatch is whole sequences, unrolled from the recurrent state at their start.
 """
 
 import dataclasses
@@ -23,7 +23,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.backends import open_simulator
 from cleanrl_utils.harness.checks import check_batch, check_range
@@ -39,7 +38,7 @@ from cleanrl_utils.harness.spaces import action_bounds, count_actions, flatten, 
 
 @dataclasses.dataclass(frozen=True)
 class Args(TaskArgs):
-    """Train a PPO agent on an environment that needs a memory."""
+    """Train a PPO agent on an environment that is partially observable."""
 
     env_id: str = "CartPole-v1"  # an id of EnvPool or Gymnasium, gymnax/ID, or my_module:MyEnv-v0
     total_timesteps: int = 500_000  # the budget, summed over all environments
@@ -50,14 +49,14 @@ class Args(TaskArgs):
     learning_rate: float = 2.5e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     hidden_sizes: tuple[int, ...] = (64,)  # the widths of the dense layers before each LSTM
     lstm_size: int = 64  # the width of each LSTM
@@ -82,7 +81,7 @@ class Args(TaskArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -111,7 +110,13 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -195,7 +200,7 @@ class Gaussian(NamedTuple):
         return jnp.full(len(self.mean), jnp.sum(self.log_std + 0.5 * math.log(2 * math.pi * math.e)))
 
     def sample(self, noise: Array) -> Array:
-        """Unclipped, since this is the action that is scored. Only the environment sees it clipped."""
+        """Unclipped, since the loss needs its log-probability. Only the environment sees it clipped."""
         return self.mean + jnp.exp(self.log_std) * noise
 
     @staticmethod
@@ -220,63 +225,65 @@ class PolicyHead(nn.Module):
         return Categorical(output)
 
 
-class Memory(NamedTuple):
-    """One LSTM's state. Both are [envs, lstm_size]."""
+class LSTMState(NamedTuple):
+    """An LSTM's recurrent state. Both fields are [envs, lstm_size]."""
 
     cell: Array
     hidden: Array
 
 
-class Memories(NamedTuple):
-    actor: Memory
-    critic: Memory
+class LSTMStates(NamedTuple):
+    """The recurrent state of the agent."""
+
+    actor: LSTMState
+    critic: LSTMState
 
     @staticmethod
-    def blank(args: Args, count: int) -> "Memories":
-        zeros = jnp.zeros((count, args.lstm_size))
-        return Memories(actor=Memory(cell=zeros, hidden=zeros), critic=Memory(cell=zeros, hidden=zeros))
+    def initial(args: Args, num_envs: int) -> "LSTMStates":
+        zeros = jnp.zeros((num_envs, args.lstm_size))
+        return LSTMStates(actor=LSTMState(cell=zeros, hidden=zeros), critic=LSTMState(cell=zeros, hidden=zeros))
 
 
-def remember(kernel: Array, memory: Memory, step: tuple[Array, Array]) -> tuple[Memory, Array]:
-    """One step of an LSTM (Hochreiter and Schmidhuber 1997): its next memory, and its output."""
+def lstm_step(kernel: Array, lstm_state: LSTMState, step: tuple[Array, Array]) -> tuple[LSTMState, Array]:
+    """One step of an LSTM (Hochreiter and Schmidhuber 1997): its next state, and its output."""
     inputs, resetting = step
-    input_gate, forget_gate, candidate, output_gate = jnp.split(inputs + memory.hidden @ kernel, 4, axis=-1)
-    cell = nn.sigmoid(forget_gate) * memory.cell + nn.sigmoid(input_gate) * nn.tanh(candidate)
+    input_gate, forget_gate, candidate, output_gate = jnp.split(inputs + lstm_state.hidden @ kernel, 4, axis=-1)
+    cell = nn.sigmoid(forget_gate) * lstm_state.cell + nn.sigmoid(input_gate) * nn.tanh(candidate)
     hidden = nn.sigmoid(output_gate) * nn.tanh(cell)
-    # A step that only resets shows an episode's final observation. Its value, to bootstrap from, needs the old memory.
-    # So the memory is wiped after it, which is just before the next episode's first observation.
+    # A step that only resets shows an episode's final observation. Its value, to bootstrap from, needs the old state.
+    # So the state is zeroed after it, which is just before the next episode's first observation.
     kept = ~resetting[:, None]
-    return Memory(cell=cell * kept, hidden=hidden * kept), hidden
+    return LSTMState(cell=cell * kept, hidden=hidden * kept), hidden
 
 
 class Recurrent(nn.Module):
-    """Observations [steps, envs, features] -> an LSTM's outputs [steps * envs, lstm_size], and its last memory."""
+    """Observations [steps, envs, features] -> an LSTM's outputs [steps * envs, lstm_size], and its last state."""
 
     hidden_sizes: tuple[int, ...]
 
     @nn.compact
-    def __call__(self, obs: Array, resetting: Array, memory: Memory) -> tuple[Array, Memory]:
-        size = memory.cell.shape[-1]
-        # All that does not depend on the memory runs once, outside the loop over time.
+    def __call__(self, obs: Array, resetting: Array, lstm_state: LSTMState) -> tuple[Array, LSTMState]:
+        size = lstm_state.cell.shape[-1]
+        # All that does not depend on the recurrent state runs once, outside the loop over time.
         inputs = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(4 * size, gain=1.0)])(obs)
         kernel = self.param("recurrent", nn.initializers.orthogonal(), (size, 4 * size))
-        memory, hidden = lax.scan(partial(remember, kernel), memory, (inputs, resetting))
-        return lax.collapse(hidden, 0, 2), memory
+        lstm_state, hidden = lax.scan(partial(lstm_step, kernel), lstm_state, (inputs, resetting))
+        return lax.collapse(hidden, 0, 2), lstm_state
 
 
 class Agent(nn.Module):
-    """Observations [steps, envs, features] -> the policy, the values [steps * envs], and the last memories."""
+    """Observations [steps, envs, features] -> the policy, the values [steps * envs], and the last LSTM states."""
 
     kind: type[Policy]
     num_actions: int
     hidden_sizes: tuple[int, ...]
 
     @nn.compact
-    def __call__(self, obs: Array, resetting: Array, memory: Memories) -> tuple[Policy, Array, Memories]:
-        for_actor, actor_memory = Recurrent(self.hidden_sizes)(obs, resetting, memory.actor)
-        for_critic, critic_memory = Recurrent(self.hidden_sizes)(obs, resetting, memory.critic)
+    def __call__(self, obs: Array, resetting: Array, lstm_state: LSTMStates) -> tuple[Policy, Array, LSTMStates]:
+        for_actor, actor_state = Recurrent(self.hidden_sizes)(obs, resetting, lstm_state.actor)
+        for_critic, critic_state = Recurrent(self.hidden_sizes)(obs, resetting, lstm_state.critic)
         policy = PolicyHead(self.kind, self.num_actions)(for_actor)
-        return policy, dense(1, gain=1.0)(for_critic)[:, 0], Memories(actor=actor_memory, critic=critic_memory)
+        return policy, dense(1, gain=1.0)(for_critic)[:, 0], LSTMStates(actor=actor_state, critic=critic_state)
 
 
 def tanh_layers(sizes: tuple[int, ...]) -> list[Any]:
@@ -288,7 +295,6 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_network(args: Args, envs: "Envs") -> Agent:
-    """For the environment's kind of action."""
     return Agent(envs.kind, envs.num_actions, args.hidden_sizes)
 
 
@@ -304,19 +310,19 @@ class TrainState(NamedTuple):
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
 
 def collect(
-    args: Args, agent: Agent, envs: "Envs", params: Any, start: tuple[EnvState, Memories], key: Array
-) -> tuple[tuple[EnvState, Memories], tuple[Transition, Episodes]]:
-    """Play `num_steps` steps in every environment, and carry both memories through them."""
+    args: Args, agent: Agent, envs: "Envs", params: Any, start: tuple[EnvState, LSTMStates], key: Array
+) -> tuple[tuple[EnvState, LSTMStates], tuple[Transition, Episodes]]:
+    """Play `num_steps` steps in every environment. After an episode's last step comes one that only resets."""
 
-    def play(carry: tuple[EnvState, Memories], noise: Array) -> tuple[Any, Any]:
-        now, memory = carry
-        policy, value, memory = agent.apply(params, now.obs[None], now.resetting[None], memory)
+    def play(carry: tuple[EnvState, LSTMStates], noise: Array) -> tuple[Any, Any]:
+        now, lstm_state = carry
+        policy, value, lstm_state = agent.apply(params, now.obs[None], now.resetting[None], lstm_state)
         action = policy.sample(noise)
         after, timestep, episodes = advance(envs, now, action)
         transition = Transition(
@@ -329,27 +335,29 @@ def collect(
             truncated=timestep.truncated,
             valid=~now.resetting,
         )
-        return (after, memory), (transition, episodes)
+        return (after, lstm_state), (transition, episodes)
 
     # One draw of random numbers for the whole rollout is far cheaper than one a step.
     return lax.scan(play, start, envs.kind.noise(key, (args.num_steps, args.num_envs, envs.num_actions)))
 
 
 def update(
-    args: Args, agent: Agent, state: TrainState, batch: tuple[Transition, Array, Memories], remaining: Array, key: Array
+    args: Args,
+    agent: Agent,
+    state: TrainState,
+    batch: tuple[Transition, Array, LSTMStates],
+    remaining: Array,
+    key: Array,
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs, on minibatches of whole sequences with both memories.
-
-    `remaining` is the share of training left, from 1 towards 0.
-    """
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
-    rollout, advantages, first_memory = batch
+    rollout, advantages, first_lstm_state = batch
 
     def loss(params: Any, chosen: Array) -> tuple[Array, Metrics]:
         old, advantage = jax.tree.map(lambda x: x[:, chosen], (rollout, advantages))
-        memory = jax.tree.map(lambda x: x[chosen], first_memory)
-        policy, value, _ = agent.apply(params, old.obs, ~old.valid, memory)
+        lstm_state = jax.tree.map(lambda x: x[chosen], first_lstm_state)
+        policy, value, _ = agent.apply(params, old.obs, ~old.valid, lstm_state)
         old, advantage = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (old, advantage))
         target = old.value + advantage
         if args.norm_adv:
@@ -362,6 +370,7 @@ def update(
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
+        # A minibatch is the whole sequences of some environments, since the LSTM has to be unrolled over them.
         minibatches = permutation(key, args.num_envs).reshape(args.num_minibatches, -1)
         return lax.scan(descend, state, minibatches)
 
@@ -375,21 +384,21 @@ def update(
 
 
 def iterate(
-    args: Args, agent: Agent, envs: "Envs", state: TrainState, start: tuple[EnvState, Memories], remaining: Array
-) -> tuple[TrainState, tuple[EnvState, Memories], Episodes, Metrics]:
-    """Play a rollout, estimate its advantages, and learn from it, replayed from the memories at its start."""
+    args: Args, agent: Agent, envs: "Envs", state: TrainState, start: tuple[EnvState, LSTMStates], remaining: Array
+) -> tuple[TrainState, tuple[EnvState, LSTMStates], Episodes, Metrics]:
+    """Play a rollout, estimate its advantages, and learn from it."""
     key, collect_key, update_key = jax.random.split(state.key, 3)
-    _, first_memory = start
-    (now, memory), (rollout, episodes) = collect(args, agent, envs, state.params, start, collect_key)
+    _, first_lstm_state = start
+    (now, lstm_state), (rollout, episodes) = collect(args, agent, envs, state.params, start, collect_key)
     # The row after an episode's last step holds its final observation, so its value is the one to bootstrap from.
-    _, last_value, _ = agent.apply(state.params, now.obs[None], now.resetting[None], memory)
+    _, last_value, _ = agent.apply(state.params, now.obs[None], now.resetting[None], lstm_state)
     next_value = jnp.vstack([rollout.value[1:], last_value])
     advantage = gae(rollout, next_value, args.gamma, args.gae_lambda)
-    batch = rollout, advantage, first_memory
+    batch = rollout, advantage, first_lstm_state
     state, metrics = update(args, agent, state._replace(key=key), batch, remaining, update_key)
     metrics["losses/values"] = masked_mean(rollout.value, rollout.valid)
     metrics["losses/explained_variance"] = explained_variance(rollout.value, rollout.value + advantage, rollout.valid)
-    return state, (now, memory), episodes, metrics
+    return state, (now, lstm_state), episodes, metrics
 
 
 # ---- Environment ----
@@ -426,19 +435,18 @@ class Envs(AnyActionEnvs):
 # ---- Training and acting ----
 
 
-def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, tuple[EnvState, Memories]]:
-    """The first state, and the start of play with blank memories."""
+def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, tuple[EnvState, LSTMStates]]:
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     now = first_env_state(envs)
-    memory = Memories.blank(args, args.num_envs)
-    params = agent.init(init_key, now.obs[None], now.resetting[None], memory)
+    lstm_state = LSTMStates.initial(args, args.num_envs)
+    params = agent.init(init_key, now.obs[None], now.resetting[None], lstm_state)
     opt_state = make_optimiser(args, args.learning_rate).init(params)
-    return TrainState(params=params, opt_state=opt_state, key=key), (now, memory)
+    return TrainState(params=params, opt_state=opt_state, key=key), (now, lstm_state)
 
 
 def train(args: Args) -> TrainState:
-    """Train with two memories, from the run folder's checkpoint if it has one, and return the final state."""
-    with TrainingRun(args, Envs, act_with_memory, partial(Memories.blank, args)) as run:
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
+    with TrainingRun(args, Envs, act, partial(LSTMStates.initial, args)) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         agent = make_network(args, envs)
         state, env_state = run.once(initialise, args, agent, envs)
@@ -452,13 +460,13 @@ def train(args: Args) -> TrainState:
     return state
 
 
-def act_with_memory(
-    args: Args, envs: Envs, state: TrainState, obs: Array, key: Array, memory: Memories, resetting: Array
-) -> tuple[Array, Memories]:
-    """The agent's actions in an evaluation, which are sampled as in training, and its next memories."""
-    policy, _, memory = make_network(args, envs).apply(state.params, obs[None], resetting[None], memory)
+def act(
+    args: Args, envs: Envs, state: TrainState, obs: Array, key: Array, lstm_state: LSTMStates, resetting: Array
+) -> tuple[Array, LSTMStates]:
+    """The agent's actions in an evaluation, which are sampled as in training, and its next recurrent state."""
+    policy, _, lstm_state = make_network(args, envs).apply(state.params, obs[None], resetting[None], lstm_state)
     noise = envs.kind.noise(key, (len(obs), envs.num_actions))
-    return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise), memory
+    return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise), lstm_state
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ Papers: Schulman et al. 2017, https://arxiv.org/abs/1707.06347; Huang and Ontañ
 
     python cleanrl/ppo_masked.py --env-id Taxi-v4
 
-It differs from ppo.py in its policy: a distribution for each part of an action, in which a forbidden choice has no
-chance. The mask is kept with the observation, so the loss applies the same one as the acting did.
+It differs from ppo.py in its policy: a distribution for each part of an action, in which a forbidden choice has
+probability 0. The mask is stored with the observation, so the loss applies the same mask as the rollout did.
 """
 
 import dataclasses
@@ -22,7 +22,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.checks import check_batch, check_range
 from cleanrl_utils.harness.command import main
@@ -49,14 +48,14 @@ class Args(TaskArgs):
     learning_rate: float = 2.5e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     hidden_sizes: tuple[int, ...] = (64, 64)  # the widths of the hidden layers
 
@@ -78,9 +77,9 @@ class Args(TaskArgs):
 
 
 class Transition(NamedTuple):
-    """One step, with its mask. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
-    obs: "Masked"
+    obs: "MaskedObservation"
     action: Array
     log_prob: Array  # of the action, under the policy that took it
     value: Array  # of `obs`, by the critic of that time
@@ -107,7 +106,13 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -156,15 +161,15 @@ def explained_variance(value: Array, target: Array, mask: Array) -> Array:
 # ---- Networks ----
 
 
-class Masked(NamedTuple):
-    """An observation."""
+class MaskedObservation(NamedTuple):
+    """An observation, with its action mask."""
 
     features: Array  # [batch, features]
     allowed: Array  # [batch, parts, choices]. A part that has fewer choices than another is filled up with false.
 
 
 class Policy(NamedTuple):
-    """A categorical distribution for each part of an action. They are independent, so their logarithms add up."""
+    """A categorical distribution for each part of an action. They are independent, so log-probabilities add up."""
 
     logits: Array  # [batch, parts, choices]
 
@@ -191,11 +196,11 @@ class Agent(nn.Module):
     hidden_sizes: tuple[int, ...]
 
     @nn.compact
-    def __call__(self, obs: Masked) -> tuple[Policy, Array]:
+    def __call__(self, obs: MaskedObservation) -> tuple[Policy, Array]:
         actor = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(self.num_actions, gain=0.01)])
         critic = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(1, gain=1.0)])
         logits = actor(obs.features).reshape(obs.allowed.shape)
-        # A forbidden choice gets no chance and no gradient. With -inf, the entropy would be NaN.
+        # A forbidden choice gets probability 0 and no gradient. With -inf, the entropy would be NaN.
         return Policy(jnp.where(obs.allowed, logits, -1e8)), critic(obs.features)[:, 0]
 
 
@@ -208,7 +213,6 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_network(args: Args, envs: "Envs") -> Agent:
-    """With the widths that the flags ask for."""
     return Agent(envs.num_actions, args.hidden_sizes)
 
 
@@ -224,7 +228,7 @@ class TrainState(NamedTuple):
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -257,7 +261,7 @@ def collect(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs. `remaining` is the share of training left, from 1 towards 0."""
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
@@ -315,8 +319,8 @@ class Envs(MaskedEnvs):
         self.num_actions = len(self.choices) * max(self.choices)
         self.first_obs = self.observe(self.first_obs)
 
-    def observe(self, obs: Any) -> Masked:
-        return Masked(features=flatten(*self.without_mask(obs)), allowed=self.allowed(obs))
+    def observe(self, obs: Any) -> MaskedObservation:
+        return MaskedObservation(features=flatten(*self.without_mask(obs)), allowed=self.allowed(obs))
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
         handle, timestep = super().step(handle, self.from_parts(action))
@@ -334,7 +338,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvSta
 
 
 def train(args: Args) -> TrainState:
-    """Train, or carry on from the checkpoint in the run folder, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         agent = make_network(args, envs)
@@ -347,8 +351,8 @@ def train(args: Args) -> TrainState:
     return state
 
 
-def act(args: Args, envs: Envs, state: TrainState, obs: Masked, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are sampled as in training, among those allowed."""
+def act(args: Args, envs: Envs, state: TrainState, obs: MaskedObservation, key: Array) -> Array:
+    """The agent's actions in an evaluation, which are sampled as in training."""
     policy, _ = make_network(args, envs).apply(state.params, obs)
     noise = Policy.noise(key, (len(obs.features), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)

@@ -9,7 +9,7 @@ Papers: Schulman et al. 2017, https://arxiv.org/abs/1707.06347, and Terry et al.
     python cleanrl/ppo_pettingzoo_ma_atari.py --env-id pong_v3
 
 It differs from ppo_atari.py in its games. Each player counts as an environment, and sees which side it is on. The
-returns of self-play add up to nothing, so evaluations are played against random actions.
+returns of self-play add up to zero, so evaluations are played against random actions.
 """
 
 import dataclasses
@@ -26,7 +26,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.atari import open_game
 from cleanrl_utils.harness.checks import check_batch, check_one_seed, check_range
@@ -54,14 +53,14 @@ class Args(RunArgs):
     learning_rate: float = 2.5e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.1  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.1  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
 
     eval_frequency: int = 1_000_000  # steps between evaluations; 0 for the final one alone
@@ -85,7 +84,7 @@ class Args(RunArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -114,7 +113,13 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -185,7 +190,7 @@ class Policy(NamedTuple):
 
 
 class Agent(nn.Module):
-    """Pictures [batch, planes, 84, 84] -> the policy and the critic's values [batch], from shared features."""
+    """Images [batch, planes, 84, 84] -> the policy and the critic's values [batch], from shared features."""
 
     num_actions: int
 
@@ -214,7 +219,7 @@ def scale_frames(obs: Array) -> Array:
 
 
 class Conv(nn.Module):
-    """A square convolution without padding, which starts orthogonal."""
+    """A square convolution without padding, with orthogonal initialisation."""
 
     features: int
     size: int
@@ -248,7 +253,7 @@ class TrainState(NamedTuple):
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -281,7 +286,7 @@ def collect(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs. `remaining` is the share of training left, from 1 towards 0."""
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
@@ -357,7 +362,7 @@ class Match:
         return np.array([[*self.frames, on, off], [*self.frames, off, on]])
 
     def step(self, actions: np.ndarray) -> Timestep:
-        """For both players. One who is out of the game waits for its end."""
+        """Play 4 frames with both players' actions. A player who is out of the game waits for its end."""
         score: Any = np.zeros(2)
         truncated = False
         if self.over:
@@ -407,8 +412,8 @@ class Envs:
         return self.matches[0].env.render()
 
 
-class Duels(Envs):
-    """For evaluations: the same games as the agent alone sees them, which takes each side in turn."""
+class EvaluationEnvs(Envs):
+    """The games as the agent alone sees them. It plays the first side in even games, and the second in odd ones."""
 
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(args, seeds)
@@ -433,8 +438,8 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvSta
 
 
 def train(args: Args) -> TrainState:
-    """Train by self-play, from the run folder's checkpoint if it has one, and return the final state."""
-    with TrainingRun(args, Duels, act_against_random) as run:
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
+    with TrainingRun(args, EvaluationEnvs, act_against_random) as run:
         envs = Envs(args, run.env_seeds(args.num_envs // 2))
         agent = make_network(args, envs)
         state, env_state = run.once(initialise, args, agent, envs)
@@ -464,7 +469,7 @@ def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Ar
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 
 
-def act_against_random(args: Args, envs: Duels, state: TrainState, obs: Array, key: Array) -> Array:
+def act_against_random(args: Args, envs: EvaluationEnvs, state: TrainState, obs: Array, key: Array) -> Array:
     """The actions of both sides in an evaluation."""
     key, random_key = jax.random.split(key)
     actions = jax.random.randint(random_key, (2 * len(obs),), 0, envs.num_actions)

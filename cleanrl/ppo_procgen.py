@@ -23,7 +23,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.checks import check_batch, check_range
 from cleanrl_utils.harness.command import main
@@ -45,7 +44,7 @@ class Args(RunArgs):
     env_id: str = "starpilot"  # one of the 16 games
     distribution_mode: Literal["easy", "hard", "extreme", "memory"] = "easy"  # all have easy and hard
     num_levels: int = 0  # how many levels to train on, with the rest held out; 0 for all
-    start_level: int = 0  # the first of them
+    start_level: int = 0  # the first of the training levels
     total_timesteps: int = 25_000_000  # the budget, summed over all environments
     num_envs: int = 64  # environments played side by side
     num_steps: int = 256  # steps in each environment per iteration
@@ -54,14 +53,14 @@ class Args(RunArgs):
     learning_rate: float = 5e-4  # Adam's step size at the start
     anneal_lr: bool = False  # lower the learning rate linearly to zero
     gamma: float = 0.999  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     norm_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
 
@@ -85,7 +84,7 @@ class Args(RunArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -122,7 +121,13 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -193,7 +198,7 @@ class Policy(NamedTuple):
 
 
 class Agent(nn.Module):
-    """Pictures [batch, 64, 64, 3] -> the policy and the values [batch]."""
+    """Images [batch, 64, 64, 3] -> the policy and the values [batch]."""
 
     num_actions: int
 
@@ -266,7 +271,7 @@ def make_network(args: Args, envs: "Envs") -> Agent:
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the agent, and the scale of its rewards."""
+    """What a checkpoint holds."""
 
     params: Any
     opt_state: optax.OptState
@@ -275,7 +280,7 @@ class TrainState(NamedTuple):
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -322,10 +327,7 @@ def minibatch_gradient(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs, adding up each gradient from parts.
-
-    `remaining` is the share of training left, from 1 towards 0.
-    """
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = Sample(old=rollout, advantage=advantage, target=rollout.value + advantage)
@@ -356,7 +358,7 @@ def update(
 def iterate(
     args: Args, agent: Agent, envs: "Envs", state: TrainState, env_state: EnvState, remaining: Array
 ) -> tuple[TrainState, EnvState, Episodes, Metrics]:
-    """Play a rollout, estimate its advantages, learn from it, and keep the moments of its rewards."""
+    """Play a rollout, estimate its advantages, and learn from it."""
     key, collect_key, update_key = jax.random.split(state.key, 3)
     env_state, (rollout, episodes) = collect(args, agent, envs, state.params, env_state, collect_key)
     # The row after an episode's last step holds its final observation, so its value is the one to bootstrap from.
@@ -406,7 +408,7 @@ class Moments(NamedTuple):
         return Moments(seen=self.seen + rows, mean=mean, var=add_exactly(self.var, share * growth))
 
 
-class Scaled(NamedTuple):
+class ScaledHandle(NamedTuple):
     """The handle of `ScaledEnvs`."""
 
     inner: Any
@@ -424,16 +426,16 @@ class ScaledEnvs(Envs):
 
     def begin(self, moments: Moments) -> EnvState:
         start = first_env_state(self)
-        handle = Scaled(start.handle, moments, discounted=jnp.zeros(len(start.obs)), resetting=start.resetting)
+        handle = ScaledHandle(start.handle, moments, discounted=jnp.zeros(len(start.obs)), resetting=start.resetting)
         return start._replace(handle=handle)
 
-    def step(self, handle: Scaled, action: Array) -> tuple[Scaled, Timestep]:
+    def step(self, handle: ScaledHandle, action: Array) -> tuple[ScaledHandle, Timestep]:
         inner, raw = super().step(handle.inner, action)
         discounted = jnp.where(handle.resetting, 0.0, self.args.gamma * handle.discounted + raw.reward)
         moments = handle.moments.merge(discounted, ~handle.resetting)
         reward = jnp.clip(raw.reward / jnp.sqrt(moments.var[0] + 1e-8), -10, 10)
         scaled = raw._replace(reward=reward) if self.args.norm_reward else raw
-        return Scaled(inner, moments, discounted, resetting=raw.episode_over), scaled
+        return ScaledHandle(inner, moments, discounted, resetting=raw.episode_over), scaled
 
 
 def held_out(args: Args) -> Args:
@@ -446,7 +448,6 @@ def held_out(args: Args) -> Args:
 
 
 def initialise(args: Args, agent: Agent, envs: Envs) -> TrainState:
-    """The first state, with moments that have seen no reward."""
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = agent.init(init_key, envs.first_obs[:1])
     opt_state = make_optimiser(args, args.learning_rate).init(params)
@@ -454,7 +455,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> TrainState:
 
 
 def train(args: Args) -> TrainState:
-    """Train on scaled rewards, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     has_unseen_levels = args.num_levels and args.start_level + args.num_levels < LEVELS
     with TrainingRun(args, Envs, act, held_out=held_out(args) if has_unseen_levels else None) as run:
         envs = ScaledEnvs(args, run.env_seeds(args.num_envs))

@@ -1,8 +1,8 @@
-"""PPO with Random Network Distillation (RND), for Atari games that seldom pay.
+"""PPO with Random Network Distillation (RND), for Atari games with sparse rewards.
 
 A predictor learns to give the same features for a frame as a frozen random network. Its error is large on frames unlike
-those that it has seen, and is paid to the agent as a bonus. The bonus has a critic and a discount of its own, and its
-return runs on through the ends of episodes, so that the agent does not fear death as the end of all that is new.
+those that it has seen, and is the intrinsic reward, or bonus. The bonus has a critic and a discount of its own. Its
+return is non-episodic: it runs on through the ends of episodes, so that losing a life does not deter exploration.
 
 Paper: Burda et al. 2019, https://arxiv.org/abs/1810.12894
 
@@ -22,7 +22,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.atari import EnvPoolGames
 from cleanrl_utils.harness.checks import check_batch, check_one_seed, check_range
@@ -39,7 +38,7 @@ from cleanrl_utils.harness.sums import add_exactly, gradient_in_parts
 
 @dataclasses.dataclass(frozen=True)
 class Args(RunArgs):
-    """Train a curious PPO agent on an Atari game."""
+    """Train a PPO agent with an RND exploration bonus on an Atari game."""
 
     env_id: str = "MontezumaRevenge-v5"  # one of EnvPool's Atari games
     total_timesteps: int = 2_000_000_000  # the budget, summed over all environments
@@ -50,14 +49,14 @@ class Args(RunArgs):
     learning_rate: float = 1e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.999  # the discount of the game's rewards
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.1  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.1  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.001  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     int_gamma: float = 0.99  # the discount of the bonus
     int_coef: float = 1.0  # the weight of the bonus's advantages
@@ -87,15 +86,15 @@ class Args(RunArgs):
 
 
 class Transition(NamedTuple):
-    """One step, with its bonus. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
     log_prob: Array  # of the action, under the policy that took it
     value: Array  # of `obs`, by the critic of that time
-    int_value: Array  # the same for the bonus
+    int_value: Array  # of `obs`, by the critic of the bonus
     reward: Array
-    next_frame: Array  # the newest of the observation that followed, which the predictor learns
+    next_frame: Array  # the newest frame of the next observation, which the predictor trains on
     bonus: Array  # for that frame, not yet scaled
     terminated: Array
     truncated: Array
@@ -103,7 +102,7 @@ class Transition(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """What the losses need of a step. Fields are [samples, ...]."""
+    """What the loss needs of a step. Fields are [samples, ...]."""
 
     old: Transition
     advantage: Array  # standardised already, if at all
@@ -127,7 +126,7 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
     return advantages
 
 
-def endless_gae(args: Args, rollout: Transition, bonus: Array, last_value: Array) -> Array:
+def non_episodic_gae(args: Args, rollout: Transition, bonus: Array, last_value: Array) -> Array:
     """The advantages of the `bonus` [steps, envs]. An episode's last step leads straight to the next one's first."""
 
     def accumulate(later: tuple[Array, Array], now: tuple[Array, Array, Array]) -> tuple[Any, Array]:
@@ -144,7 +143,7 @@ def endless_gae(args: Args, rollout: Transition, bonus: Array, last_value: Array
 
 
 def discounted_sums(bonus: Array, valid: Array, before: Array, int_gamma: float) -> Array:
-    """Each environment's discounted sum of its bonuses so far, [steps, envs]. No ending clears it."""
+    """Each environment's discounted sum of its bonuses so far, [steps, envs]. It is never reset."""
 
     def accumulate(total: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
         bonus, valid = now
@@ -159,11 +158,17 @@ def prediction_errors(state: "TrainState", predictor: Any, frame: Array) -> Arra
     """The predictor's squared errors [batch, 512] on frames [batch, 84, 84]."""
     standardised = (frame.reshape(len(frame), -1) - state.frames.mean[0]) / jnp.sqrt(state.frames.var[0] + 1e-8)
     x = jnp.clip(standardised, -5, 5).reshape(*frame.shape, 1)
-    return (Features(extra_layers=2).apply(predictor, x) - Features().apply(state.frozen, x)) ** 2
+    return (RNDNetwork(extra_layers=2).apply(predictor, x) - RNDNetwork().apply(state.frozen, x)) ** 2
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -273,7 +278,7 @@ class Agent(nn.Module):
         return Policy(logits), dense(1, gain=0.01)(critic)[:, 0], dense(1, gain=0.01)(critic)[:, 0]
 
 
-class Features(nn.Module):
+class RNDNetwork(nn.Module):
     """Standardised frames [batch, 84, 84, 1] -> [batch, 512]. The predictor is deeper than the frozen network."""
 
     extra_layers: int = 0
@@ -304,7 +309,7 @@ def scale_frames(obs: Array) -> Array:
 
 
 class Conv(nn.Module):
-    """A square convolution without padding, which starts orthogonal."""
+    """A square convolution without padding, with orthogonal initialisation."""
 
     features: int
     size: int
@@ -330,7 +335,7 @@ def make_network(args: Args, envs: "Envs") -> Agent:
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the agent, and all that its bonus comes from."""
+    """What a checkpoint holds."""
 
     params: Any  # of the "agent" and the "predictor"
     opt_state: optax.OptState
@@ -340,26 +345,26 @@ class TrainState(NamedTuple):
     sums: Moments  # of the bonus's discounted sum
 
 
-class Play(NamedTuple):
+class RolloutState(NamedTuple):
     """What one iteration hands to the next, beside the state."""
 
     now: EnvState
     discounted: Array  # [envs], the bonus's discounted sum
-    earned: Array  # [envs], its plain sum in this game
+    earned: Array  # [envs], the bonus's undiscounted sum in this game
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
 
 def collect(
-    args: Args, agent: Agent, envs: "Envs", state: TrainState, start: Play, key: Array
-) -> tuple[Play, tuple[Transition, Episodes, Array]]:
-    """Play `num_steps` steps in every environment. The last result is each game's bonus so far."""
+    args: Args, agent: Agent, envs: "Envs", state: TrainState, start: RolloutState, key: Array
+) -> tuple[RolloutState, tuple[Transition, Episodes, Array]]:
+    """Play `num_steps` steps in every environment. The last result is the sum of the bonuses in each game so far."""
 
-    def play(carry: Play, noise: Array) -> tuple[Play, tuple[Transition, Episodes, Array]]:
+    def play(carry: RolloutState, noise: Array) -> tuple[RolloutState, tuple[Transition, Episodes, Array]]:
         now = carry.now
         policy, value, int_value = agent.apply(state.params["agent"], now.obs)
         action = policy.sample(noise)
@@ -386,33 +391,36 @@ def collect(
     return lax.scan(play, start, Policy.noise(key, (args.num_steps, args.num_envs, envs.num_actions)))
 
 
-def see_frames(frames: Moments, new: Array, valid: Array) -> Moments:
-    """The moments with these frames [envs, 84, 84] too."""
+def update_frame_moments(frames: Moments, new: Array, valid: Array) -> Moments:
+    """The moments after merging in the valid ones of the `new` frames [envs, 84, 84]."""
     return frames.merge(new.reshape(len(new), -1), valid)
 
 
-def prime(args: Args, envs: "Envs", state: TrainState, play: Play) -> tuple[TrainState, Play]:
-    """Take the first moments of the frames from a rollout of random play, which is not counted. Its games play on."""
+def warm_up(
+    args: Args, envs: "Envs", state: TrainState, rollout_state: RolloutState
+) -> tuple[TrainState, RolloutState]:
+    """Update the moments of the frames from a rollout of random actions, whose steps are outside the budget."""
     key, action_key = jax.random.split(state.key)
 
     def step(carry: tuple[Moments, EnvState], action: Array) -> tuple[tuple[Moments, EnvState], None]:
         frames, now = carry
         after, _, _ = advance(envs, now, action)
-        return (see_frames(frames, after.obs[:, -1], ~now.resetting), after), None
+        return (update_frame_moments(frames, after.obs[:, -1], ~now.resetting), after), None
 
     actions = jax.random.randint(action_key, (args.num_steps, args.num_envs), 0, envs.num_actions)
-    (frames, now), _ = lax.scan(step, (state.frames, play.now), actions)
-    return state._replace(key=key, frames=frames), play._replace(now=now)
+    (frames, now), _ = lax.scan(step, (state.frames, rollout_state.now), actions)
+    return state._replace(key=key, frames=frames), rollout_state._replace(now=now)
 
 
-def curious_gradient(
+def rnd_gradient(
     args: Args, agent: Agent, state: TrainState, samples: Sample, rows: Array, clip_coef: Array | float, key: Array
 ) -> tuple[Any, Metrics]:
-    """The gradient on these rows of `samples`, of PPO's loss with two critics plus the predictor's. And what to log."""
+    """The gradient of PPO's loss with two critics plus the predictor's loss, on these `rows`, and what to log."""
     valid = samples.old.valid[rows]
     advantage = standardise(samples.advantage[rows], valid) if args.norm_adv else samples.advantage[rows]
     kept = valid & jax.random.bernoulli(key, args.update_proportion, valid.shape)
-    weight = kept * valid.sum() / jnp.maximum(kept.sum(), 1)  # The mean over the valid is then one over the kept.
+    # With these weights, a mean over the valid samples equals the plain mean over those that are kept.
+    weight = kept * valid.sum() / jnp.maximum(kept.sum(), 1)
 
     def loss(params: Any, part: Array, valid: Array) -> tuple[Array, Metrics]:
         sample = jax.tree.map(lambda x: x[rows[part]], samples)
@@ -432,17 +440,14 @@ def curious_gradient(
 def update(
     args: Args, agent: Agent, state: TrainState, samples: Sample, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the losses of the agent and the predictor for `update_epochs` epochs.
-
-    `remaining` is the share of training left, from 1 towards 0.
-    """
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), samples)
 
     def descend(state: TrainState, minibatch: tuple[Array, Array]) -> tuple[TrainState, Metrics]:
         rows, key = minibatch
-        grads, metrics = curious_gradient(args, agent, state, samples, rows, clip_coef, key)
+        grads, metrics = rnd_gradient(args, agent, state, samples, rows, clip_coef, key)
         change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
@@ -461,22 +466,22 @@ def update(
 
 
 def iterate(
-    args: Args, agent: Agent, envs: "Envs", state: TrainState, play: Play, remaining: Array
-) -> tuple[TrainState, Play, Episodes, Metrics]:
+    args: Args, agent: Agent, envs: "Envs", state: TrainState, rollout_state: RolloutState, remaining: Array
+) -> tuple[TrainState, RolloutState, Episodes, Metrics]:
     """Play a rollout, estimate the advantages of its rewards and of its bonus, and learn from it."""
     key, collect_key, update_key = jax.random.split(state.key, 3)
-    play, (rollout, episodes, earned) = collect(args, agent, envs, state, play, collect_key)
-    discounted = discounted_sums(rollout.bonus, rollout.valid, play.discounted, args.int_gamma)
+    rollout_state, (rollout, episodes, earned) = collect(args, agent, envs, state, rollout_state, collect_key)
+    discounted = discounted_sums(rollout.bonus, rollout.valid, rollout_state.discounted, args.int_gamma)
     sums = state.sums.merge(discounted.ravel(), rollout.valid.ravel())
 
-    def see_step(t: Array, frames: Moments) -> Moments:
-        return see_frames(frames, rollout.next_frame[t], rollout.valid[t])
+    def merge_step(t: Array, frames: Moments) -> Moments:
+        return update_frame_moments(frames, rollout.next_frame[t], rollout.valid[t])
 
-    frames = lax.fori_loop(0, args.num_steps, see_step, state.frames)
+    frames = lax.fori_loop(0, args.num_steps, merge_step, state.frames)
     # The row after an episode's last step holds its final observation, so its value is the one to bootstrap from.
-    _, last_value, last_int_value = agent.apply(state.params["agent"], play.now.obs)
+    _, last_value, last_int_value = agent.apply(state.params["agent"], rollout_state.now.obs)
     advantage = gae(rollout, jnp.vstack([rollout.value[1:], last_value]), args.gamma, args.gae_lambda)
-    int_advantage = endless_gae(args, rollout, rollout.bonus / jnp.sqrt(sums.var[0] + 1e-8), last_int_value)
+    int_advantage = non_episodic_gae(args, rollout, rollout.bonus / jnp.sqrt(sums.var[0] + 1e-8), last_int_value)
     samples = Sample(
         old=rollout,
         advantage=args.ext_coef * advantage + args.int_coef * int_advantage,
@@ -489,7 +494,7 @@ def iterate(
     metrics["losses/values"] = masked_mean(rollout.value, rollout.valid)
     metrics["losses/explained_variance"] = explained_variance(rollout.value, samples.target, rollout.valid)
     metrics["charts/episode_curiosity_reward"] = Total(earned.sum(where=episodes.over), episodes.over.sum())
-    return state, play._replace(discounted=discounted[-1]), episodes, metrics
+    return state, rollout_state._replace(discounted=discounted[-1]), episodes, metrics
 
 
 # ---- Environment ----
@@ -506,47 +511,47 @@ class Envs(EnvPoolGames):
 # ---- Training and acting ----
 
 
-def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, Play]:
-    """The first state, with moments that have seen nothing."""
+def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, RolloutState]:
     key, agent_key, predictor_key, frozen_key = jax.random.split(jax.random.PRNGKey(args.seed), 4)
     frame = jnp.zeros((1, *envs.first_obs.shape[2:], 1))
     params = {
         "agent": agent.init(agent_key, envs.first_obs),
-        "predictor": Features(extra_layers=2).init(predictor_key, frame),
+        "predictor": RNDNetwork(extra_layers=2).init(predictor_key, frame),
     }
     state = TrainState(
         params=params,
         opt_state=make_optimiser(args, args.learning_rate).init(params),
         key=key,
-        frozen=Features().init(frozen_key, frame),
+        frozen=RNDNetwork().init(frozen_key, frame),
         frames=Moments.initial((frame.size,)),
         sums=Moments.initial(()),
     )
-    return state, Play(first_env_state(envs), discounted=jnp.zeros(args.num_envs), earned=jnp.zeros(args.num_envs))
+    zeros = jnp.zeros(args.num_envs)
+    return state, RolloutState(first_env_state(envs), discounted=zeros, earned=zeros)
 
 
 def train(args: Args) -> TrainState:
-    """Train with a bonus, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         agent = make_network(args, envs)
-        state, play = run.once(initialise, args, agent, envs)
+        state, rollout_state = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
-        compiled_prime = run.jit(prime, args, envs)
+        compiled_warm_up = run.jit(warm_up, args, envs)
         compiled_iterate = run.jit(iterate, args, agent, envs, convolutions=True)
         for remaining in run.iterations(args.batch_size):
             if not state.frames.seen:  # before a new agent's first iteration
                 for _ in range(args.num_iterations_obs_norm_init):
                     run.stop_if_signalled()
-                    state, play = jax.block_until_ready(compiled_prime(state, play))
-            state, play, episodes, metrics = compiled_iterate(state, play, remaining)
+                    state, rollout_state = jax.block_until_ready(compiled_warm_up(state, rollout_state))
+            state, rollout_state, episodes, metrics = compiled_iterate(state, rollout_state, remaining)
             run.record(state, episodes, metrics)
             run.log_recent_games(20)
     return state
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are sampled as in training, and need no bonus."""
+    """The agent's actions in an evaluation, which are sampled as in training."""
     policy, _, _ = make_network(args, envs).apply(state.params["agent"], obs)
     noise = Policy.noise(key, (len(obs), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)

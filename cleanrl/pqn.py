@@ -8,7 +8,7 @@ Paper: Gallici et al. 2024, https://arxiv.org/abs/2407.04811
 
     python cleanrl/pqn.py --env-id Acrobot-v1
 
-It has the loop of ppo.py, and the exploration of dqn.py. Small pictures, such as MinAtar's, get the authors' network.
+It has the loop of ppo.py, and the exploration of dqn.py. Small images, such as MinAtar's, get the authors' network.
 """
 
 import dataclasses
@@ -48,9 +48,9 @@ class Args(TaskArgs):
     learning_rate: float = 2.5e-4  # RAdam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    q_lambda: float = 0.65  # targets from one step (0) up to whole returns (1)
-    max_grad_norm: float = 10.0  # longer gradients are scaled down to this norm
-    start_e: float = 1.0  # epsilon, the chance of a random action, at the start
+    q_lambda: float = 0.65  # the targets' lambda, from one-step targets (0) to Monte Carlo returns (1)
+    max_grad_norm: float = 10.0  # gradients are clipped to this global norm
+    start_e: float = 1.0  # epsilon, the probability of a random action, at the start
     end_e: float = 0.05  # epsilon at its lowest, and in evaluations
     exploration_fraction: float = 0.5  # the share of the budget over which epsilon falls
     hidden_sizes: tuple[int, ...] = ()  # the widths of the hidden layers; if none, 120 84, or 128 after a convolution
@@ -73,7 +73,7 @@ class Args(TaskArgs):
 
 
 class Transition(NamedTuple):
-    """One step of Q-learning. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -111,7 +111,7 @@ def masked_mean(x: Array, mask: Array) -> Array:
 
 
 def epsilon_at(args: Args, step: Array) -> Array:
-    """The chance of a random action, which falls in a straight line from `start_e` to `end_e` and stays there."""
+    """The probability of a random action, which falls linearly from `start_e` to `end_e` and stays there."""
     progress = jnp.minimum(step / max(args.exploration_fraction * args.total_timesteps, 1), 1)
     return args.start_e + progress * (args.end_e - args.start_e)
 
@@ -139,7 +139,7 @@ class NormalisedQNetwork(nn.Module):
 
 
 class MinAtarQNetwork(nn.Module):
-    """Pictures [batch, height, width, channels] -> the value of each action [batch, actions]."""
+    """Images [batch, height, width, channels] -> the value of each action [batch, actions]."""
 
     num_actions: int
     hidden_sizes: tuple[int, ...]
@@ -162,8 +162,7 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_network(args: Args, envs: "Envs") -> nn.Module:
-    """For small pictures if the environment shows them, and else for flat observations."""
-    if envs.shows_pictures:
+    if envs.has_images:
         return MinAtarQNetwork(envs.num_actions, args.hidden_sizes or (128,))
     return NormalisedQNetwork(envs.num_actions, args.hidden_sizes or (120, 84))
 
@@ -180,8 +179,7 @@ class TrainState(NamedTuple):
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    """RAdam, after clipping."""
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.radam(learning_rate)))
 
@@ -189,7 +187,7 @@ def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTr
 def collect(
     args: Args, network: nn.Module, envs: "Envs", params: Any, start: EnvState, first_step: Array, key: Array
 ) -> tuple[EnvState, tuple[Transition, Episodes]]:
-    """Play `num_steps` epsilon-greedy steps in every environment. After an episode's end comes one that only resets."""
+    """Play `num_steps` steps in every environment. After an episode's last step comes one that only resets."""
 
     def play(now: EnvState, row: tuple[Array, Array, Array]) -> tuple[EnvState, tuple[Transition, Episodes]]:
         epsilon, uniform, random_action = row
@@ -216,7 +214,7 @@ def collect(
 def update(
     args: Args, network: nn.Module, state: TrainState, rollout: Transition, target: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Fit the values for `update_epochs` epochs. `remaining` is the share of training left, from 1 towards 0."""
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, target))
 
@@ -255,16 +253,16 @@ def iterate(
 
 
 class Envs(VectorEnvs):
-    """One copy of the environment per seed, with flat observations or else small pictures, and actions from 0."""
+    """One copy of the environment per seed, with flat observations or else small images, and actions from 0."""
 
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(open_simulator(args, seeds))
         self.num_actions = count_actions(args.env_id, self.action_space)
-        self.shows_pictures = is_grid(self.observation_space)
+        self.has_images = is_grid(self.observation_space)
         self.first_obs = self.observe(self.first_obs)
 
     def observe(self, obs: Any) -> Array:
-        return channels_last(obs) if self.shows_pictures else flatten(self.observation_space, obs)
+        return channels_last(obs) if self.has_images else flatten(self.observation_space, obs)
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
         handle, timestep = super().step(handle, action + int(self.action_space.start))
@@ -275,7 +273,6 @@ class Envs(VectorEnvs):
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, of one Q-network."""
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = network.init(init_key, envs.first_obs)
     opt_state = make_optimiser(args, args.learning_rate).init(params)
@@ -283,13 +280,13 @@ def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, 
 
 
 def train(args: Args) -> TrainState:
-    """Train the values, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
         state, env_state = run.once(initialise, args, network, envs)
         state = run.start(state, envs)
-        compiled_iterate = run.jit(iterate, args, network, envs, convolutions=envs.shows_pictures)
+        compiled_iterate = run.jit(iterate, args, network, envs, convolutions=envs.has_images)
         for remaining in run.iterations(args.batch_size):
             state, env_state, episodes, metrics = compiled_iterate(state, env_state, run.step, remaining)
             run.record(state, episodes, metrics)
@@ -297,7 +294,7 @@ def train(args: Args) -> TrainState:
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation: the best, or with chance `end_e` any."""
+    """The agent's actions in an evaluation, which are epsilon-greedy with epsilon `end_e`."""
     q = make_network(args, envs).apply(state.params, obs)
     uniform, random_action = uniform_and_randint(key, (len(obs),), envs.num_actions)
     return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, uniform, random_action)

@@ -1,8 +1,8 @@
 """Rainbow.
 
-C51 with five more improvements to DQN. Its targets span several steps, and the network picks the next action for the
-target network to judge. It replays a step more often the worse it fits, splits values into the state's and the actions'
-parts, and explores by learned noise on its weights.
+C51 with five more improvements to DQN. Its targets are n-step returns, and use double Q-learning: the network picks the
+next action, and the target network evaluates it. It has prioritised replay, a dueling network that splits a value into
+the state's value and the action's advantage, and noisy layers, which explore by learned noise on their weights.
 
 Paper: Hessel et al. 2018, https://arxiv.org/abs/1710.02298
 
@@ -51,15 +51,15 @@ class Args(RunArgs):
     learning_rate: float = 6.25e-5  # Adam's step size
     gamma: float = 0.99  # the discount
     train_frequency: int = 4  # steps between updates
-    target_network_frequency: int = 8_000  # steps between moves of the target network
-    tau: float = 1.0  # the share of the way that it then moves towards the network
+    target_network_frequency: int = 8_000  # steps between updates of the target network
+    tau: float = 1.0  # the share of the way that the target network moves towards the network in an update
     n_step: int = 3  # the most rewards in a target, before it bootstraps
     prioritized_replay_alpha: float = 0.5  # a step's priority is its loss to this power
-    prioritized_replay_beta: float = 0.4  # how far the loss makes up for priorities at the start; it rises to 1
-    prioritized_replay_eps: float = 1e-6  # added to a step's loss, so that none is shut out
-    n_atoms: int = 51  # the values that a return may take, evenly spaced
-    v_min: float = -10.0  # the least of them
-    v_max: float = 10.0  # the greatest
+    prioritized_replay_beta: float = 0.4  # the exponent of the importance weights at the start; it rises to 1
+    prioritized_replay_eps: float = 1e-6  # added to a step's loss, so that every priority is above 0
+    n_atoms: int = 51  # how many values a return may take, evenly spaced
+    v_min: float = -10.0  # the value of the lowest atom
+    v_max: float = 10.0  # the value of the highest atom
 
     eval_frequency: int = 1_000_000  # steps between evaluations; 0 for the final one alone
 
@@ -73,7 +73,7 @@ class Args(RunArgs):
         check_range(self, (self.n_step + 1) * self.num_envs, math.inf, "buffer_size")
         check_range(self, 2, 10_000, "n_atoms")
         require(-math.inf < self.v_min < self.v_max < math.inf, "--v-min must be below --v-max, and both finite")
-        check_one_seed(self, "each seed needs a buffer of pictures")
+        check_one_seed(self, "each seed needs a buffer of images")
 
 
 # ---- Mathematics ----
@@ -89,7 +89,7 @@ class Experience(NamedTuple):
     terminated: Array
 
 
-class Stretch(NamedTuple):
+class NStepTransition(NamedTuple):
     """Up to `n_step` steps of one episode, as one transition. Every field is [rows, ...]."""
 
     obs: Array
@@ -103,40 +103,40 @@ def make_atoms(args: Args) -> np.ndarray:
     return np.linspace(args.v_min, args.v_max, args.n_atoms, dtype=np.float32)
 
 
-def project(values: Array, chances: Array, atoms: np.ndarray) -> Array:
-    """Share the chance of each value between the atoms on its two sides, by nearness. Both are [batch, atoms]."""
+def project(values: Array, probs: Array, atoms: np.ndarray) -> Array:
+    """Split each value's probability between its two neighbouring atoms, by nearness. Both are [batch, atoms]."""
     last = len(atoms) - 1
     position = jnp.clip((values - atoms[0]) / ((atoms[-1] - atoms[0]) / last), 0, last)
     if jax.default_backend() != "cpu":  # The plain formula. A GPU would make the additions below one at a time.
         nearness = nn.relu(1 - jnp.abs(position[..., None] - jnp.arange(last + 1)))
-        return jnp.sum(chances[..., None] * nearness, axis=1)
+        return jnp.sum(probs[..., None] * nearness, axis=1)
     # The atom above is always the next one. Rounding up would name the same atom twice for a value that lies on it.
     below = jnp.minimum(position.astype(int), last - 1)
-    upper_part = chances * (position - below)
+    upper_part = probs * (position - below)
     rows = jnp.arange(len(values))[:, None]
-    shares = jnp.zeros_like(chances).at[rows, below].add(chances - upper_part)
+    shares = jnp.zeros_like(probs).at[rows, below].add(probs - upper_part)
     return shares.at[rows, below + 1].add(upper_part)
 
 
 def rainbow_loss(
-    params: Any, target_params: Any, network: "NoisyQNetwork", batch: Stretch, weight: Array, key: Array
+    params: Any, target_params: Any, network: "NoisyQNetwork", batch: NStepTransition, weight: Array, key: Array
 ) -> tuple[Array, tuple[Array, Metrics]]:
-    """The weighted cross-entropy of the distributions of the actions taken. Then each row's own, and what to log."""
+    """The weighted cross-entropy of the taken actions' distributions, each row's cross-entropy, and what to log."""
     atoms = network.atoms
     rows = jnp.arange(len(batch.action))
     own_key, target_key = jax.random.split(key)
-    # Double Q-learning: an action that one network overrates is seldom overrated by the other too.
+    # Double Q-learning: an action that one network overestimates is seldom overestimated by the other too.
     best = network.apply(params, batch.next_obs, own_key).argmax(axis=1)
-    following = network.apply(target_params, batch.next_obs, target_key, method="distributions")[rows, best]
-    target = project(batch.reward[:, None] + batch.discount[:, None] * atoms, following, atoms)
-    chances = network.apply(params, batch.obs, own_key, method="distributions")[rows, batch.action]
-    errors = -jnp.sum(target * jnp.log(jnp.clip(chances, 1e-5, 1 - 1e-5)), axis=1)
+    next_probs = network.apply(target_params, batch.next_obs, target_key, method="distributions")[rows, best]
+    target = project(batch.reward[:, None] + batch.discount[:, None] * atoms, next_probs, atoms)
+    probs = network.apply(params, batch.obs, own_key, method="distributions")[rows, batch.action]
+    errors = -jnp.sum(target * jnp.log(jnp.clip(probs, 1e-5, 1 - 1e-5)), axis=1)
     loss = jnp.mean(weight * errors)
-    return loss, (errors, {"losses/td_loss": loss, "losses/q_values": jnp.mean(chances @ atoms)})
+    return loss, (errors, {"losses/td_loss": loss, "losses/q_values": jnp.mean(probs @ atoms)})
 
 
 def importance_weights(priority: Array, beta: Array) -> Array:
-    """What makes up for drawing by priority, wholly if `beta` is 1. The batch's largest is 1."""
+    """The weights that correct for sampling by priority, fully if `beta` is 1. The largest in the batch is 1."""
     return (priority.min() / priority) ** beta
 
 
@@ -151,7 +151,7 @@ class NoisyQNetwork(nn.Module):
 
     @nn.compact
     def distributions(self, obs: Array, key: Array | None) -> Array:
-        """The chance of each atom, [batch, actions, atoms]."""
+        """The probability of each atom, [batch, actions, atoms]."""
         keys = [None] * 4 if key is None else list(jax.random.split(key, 4))
         features = nature_cnn(UniformConv)(scale_frames(obs))
         hidden = nn.relu(NoisyLinear(512)(features, keys[0]))
@@ -202,7 +202,7 @@ def scale_frames(obs: Array) -> Array:
 
 
 class UniformConv(nn.Module):
-    """A square convolution without padding, which starts like PyTorch's."""
+    """A square convolution without padding, initialised like PyTorch's."""
 
     features: int
     size: int
@@ -218,7 +218,6 @@ class UniformConv(nn.Module):
 
 
 def make_network(args: Args, envs: "Envs") -> NoisyQNetwork:
-    """With noisy layers, and the atoms that the flags ask for."""
     return NoisyQNetwork(envs.num_actions, make_atoms(args))
 
 
@@ -250,7 +249,7 @@ class Weights(NamedTuple):
 
 
 class FrameBuffer(NamedTuple):
-    """The latest steps, in a ring that is read by priority. Each field but the last is [rows, envs, ...].
+    """The latest steps, in a ring buffer on the device. Each field but the last is [rows, envs, ...].
 
     A row has only the newest frame of its observation. The other three are in the rows before it, and the observation
     that followed is the next row's. That holds at an episode's end too, since the next step only resets.
@@ -351,22 +350,22 @@ class PrioritisedBuffer(NamedTuple):
     def add(self, new: Experience, valid: Array) -> "PrioritisedBuffer":
         frames = self.frames.add(new, valid)
         rows, envs = frames.valid.shape
-        ripe = (frames.added - self.n_step) % rows  # The rows of its stretch are all there now.
+        complete = (frames.added - self.n_step) % rows  # This row now has all of its n steps.
         stale = (frames.added + 3) % rows  # The oldest frame of its stack has just been overwritten.
-        slots = jnp.hstack([row * envs + jnp.arange(envs) for row in (ripe, stale)])
-        priority = jnp.hstack([self.largest * frames.valid[ripe], jnp.zeros(envs)])
+        slots = jnp.hstack([row * envs + jnp.arange(envs) for row in (complete, stale)])
+        priority = jnp.hstack([self.largest * frames.valid[complete], jnp.zeros(envs)])
         return self._replace(frames=frames, priorities=self.priorities.set(slots, priority))
 
-    def stretches(self, args: Args, slots: Array) -> Stretch:
+    def n_step_transitions(self, args: Args, slots: Array) -> NStepTransition:
         frames = self.frames
         rows, envs = frames.valid.shape
         row, env = jnp.divmod(slots, envs)
         ahead = (row[:, None] + jnp.arange(args.n_step)) % rows, env[:, None]
-        # After an episode's last step comes one that only resets. The stretch ends there.
+        # After an episode's last step comes one that only resets. The n-step transition ends there.
         within = jnp.cumprod(frames.valid[ahead], axis=1)
         length = within.sum(axis=1)
         terminated = frames.terminated[(row + length - 1) % rows, env]
-        return Stretch(
+        return NStepTransition(
             obs=frames.stack(row, env),
             action=frames.action[row, env],
             reward=jnp.sum(within * frames.reward[ahead] * args.gamma ** jnp.arange(args.n_step), axis=1),
@@ -380,7 +379,7 @@ class PrioritisedBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the noisy Q-network, without its replay buffer."""
+    """What a checkpoint holds, which leaves out the replay buffer."""
 
     q: Weights
     key: Array  # never changes: each iteration folds its first step into it
@@ -393,13 +392,13 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """Rainbow's updates that are due after one step of one environment, once the buffer has filled."""
+    """The updates that are due after one step of one environment."""
     beta = args.prioritized_replay_beta + (1 - args.prioritized_replay_beta) * step / args.total_timesteps
 
     def update(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
         draw_key, noise_key = jax.random.split(key)
         slots, priority = state.buffer.priorities.draw(draw_key, args.batch_size)
-        batch = state.buffer.stretches(args, slots)
+        batch = state.buffer.n_step_transitions(args, slots)
         weight = importance_weights(priority, beta)
         gradient = jax.grad(rainbow_loss, has_aux=True)
         grads, (errors, metrics) = gradient(state.q.params, state.q.target, network, batch, weight, noise_key)
@@ -417,14 +416,14 @@ def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: A
     return state, metrics
 
 
-def best_under_noise(network: nn.Module, params: Any, obs: Array, keys: Array) -> Array:
-    """Each environment draws noise of its own."""
+def noisy_greedy(network: nn.Module, params: Any, obs: Array, keys: Array) -> Array:
+    """The greedy actions of the noisy network. Each environment draws noise of its own."""
     return jax.vmap(lambda own, key: network.apply(params, own[None], key).argmax())(obs, keys)
 
 
 def explore(args: Args, network: nn.Module, state: TrainState, obs: Array, steps: Array, keys: Array) -> Array:
     """The actions for training: the best under fresh noise, with no epsilon."""
-    return best_under_noise(network, state.q.params, obs, keys)
+    return noisy_greedy(network, state.q.params, obs, keys)
 
 
 def play_and_learn(
@@ -473,12 +472,11 @@ class Envs(EnvPoolGames):
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train by prioritised replay, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
@@ -503,7 +501,7 @@ def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Ar
     network = make_network(args, envs)
     if args.eval_greedy:
         return network.apply(state.q.params, obs).argmax(axis=1)
-    return best_under_noise(network, state.q.params, obs, jax.random.split(key, len(obs)))
+    return noisy_greedy(network, state.q.params, obs, jax.random.split(key, len(obs)))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """Robust Policy Optimization (RPO).
 
-PPO for continuous actions, which shakes the Gaussian's mean by uniform noise whenever it scores an old action in the
-loss. A narrow Gaussian suffers most from that. So the policy keeps its entropy, and goes on exploring.
+PPO for continuous actions, which adds uniform noise to the Gaussian's mean whenever the loss evaluates an old
+action. A narrow Gaussian loses most by that. So the policy keeps its entropy, and goes on exploring.
 
 Paper: Rahman and Xue 2022, https://arxiv.org/abs/2212.07536
 
     python cleanrl/rpo_continuous_action.py --env-id Pendulum-v1
 
-It differs from ppo_continuous_action.py in `shake`, which `update` calls, and in its budget.
+It differs from ppo_continuous_action.py in `perturb_mean`, which `update` calls, and in its budget.
 """
 
 import dataclasses
@@ -20,7 +20,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cleanrl_utils.harness.backends import open_simulator
 from cleanrl_utils.harness.checks import check_batch, check_range
@@ -48,14 +47,14 @@ class Args(TaskArgs):
     learning_rate: float = 3e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.0  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip the remaining epochs once approx_kl, which includes the noise, exceeds this
     rpo_alpha: float = 0.5  # the most noise on the mean; some tasks, such as Ant, need 0.01
     norm_obs: bool = True  # standardise observations by their running mean and variance
@@ -82,7 +81,7 @@ class Args(TaskArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -94,8 +93,8 @@ class Transition(NamedTuple):
     valid: Array  # false for a step that only reset its environment
 
 
-def shake(policy: "Policy", rpo_alpha: float, key: Array) -> "Policy":
-    """The policy with uniform noise on its mean, drawn for each sample and dimension. Acting never sees it."""
+def perturb_mean(policy: "Policy", rpo_alpha: float, key: Array) -> "Policy":
+    """The policy with uniform noise on its mean, drawn for each sample and dimension. Only the loss uses it."""
     noise = jax.random.uniform(key, policy.mean.shape, minval=-rpo_alpha, maxval=rpo_alpha)
     return policy._replace(mean=policy.mean + noise)
 
@@ -117,7 +116,13 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, target: Array, clip_coef: ArrayLike
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
     """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
@@ -180,7 +185,7 @@ class Policy(NamedTuple):
         return jnp.full(len(self.mean), jnp.sum(self.log_std + 0.5 * math.log(2 * math.pi * math.e)))
 
     def sample(self, noise: Array) -> Array:
-        """Unclipped, since this is the action that is scored. Only the environment sees it clipped."""
+        """Unclipped, since the loss needs its log-probability. Only the environment sees it clipped."""
         return self.mean + jnp.exp(self.log_std) * noise
 
     @staticmethod
@@ -211,7 +216,6 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_network(args: Args, envs: "Envs") -> Agent:
-    """With the widths that the flags ask for."""
     return Agent(envs.num_actions, args.hidden_sizes)
 
 
@@ -219,7 +223,7 @@ def make_network(args: Args, envs: "Envs") -> Agent:
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the agent, with its normaliser."""
+    """What a checkpoint holds."""
 
     params: Any
     opt_state: optax.OptState
@@ -228,7 +232,7 @@ class TrainState(NamedTuple):
 
 
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -261,10 +265,7 @@ def collect(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss of the shaken policy for `update_epochs` epochs.
-
-    `remaining` is the share of training left, from 1 towards 0.
-    """
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
@@ -275,7 +276,7 @@ def update(
         target = old.value + advantage
         if args.norm_adv:
             advantage = standardise(advantage, old.valid)
-        return ppo_loss(args, shake(policy, args.rpo_alpha, key), value, old, advantage, target, clip_coef)
+        return ppo_loss(args, perturb_mean(policy, args.rpo_alpha, key), value, old, advantage, target, clip_coef)
 
     def descend(state: TrainState, minibatch: tuple[Array, Array]) -> tuple[TrainState, Metrics]:
         rows, key = minibatch
@@ -374,7 +375,7 @@ class Normaliser(NamedTuple):
         return jnp.clip(scaled, -10, 10) if args.norm_reward else reward
 
 
-class Wrapped(NamedTuple):
+class NormalisedHandle(NamedTuple):
     """The handle of `NormalisedEnvs`."""
 
     inner: Any
@@ -390,14 +391,14 @@ class NormalisedEnvs(Envs):
         super().__init__(args, seeds)
         self.args = args
 
-    def begin(self, normaliser: Normaliser) -> tuple[Wrapped, Array]:
+    def begin(self, normaliser: Normaliser) -> tuple[NormalisedHandle, Array]:
         """The first handle and observations."""
         every_copy = jnp.ones(len(self.first_obs), bool)
         normaliser = normaliser._replace(obs=normaliser.obs.merge(self.first_obs, every_copy))
-        handle = Wrapped(self.handle, normaliser, discounted=jnp.zeros(len(every_copy)), resetting=~every_copy)
+        handle = NormalisedHandle(self.handle, normaliser, discounted=jnp.zeros(len(every_copy)), resetting=~every_copy)
         return handle, normaliser.scale_obs(self.args, self.first_obs)
 
-    def step(self, handle: Wrapped, action: Array) -> tuple[Wrapped, Timestep]:
+    def step(self, handle: NormalisedHandle, action: Array) -> tuple[NormalisedHandle, Timestep]:
         inner, raw = super().step(handle.inner, action)
         discounted = jnp.where(handle.resetting, 0.0, self.args.gamma * handle.discounted + raw.reward)
         # A step that only resets shows a real observation, but has no reward to count.
@@ -407,7 +408,7 @@ class NormalisedEnvs(Envs):
         )
         obs = normaliser.scale_obs(self.args, raw.obs)
         reward = normaliser.scale_reward(self.args, raw.reward)
-        handle = Wrapped(inner, normaliser, discounted, resetting=raw.episode_over)
+        handle = NormalisedHandle(inner, normaliser, discounted, resetting=raw.episode_over)
         return handle, raw._replace(obs=obs, reward=reward)
 
 
@@ -415,7 +416,6 @@ class NormalisedEnvs(Envs):
 
 
 def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with a normaliser that has seen nothing."""
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = agent.init(init_key, envs.first_obs)
     opt_state = make_optimiser(args, args.learning_rate).init(params)
@@ -424,7 +424,7 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvSta
 
 
 def train(args: Args) -> TrainState:
-    """Train on normalised steps, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = NormalisedEnvs(args, run.env_seeds(args.num_envs))
         agent = make_network(args, envs)

@@ -1,7 +1,7 @@
 """Soft Actor-Critic (SAC) for Atari games.
 
-Two critics learn what each action is worth: its reward, plus the worth of what follows, plus a bonus for the policy's
-entropy. The actor learns a distribution that trades worth against entropy at a rate, alpha, which is itself tuned to
+Two critics learn the value of each action: its reward, plus the value of what follows, plus a bonus for the policy's
+entropy. The actor learns a distribution that trades value against entropy at a rate, alpha, which is itself tuned to
 hold the entropy at a target. With few actions, every expectation is an exact sum.
 
 Paper: Christodoulou 2019, https://arxiv.org/abs/1910.07207
@@ -51,7 +51,7 @@ class Args(RunArgs):
     q_lr: float = 3e-4  # Adam's step size for the critics and alpha
     gamma: float = 0.99  # the discount
     update_frequency: int = 4  # steps between updates
-    target_network_frequency: int = 8_000  # steps between moves of the target networks
+    target_network_frequency: int = 8_000  # steps between updates of the target networks
     tau: float = 1.0  # the share of the way that a target network moves towards its network at a time
     autotune: bool = True  # learn alpha, the weight of the entropy, starting from 1
     alpha: float = 0.2  # the weight of the entropy with --no-autotune
@@ -69,7 +69,7 @@ class Args(RunArgs):
         require(not self.autotune or self.alpha == Args.alpha, "--alpha takes effect with --no-autotune alone")
         is_idle = not self.autotune and self.target_entropy_scale != Args.target_entropy_scale
         require(not is_idle, "--target-entropy-scale takes effect with --autotune alone")
-        check_one_seed(self, "each seed needs a buffer of pictures")
+        check_one_seed(self, "each seed needs a buffer of images")
 
 
 # ---- Mathematics ----
@@ -92,11 +92,11 @@ def td_target(reward: Array, terminated: Array, next_value: Array | np.ndarray, 
 
 
 def soft_value(logits: Array, q: Array, alpha: Array) -> Array:
-    """What a policy expects of the values `q`, plus alpha times its entropy. Both are [batch, actions]."""
+    """The expectation of `q` under the policy, plus alpha times its entropy. Both are [batch, actions]."""
     return jnp.sum(nn.softmax(logits) * (q - alpha * nn.log_softmax(logits)), axis=1)
 
 
-def lower_q(network: nn.Module, critics: list[Any], obs: Array) -> Array:
+def min_q(network: nn.Module, critics: list[Any], obs: Array) -> Array:
     return jnp.minimum(*[network.apply(params, obs) for params in critics])
 
 
@@ -104,7 +104,7 @@ def update_discrete_critics(
     args: Args, network: nn.Module, batch: Experience, state: "TrainState"
 ) -> tuple["TrainState", Metrics]:
     next_logits = network.apply(state.actor.params, batch.next_obs)
-    next_value = soft_value(next_logits, lower_q(network, state.critics.target, batch.next_obs), state.alpha(args))
+    next_value = soft_value(next_logits, min_q(network, state.critics.target, batch.next_obs), state.alpha(args))
     target = td_target(batch.reward, batch.terminated, next_value, args.gamma)
 
     def loss(critics: list[Any]) -> tuple[Array, Metrics]:
@@ -122,8 +122,8 @@ def update_discrete_critics(
 def update_discrete_actor(
     args: Args, network: nn.Module, batch: Experience, state: "TrainState"
 ) -> tuple["TrainState", Metrics]:
-    """Climb the soft value by the lower critic. Then tune alpha to the entropy of the policy before that step."""
-    q = lower_q(network, state.critics.params, batch.obs)
+    """Maximise the soft value by the lower critic. Then tune alpha to the entropy of the policy before that step."""
+    q = min_q(network, state.critics.params, batch.obs)
     # The published runs average both losses over the actions too. Beside Adam's large epsilon, that scale matters.
     num_actions = q.shape[1]
 
@@ -191,7 +191,7 @@ class HeConv(nn.Module):
 
 
 def make_network(args: Args, envs: "Envs") -> NatureNetwork:
-    """The actor and both critics have this shape, each with its own weights."""
+    """The actor and both critics have this architecture, each with its own weights."""
     return NatureNetwork(envs.num_actions)
 
 
@@ -223,7 +223,7 @@ class Weights(NamedTuple):
 
 
 class FrameBuffer(NamedTuple):
-    """The latest steps, in a ring on the device. Each field but the last is [rows, envs, ...].
+    """The latest steps, in a ring buffer on the device. Each field but the last is [rows, envs, ...].
 
     A row has only the newest frame of its observation. The other three are in the rows before it, and the observation
     that followed is the next row's. That holds at an episode's end too, since the next step only resets.
@@ -301,7 +301,7 @@ class FrameBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the actor, two critics and alpha, without the replay buffer."""
+    """What a checkpoint holds, which leaves out the replay buffer."""
 
     actor: Weights
     critics: Weights  # of a list of two networks
@@ -324,7 +324,7 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """SAC's updates that are due after one step of one environment, once the buffer has filled."""
+    """The updates that are due after one step of one environment."""
 
     def update(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
         batch = state.buffer.sample(key, args.batch_size)
@@ -393,12 +393,11 @@ class Envs(EnvPoolGames):
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train by replay of frames, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
@@ -419,7 +418,7 @@ def train(args: Args) -> TrainState:
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are drawn from the actor's logits."""
+    """The agent's actions in an evaluation, which are sampled as in training."""
     logits = make_network(args, envs).apply(state.actor.params, obs)
     return logits.argmax(axis=1) if args.eval_greedy else jax.random.categorical(key, logits)
 

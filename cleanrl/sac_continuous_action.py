@@ -1,8 +1,8 @@
 """Soft Actor-Critic (SAC).
 
-Keep every step in a replay buffer. On batches drawn from it, two critics learn what an action is worth: its reward,
-plus the worth of the next action, plus a bonus for the policy's entropy. The actor learns a distribution that trades
-worth against entropy at a rate, alpha, which is itself tuned to hold the entropy at a target.
+Keep every step in a replay buffer. On batches drawn from it, two critics learn the value of an action: its reward,
+plus the value of the next action, plus a bonus for the policy's entropy. The actor learns a distribution that trades
+value against entropy at a rate, alpha, which is itself tuned to hold the entropy at a target.
 
 Papers: Haarnoja et al. 2018, https://arxiv.org/abs/1801.01290 and https://arxiv.org/abs/1812.05905
 
@@ -51,7 +51,7 @@ class Args(TaskArgs):
     gamma: float = 0.99  # the discount
     tau: float = 0.005  # the share of the way that a target network moves towards its network at a time
     policy_frequency: int = 2  # every this many steps, the actor is updated this many times
-    target_network_frequency: int = 1  # steps between moves of the target networks
+    target_network_frequency: int = 1  # steps between updates of the target networks
     autotune: bool = True  # learn alpha, the weight of the entropy, starting from 1
     alpha: float = 0.2  # the weight of the entropy with --no-autotune
     hidden_sizes: tuple[int, ...] = (256, 256)  # the widths of the hidden layers
@@ -98,10 +98,10 @@ def critic_loss(critics: list[Any], batch: Experience, target: Array, sizes: tup
 
 
 def squashed_gaussian(half_width: np.ndarray, mean: Array, log_std: Array, noise: Array) -> tuple[Array, Array]:
-    """A Gaussian draw, pressed into [-1, 1], and its log-density once stretched. `noise` is standard normal."""
+    """A Gaussian sample squashed into [-1, 1], and its log-density after rescaling. `noise` is standard normal."""
     action = jnp.tanh(mean + jnp.exp(log_std) * noise)
     gaussian = -0.5 * noise**2 - log_std - 0.5 * math.log(2 * math.pi)
-    slope = half_width * (1 - action**2)  # Where the action moves less than the draw, it is denser.
+    slope = half_width * (1 - action**2)  # the Jacobian of the squashing and the rescaling
     return action, jnp.sum(gaussian - jnp.log(slope + 1e-6), axis=-1)
 
 
@@ -119,7 +119,7 @@ def update_sac_critics(
 def update_sac_actor(
     args: Args, actor: "GaussianActor", batch: Experience, state: "TrainState", key: Array
 ) -> tuple["TrainState", Metrics]:
-    """Climb the lower critic's values plus alpha times the entropy. Then tune alpha to the new policy."""
+    """Maximise the lower critic's values plus alpha times the entropy. Then tune alpha to the new policy."""
     actor_key, alpha_key = jax.random.split(key)
 
     def actor_loss(params: Any) -> Array:
@@ -183,14 +183,14 @@ def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
 
 
 def linear(features: int, x: Array) -> Array:
-    """A dense layer that starts like PyTorch's, as in the published runs. Flax's weights have 3 times the variance."""
+    """A dense layer initialised like PyTorch's, as in the published runs. Flax's default has 3 times the variance."""
     limit = x.shape[-1] ** -0.5
     uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
     return nn.Dense(features, kernel_init=uniform, bias_init=uniform)(x)
 
 
 def make_network(args: Args, envs: "Envs") -> GaussianActor:
-    """The actor, whose density depends on the bounds."""
+    """The actor. The critics need no sizes from the environment, so they are built where they are used."""
     return GaussianActor(half_width=envs.high / 2 - envs.low / 2, hidden_sizes=args.hidden_sizes)
 
 
@@ -222,7 +222,7 @@ class Weights(NamedTuple):
 
 
 class ReplayBuffer(NamedTuple):
-    """The latest transitions, in a ring on the device."""
+    """The latest transitions, in a ring buffer on the device."""
 
     rows: Experience
     added: Array  # how many it has ever been given
@@ -247,7 +247,7 @@ class ReplayBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the actor, two critics, alpha and the replay buffer."""
+    """What a checkpoint holds."""
 
     actor: Weights
     critics: Weights  # of a list of two networks
@@ -272,7 +272,7 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, actor: GaussianActor, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """SAC's updates that are due after one step of one environment."""
+    """The updates that are due after one step of one environment."""
     batch_key, critic_key, actor_key = jax.random.split(key, 3)
     batch = state.buffer.sample(batch_key, args.batch_size)
     state, metrics = update_sac_critics(args, actor, batch, state, critic_key)
@@ -280,7 +280,7 @@ def learn(args: Args, actor: GaussianActor, state: TrainState, step: Array, key:
     def update_actor(state: TrainState, i: Array) -> tuple[TrainState, Metrics]:
         return update_sac_actor(args, actor, batch, state, jax.random.fold_in(actor_key, i))
 
-    # The actor's updates are put off, and then made up for.
+    # The actor's updates are delayed, and then as many are made as there were steps in between.
     actor_updates = jnp.where(step % args.policy_frequency == 0, args.policy_frequency, 0)
     state, actor_metrics = for_range(0, actor_updates, update_actor, state)
     tau = jnp.where(step % args.target_network_frequency == 0, args.tau, 0.0)
@@ -344,18 +344,18 @@ class Envs(VectorEnvs):
 
 
 class UnitEnvs(Envs):
-    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would drown the others."""
+    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would dominate."""
 
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(args, seeds)
         check_finite_bounds(args.env_id, self.low, self.high)
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
-        return super().step(handle, stretch(self, action))
+        return super().step(handle, rescale_action(self, action))
 
 
-def stretch(envs: Envs, action: Array) -> Array:
-    """From [-1, 1] to each dimension's bounds."""
+def rescale_action(envs: Envs, action: Array) -> Array:
+    """Map each dimension of an action from [-1, 1] to its bounds."""
     return envs.low * ((1 - action) / 2) + envs.high * ((1 + action) / 2)
 
 
@@ -363,12 +363,11 @@ def stretch(envs: Envs, action: Array) -> Array:
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train an actor by replay, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = UnitEnvs(args, run.env_seeds(args.num_envs))
         actor = make_network(args, envs)
@@ -383,9 +382,9 @@ def train(args: Args) -> TrainState:
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are sampled as in training, in the task's own units."""
+    """The agent's actions in an evaluation, which are sampled as in training."""
     action, _ = make_network(args, envs).apply(state.actor.params, obs, key, args.eval_greedy)
-    return stretch(envs, action)
+    return rescale_action(envs, action)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,15 @@
 """Twin Delayed Deep Deterministic Policy Gradient (TD3).
 
-Keep every step in a replay buffer. On batches drawn from it, two critics learn what an action is worth: its reward,
-plus the worth of the next action as judged by slowly following target networks. The actor learns to choose what the
+Keep every step in a replay buffer. On batches drawn from it, two critics learn the value of an action: its reward,
+plus the value of the next action according to slowly updated target networks. The actor learns to choose what the
 first critic rates highest, and explores by adding noise.
 
 Paper: Fujimoto et al. 2018, https://arxiv.org/abs/1802.09477
 
     python cleanrl/td3_continuous_action.py --env-id HalfCheetah-v4
 
-It differs from ddpg_continuous_action.py in two guards against overrating actions: the target is the lower of two
-critics' values, and it is taken at a blurred action.
+It differs from ddpg_continuous_action.py in two guards against overestimated values: the target is the lower of two
+critics' values (clipped double Q-learning), and noise is added to its action (target policy smoothing).
 """
 
 import dataclasses
@@ -51,7 +51,7 @@ class Args(TaskArgs):
     tau: float = 0.005  # the share of the way that a target network moves towards its network at a time
     policy_frequency: int = 2  # steps between updates of the actor and the target networks
     exploration_noise: float = 0.1  # the standard deviation of the noise on actions, in half-widths of their range
-    policy_noise: float = 0.2  # the same for the noise on the target's action
+    policy_noise: float = 0.2  # the standard deviation of the noise on the target's action, in the same unit
     noise_clip: float = 0.5  # the most noise on the target's action, in the same unit
     hidden_sizes: tuple[int, ...] = (256, 256)  # the widths of the hidden layers
 
@@ -108,7 +108,7 @@ def update_td3_critics(
 
 
 def update_actor(args: Args, actor: "Actor", batch: Experience, state: "TrainState") -> tuple["TrainState", Metrics]:
-    """Climb the first critic's values, then move every target network."""
+    """Maximise the first critic's values, then move every target network."""
 
     def actor_loss(params: Any) -> Array:
         action = actor.apply(params, batch.obs)
@@ -157,14 +157,14 @@ def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
 
 
 def linear(features: int, x: Array) -> Array:
-    """A dense layer that starts like PyTorch's, as in the published runs. Flax's weights have 3 times the variance."""
+    """A dense layer initialised like PyTorch's, as in the published runs. Flax's default has 3 times the variance."""
     limit = x.shape[-1] ** -0.5
     uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
     return nn.Dense(features, kernel_init=uniform, bias_init=uniform)(x)
 
 
 def make_network(args: Args, envs: "Envs") -> Actor:
-    """The actor. The critics need nothing of the environment but their inputs."""
+    """The actor. The critics need no sizes from the environment, so they are built where they are used."""
     return Actor(envs.num_actions, args.hidden_sizes)
 
 
@@ -196,7 +196,7 @@ class Weights(NamedTuple):
 
 
 class ReplayBuffer(NamedTuple):
-    """The latest transitions, in a ring on the device."""
+    """The latest transitions, in a ring buffer on the device."""
 
     rows: Experience
     added: Array  # how many it has ever been given
@@ -221,7 +221,7 @@ class ReplayBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the actor, two critics and the replay buffer."""
+    """What a checkpoint holds."""
 
     actor: Weights
     critics: Weights  # of a list of two networks
@@ -238,7 +238,7 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, actor: Actor, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """TD3's updates that are due after one step of one environment."""
+    """The updates that are due after one step of one environment."""
     batch_key, noise_key = jax.random.split(key)
     batch = state.buffer.sample(batch_key, args.batch_size)
     state, metrics = update_td3_critics(args, actor, batch, state, noise_key)
@@ -305,18 +305,18 @@ class Envs(VectorEnvs):
 
 
 class UnitEnvs(Envs):
-    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would drown the others."""
+    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would dominate."""
 
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(args, seeds)
         check_finite_bounds(args.env_id, self.low, self.high)
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
-        return super().step(handle, stretch(self, action))
+        return super().step(handle, rescale_action(self, action))
 
 
-def stretch(envs: Envs, action: Array) -> Array:
-    """From [-1, 1] to each dimension's bounds."""
+def rescale_action(envs: Envs, action: Array) -> Array:
+    """Map each dimension of an action from [-1, 1] to its bounds."""
     return envs.low * ((1 - action) / 2) + envs.high * ((1 + action) / 2)
 
 
@@ -324,12 +324,11 @@ def stretch(envs: Envs, action: Array) -> Array:
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train an actor by replay, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = UnitEnvs(args, run.env_seeds(args.num_envs))
         actor = make_network(args, envs)
@@ -345,7 +344,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which have no noise."""
-    return stretch(envs, make_network(args, envs).apply(state.actor.params, obs))
+    return rescale_action(envs, make_network(args, envs).apply(state.actor.params, obs))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def td3_speeds(buffer_size: int) -> Iterator[float]:
     """The steps per second of one iteration after another."""
     args = td3.Args(buffer_size=buffer_size, learning_starts=0)
     envs = td3.UnitEnvs(args, [1])
-    actor = td3.Actor(envs.num_actions)
+    actor = td3.make_network(args, envs)
     state, env_state = run_once(partial(td3.initialise, args, actor, envs))
     rows = jax.tree.map(lambda x: jnp.array(np.random.default_rng(0).random(x.shape), x.dtype), state.buffer.rows)
     state = state._replace(buffer=td3.ReplayBuffer(rows, jnp.int32(buffer_size)))
@@ -50,9 +50,9 @@ def rainbow_batch_seconds(buffer_size: int) -> float:
         return buffer._replace(frames=frames).prioritise(jnp.arange(buffer_size), priority)
 
     @jax.jit
-    def batch(buffer: rainbow.PrioritisedBuffer, seed: int) -> rainbow.Stretch:
+    def batch(buffer: rainbow.PrioritisedBuffer, seed: int) -> rainbow.NStepTransition:
         slots, _ = buffer.priorities.draw(jax.random.key(seed), args.batch_size)
-        return buffer.stretches(args, slots)
+        return buffer.n_step_transitions(args, slots)
 
     buffer = jax.jit(full)()
     seconds = []
@@ -74,7 +74,7 @@ def checkpoint_peak_gigabytes() -> list[float]:
 def ppg_peak_gigabytes() -> float:
     """Over two iterations of the policy phase at the defaults, and an auxiliary epoch on 16 of the 2,048 rollouts."""
     args = ppg.Args()
-    envs, agent = ppg.ScaledEnvs(args, list(range(args.num_envs))), ppg.Agent(15)
+    envs, agent = ppg.ScaledEnvs(args, list(range(args.num_envs))), ppg.Agent(15, args.dual_network)
     rollouts = ppg.Rollouts.empty(args, envs.first_obs)
     rollouts.obs.fill(1)
     state = run_once(partial(ppg.initialise, args, agent, envs))

@@ -79,6 +79,8 @@ def probe(script, tmp_path, monkeypatch):
             if not real_network:
                 shrink_the_network(script, monkeypatch)
             return quick(script, tmp_path, env_kwargs={"probe": env_id, "kwargs": kwargs}, **flags)
+        if hasattr(script, "sort_out_pictures"):
+            flags["env_wrappers"] = ("images:as_image",)
         return quick(script, tmp_path, env_id=env_id, env_kwargs=kwargs, **flags)
 
     return make

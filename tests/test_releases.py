@@ -23,7 +23,6 @@ from scripts import (
     curves,
     each,
     finish,
-    has_replay,
     import_file,
     is_procgen,
     name,
@@ -90,7 +89,7 @@ def test_every_scripts_released_state_opens_whole(script, release, tmp_path):
     old = released(release, f"cleanrl/{name(script)}")
     args = quick(script, tmp_path, **offered(script, {"separate_optimisers": True}))
     envs = script.Envs(args, [1, 2])
-    network = (script.make_network if has_replay(script) else script.make_agent)(args, envs)
+    network = script.make_network(args, envs)
     today = jax.eval_shape(partial(script.initialise, args, network, envs))
     names = ["first_phasic_state", "first_state", "initialise_lstm", "initialise", "begin"]
     first = next(getattr(old, function) for function in names if hasattr(old, function))
@@ -133,7 +132,7 @@ def test_format_1_is_a_parent(runs, tmp_path):
 def test_format_1_loads_as_a_policy_unless_it_was_edited(runs):
     folder = runs / "ppo_finished"
     obs = np.random.default_rng(0).normal(size=(50, 4))
-    policy, _ = ppo.Agent(2).apply(checkpoint(folder)["state"]["params"], obs)
+    policy, _ = ppo.Agent(2, (64, 64)).apply(checkpoint(folder)["state"]["params"], obs)
     assert load_policy(folder, greedy=True)(obs).tolist() == policy.logits.argmax(axis=1).tolist()
     (folder / "script.py").write_text((folder / "script.py").read_text() + "EDITED = True\n")
     with pytest.raises(UserError, match=r"an edited script of release 0\.1\.0"):

@@ -8,7 +8,6 @@ from cleanrl_utils.harness.spelling import flag
 
 # Far above real use. Past them, a run would take minutes to fail, or to begin.
 LIMITS = {"num_envs": 262_144, "num_steps": 1_000_000, "batch_size": 1_000_000, "eval_episodes": 10_000}
-LIMITS |= {"update_epochs": 10_000, "e_policy": 10_000, "e_auxiliary": 10_000, "n_atoms": 10_000, "lstm_size": 16_384}
 MOST_COPIES = {"envpool": 65_536, "gymnasium": 16_384, "subprocess": 512}  # of all seeds together
 MOST_STEPS = 100_000_000  # in one iteration, of all seeds together
 WIDEST_LAYER = 65_536
@@ -17,7 +16,8 @@ WIDEST_LAYER = 65_536
 def check_range(args: Any, low: float, high: float, *names: str) -> None:
     for name in names:
         value = getattr(args, name)
-        require(value is None or low <= value <= high, f"{flag(name)} must be from {low} to {high}, not {value}")
+        for x in value if isinstance(value, tuple | list) else [value]:
+            require(x is None or low <= x <= high, f"{flag(name)} must be from {low} to {high}, not {x}")
 
 
 def check_sizes(args: Any) -> None:
@@ -25,9 +25,6 @@ def check_sizes(args: Any) -> None:
     for name, value in vars(args).items():
         if name in LIMITS and isinstance(value, int):
             require(value <= LIMITS[name], f"{flag(name)} must be at most {LIMITS[name]:,}, not {value:,}")
-        if name.endswith("_sizes") and isinstance(value, tuple | list):
-            fits = len(value) <= 100 and all(1 <= width <= WIDEST_LAYER for width in value)
-            require(fits, f"{flag(name)} takes up to 100 widths from 1 to {WIDEST_LAYER:,}")
     steps = args.num_seeds * getattr(args, "num_envs", 1) * getattr(args, "num_steps", 1)
     require(
         steps <= MOST_STEPS, f"--num-seeds x --num-envs x --num-steps must be at most {MOST_STEPS:,}, not {steps:,}"

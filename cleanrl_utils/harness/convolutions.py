@@ -1,4 +1,4 @@
-"""Convolutions and pooling that equal the plain ones, and are much faster on a CPU. Pictures are [batch, H, W, C]."""
+"""Convolutions and pooling that equal the plain ones, and are much faster on a CPU. Images are [batch, H, W, C]."""
 
 import math
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def convolve_patches(x: Array, kernel: Array) -> Array:
 
 
 def conv3x3(x: Array, kernel: Array, bias: Array) -> Array:
-    """The same with stride 1, and 1 of padding on both sides."""
+    """`conv` for a 3 x 3 kernel, with stride 1 and 1 pixel of padding on each side."""
     return (cpu_conv3x3(x, kernel) if jax.default_backend() == "cpu" else convolve(x, kernel, 1, "SAME")) + bias
 
 
@@ -98,42 +98,42 @@ cpu_conv3x3.defvjp(lambda x, kernel: (cpu_conv3x3(x, kernel), (x, kernel)), conv
 @jax.custom_vjp
 def max_pool(x: Array) -> Array:
     """Over 3 x 3, with stride 2 and 1 of padding on both sides. On a CPU, `nn.max_pool` has a slow gradient."""
-    maxima, _ = pool_with_places(x)
+    maxima, _ = pool_with_argmax(x)
     return maxima
 
 
-def settled(tree: Any) -> Any:
-    """The same arrays. A CPU then writes them out, since it cannot vectorise a loop that has padding fused into it."""
+def materialise(tree: Any) -> Any:
+    """The same arrays, kept from being fused on a CPU, which cannot vectorise a loop with padding fused into it."""
     return lax.optimization_barrier(tree) if jax.default_backend() == "cpu" else tree
 
 
-def pool_with_places(x: Array) -> tuple[Array, Array]:
-    """Each window's maximum, and the first of its 9 places that has it, counted row by row."""
+def pool_with_argmax(x: Array) -> tuple[Array, Array]:
+    """Each window's maximum, and the first of its 9 positions that has it, counted row by row."""
     _, height, width, _ = x.shape
-    padded = settled(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf))
+    padded = materialise(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf))
     candidates = [padded[:, row : row + height : 2, col : col + width : 2] for row in range(3) for col in range(3)]
-    maxima = settled(reduce(jnp.maximum, candidates))
-    places = jnp.full(maxima.shape, 8, jnp.int8)
-    for place in reversed(range(8)):
-        places = jnp.where(candidates[place] == maxima, place, places)
-    return maxima, places
+    maxima = materialise(reduce(jnp.maximum, candidates))
+    positions = jnp.full(maxima.shape, 8, jnp.int8)
+    for position in reversed(range(8)):
+        positions = jnp.where(candidates[position] == maxima, position, positions)
+    return maxima, positions
 
 
-def pool_gradient(places: Array, dy: Array) -> tuple[Array]:
+def pool_gradient(positions: Array, dy: Array) -> tuple[Array]:
     """Each block of 2 x 2 pixels lies in its own window, and in parts of those to its right and below it."""
     batch, height, width, channels = dy.shape
-    dy, places = settled([jnp.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)]) for x in (dy, places)])
+    dy, positions = materialise([jnp.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)]) for x in (dy, positions)])
     dx = jnp.zeros(())
     for down, right in product(range(2), repeat=2):
         # Where the block's pixels are in that window. -1 is outside it.
         rows, cols = np.meshgrid(np.array([1, 2]) - 2 * down, np.array([1, 2]) - 2 * right, indexing="ij")
-        own_places = np.where((rows >= 0) & (cols >= 0), 3 * rows + cols, -1).astype(np.int8)
+        own_positions = np.where((rows >= 0) & (cols >= 0), 3 * rows + cols, -1).astype(np.int8)
         window = np.s_[:, down : down + height, None, right : right + width, None]
-        dx += jnp.where(places[window] == own_places[:, None, :, None], dy[window], 0)
-    return (settled(dx).reshape(batch, 2 * height, 2 * width, channels),)
+        dx += jnp.where(positions[window] == own_positions[:, None, :, None], dy[window], 0)
+    return (materialise(dx).reshape(batch, 2 * height, 2 * width, channels),)
 
 
-max_pool.defvjp(pool_with_places, pool_gradient)
+max_pool.defvjp(pool_with_argmax, pool_gradient)
 
 
 def in_chunks(f: Callable[[Array], Array], batch: Array) -> Array:

@@ -21,7 +21,7 @@ def prepare(script, **flags):
     """A state whose target networks differ from its networks, and a batch."""
     args, rng = script.Args(buffer_size=1, gamma=0.9, **flags), np.random.default_rng(0)
     (obs, next_obs), action = rng.normal(size=(2, 16, 3)), rng.uniform(-1, 1, (16, 2))
-    actor = sac.GaussianActor(HALF_WIDTH) if script is sac else script.Actor(2)
+    actor = sac.GaussianActor(HALF_WIDTH, args.hidden_sizes) if script is sac else script.Actor(2, args.hidden_sizes)
     state = jax.device_get(run_once(lambda: script.TrainState.initial(args, actor, np.float32(obs))))
     actor_weights, critics = (w._replace(target=jax.tree.map(lambda x: -2 * x, w.target)) for w in state[:2])
     batch = script.Experience(obs, action, rng.normal(size=16), next_obs, np.arange(16) < 4)
@@ -49,7 +49,7 @@ def test_ddpg_aims_at_the_target_critics_value_of_the_target_actors_action():
     assert_critics_aim_at(mlp(state.critics.target[0], batch.next_obs, action), batch, state, metrics)
 
 
-def test_td3_aims_at_the_lower_value_of_an_action_blurred_within_the_bounds():
+def test_td3_aims_at_the_lower_value_of_a_smoothed_action_within_the_bounds():
     args, actor, batch, state = prepare(td3, policy_noise=1.0, noise_clip=0.9)
     noise = np.clip(np.array(jax.random.normal(KEY, (16, 2))), -0.9, 0.9)
     unit = np.tanh(mlp(state.actor.target, batch.next_obs)) + noise
@@ -106,10 +106,10 @@ def test_alpha_starts_at_1_and_moves_against_the_entropy(spread, direction):
     assert after.log_alpha.params == pytest.approx(direction * args.q_lr, rel=1e-3)
 
 
-def test_each_dimension_is_stretched_to_its_own_bounds():
+def test_each_dimension_is_rescaled_to_its_own_bounds():
     envs = td3.UnitEnvs(td3.Args(env_id="probes:Skew-v0"), [1, 2, 3])
     actions = np.float32([[-1, 1], [1, -1], [0, -0.5]])
-    np.testing.assert_allclose(td3.stretch(envs, actions), [[2, 100], [4.1, -100], [3.05, -50]], rtol=1e-6)
+    np.testing.assert_allclose(td3.rescale_action(envs, actions), [[2, 100], [4.1, -100], [3.05, -50]], rtol=1e-6)
     np.testing.assert_allclose(jax.jit(envs.step)(None, actions)[1].reward, [-4.5, -0.61, -0.2025], rtol=1e-5)
 
 

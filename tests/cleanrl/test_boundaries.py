@@ -1,31 +1,106 @@
 """Episode boundaries, through each script's real rollout on each library of environments."""
 
+import inspect
 from functools import partial
+from typing import NamedTuple
 
 import gymnasium as gym
 import jax
 import numpy as np
 import pytest
+from images import shrink_the_network
 from probes import Nested
-from scripts import assert_close, quick
+from scripts import SCRIPTS, assert_close, has_replay, is_procgen, name, quick, respelt
+from selection import distinct, each_slow_except
 
-from cleanrl import ppo, ppo_atari
+from cleanrl import dqn, ppo, ppo_atari, ppo_lstm, pqn
 from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
+from cleanrl_utils.harness.envs import first_env_state
+
+NO_COMPILED_ROLLOUT = {"ppo_atari_envpool": "A test below shows that its Python loop plays as the XLA script does."}
+ON_POLICY = [script for script in SCRIPTS if not has_replay(script) and name(script) not in NO_COMPILED_ROLLOUT]
+PLAYING = r"advance\(|class Envs"  # the definitions that decide what a rollout holds
 
 
 def roll_out(script, seeds=(1, 2), **flags):
-    args = script.Args(num_envs=len(seeds), **flags)
-    envs = script.Envs(args, list(seeds))
-    agent = script.Agent(envs.num_actions)
-    state, start = jax.jit(partial(script.initialise, args, agent, envs))()
-    return jax.device_get(jax.jit(partial(script.collect, args, agent, envs))(state.params, start, state.key)[1])
+    """The rollout and the episodes of the script's `collect`, whose arguments are found by their names."""
+    args = script.Args(**respelt(script, {"num_envs": len(seeds)}) | flags)
+    envs = script.Envs(args, list(seeds[:1] if hasattr(script, "open_game") else seeds))  # Two players share a game.
+    network = script.make_network(args, envs)
+    first = jax.jit(partial(script.initialise, args, network, envs))()
+    state, start = (first, first_env_state(envs)) if isinstance(first, script.TrainState) else first
+    known = {"state": state, "params": state.params, "start": start, "first_step": 0, "key": state.key}
+    collect = partial(script.collect, args, network, envs)
+    inputs = [known[parameter] for parameter in inspect.signature(collect).parameters]
+    rollout, episodes, *_ = jax.device_get(jax.jit(collect)(*inputs)[1])
+    return rollout, episodes
+
+
+def play_into_buffer(script, **flags):
+    """What `play_and_learn` gives its replay buffer before it learns: transitions and their validity. And episodes."""
+    rows = []
+
+    class Recorder(NamedTuple):
+        def add(self, new, valid):
+            jax.debug.callback(rows.append, (new, valid), ordered=True)
+            return self
+
+    args = script.Args(num_envs=2, buffer_size=100, **flags)
+    envs = script.Envs(args, [1, 2])
+    network = script.make_network(args, envs)
+    state, start = jax.jit(partial(script.initialise, args, network, envs))()
+    play = jax.jit(partial(script.play_and_learn, args, network, envs))
+    episodes = jax.device_get(play(state._replace(buffer=Recorder()), start, 0)[2])
+    jax.effects_barrier()
+    return *jax.tree.map(lambda *column: np.stack(column), *rows), episodes
+
+
+def short_episodes(script):
+    """The flags under which the script's default environment ends some episodes within one iteration."""
+    if is_procgen(script):  # Its time limits are fixed, but an untrained agent soon dies.
+        return {"num_steps": 400}
+    if hasattr(script, "AleGames"):
+        return {"num_steps": 64, "env_kwargs": {"max_num_frames_per_episode": 100}}
+    if hasattr(script, "open_game"):
+        return {"num_steps": 16, "env_kwargs": {"max_cycles": 20}}
+    return {"num_steps": 16, "env_kwargs": {"max_episode_steps": 5}}
+
+
+def assert_episodes_count_their_valid_steps(episodes, valid):
+    assert episodes.over[:-1].any()
+    assert not valid[1:][episodes.over[:-1]].any()
+    for env in range(2):
+        ends = np.flatnonzero(episodes.over[:, env])
+        assert episodes.lengths[ends, env].tolist() == np.diff(valid[:, env].cumsum()[ends], prepend=0).tolist()
 
 
 def assert_resets_follow_endings(rollout):
     np.testing.assert_array_equal(rollout.valid[1:], ~(rollout.terminated | rollout.truncated)[:-1])
     assert rollout.valid[0].all()
     assert not rollout.reward[~rollout.valid].any()
+
+
+@each_slow_except(distinct(ON_POLICY, PLAYING), quick=[ppo_lstm, pqn])
+def test_a_rollout_marks_the_steps_that_only_reset(script, monkeypatch):
+    shrink_the_network(script, monkeypatch)
+    rollout, episodes = roll_out(script, **short_episodes(script))
+    assert_resets_follow_endings(rollout)
+    assert_episodes_count_their_valid_steps(episodes, rollout.valid)
+    if not is_procgen(script):  # A time limit is no termination.
+        assert rollout.truncated[episodes.over].all()
+        assert not rollout.terminated[episodes.over].any()
+
+
+@each_slow_except(distinct(filter(has_replay, SCRIPTS), PLAYING), quick=[dqn])
+def test_a_replay_buffer_is_told_which_steps_only_reset(script, monkeypatch):
+    shrink_the_network(script, monkeypatch)
+    monkeypatch.setattr(script, "learn", lambda args, network, state, step, key: (state, {}))
+    new, valid, episodes = play_into_buffer(script, **short_episodes(script))
+    assert_episodes_count_their_valid_steps(episodes, valid)
+    np.testing.assert_array_equal(valid[1:], ~episodes.over[:-1])
+    np.testing.assert_array_equal(new.next_obs[:-1], new.obs[1:])  # also at an ending, since the next step only resets
+    assert not new.terminated.any()
 
 
 @pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
@@ -44,7 +119,8 @@ def test_cartpole(backend):
 
 
 @pytest.mark.parametrize(("script", "env_id"), [(atari, "SpaceInvaders-v5"), (ppo_atari, "ALE/SpaceInvaders-v5")])
-def test_on_atari_the_learner_sees_lives_and_the_logs_whole_games(script, env_id):
+def test_on_atari_the_learner_sees_lives_and_the_logs_whole_games(script, env_id, monkeypatch):
+    shrink_the_network(script, monkeypatch)
     rollout, episodes = roll_out(script, env_id=env_id, num_steps=1200)
     assert_resets_follow_endings(rollout)
     assert set(np.unique(rollout.reward)) == {0, 1}
@@ -55,7 +131,8 @@ def test_on_atari_the_learner_sees_lives_and_the_logs_whole_games(script, env_id
         assert episodes.returns[game][-1] >= 5 * rollout.reward[game].sum() > 0  # an invader is worth 5 or more
 
 
-def test_an_atari_game_cut_by_the_step_cap_is_an_episode_of_its_own():
+def test_an_atari_game_cut_by_the_step_cap_is_an_episode_of_its_own(monkeypatch):
+    shrink_the_network(atari, monkeypatch)
     rollout, episodes = roll_out(atari, env_id="Pong-v5", env_kwargs={"max_episode_steps": 100}, num_steps=310)
     assert_resets_follow_endings(rollout)
     assert not rollout.terminated.any()
@@ -79,7 +156,8 @@ def test_in_gymnasium_a_step_is_4_frames_and_a_lost_life_does_not_restart_the_ga
         assert not info["game_over"]
 
 
-def test_a_gymnasium_game_cut_by_the_frame_cap_is_an_episode_of_its_own():
+def test_a_gymnasium_game_cut_by_the_frame_cap_is_an_episode_of_its_own(monkeypatch):
+    shrink_the_network(ppo_atari, monkeypatch)
     flags = {"env_id": "PongNoFrameskip-v4", "env_kwargs": {"max_num_frames_per_episode": 400}}
     rollout, episodes = roll_out(ppo_atari, num_steps=250, **flags)
     assert_resets_follow_endings(rollout)
@@ -87,7 +165,9 @@ def test_a_gymnasium_game_cut_by_the_frame_cap_is_an_episode_of_its_own():
     assert all(90 <= length <= 98 for length in episodes.lengths[episodes.over])  # less the no-ops and FIRE
 
 
-def test_the_host_script_plays_and_learns_as_the_xla_script_does(tmp_path):
+def test_the_host_script_plays_and_learns_as_the_xla_script_does(tmp_path, monkeypatch):
+    shrink_the_network(host, monkeypatch)
+    shrink_the_network(atari, monkeypatch)
     flags = {"num_steps": 64, "total_timesteps": 128, "clip_vloss": True}
     args = quick(host, tmp_path / "host", **flags)
     envs, agent = host.Envs(args, [1, 2]), host.Agent(4)

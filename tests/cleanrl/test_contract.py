@@ -18,8 +18,6 @@ from scripts import (
     checkpoint,
     contents,
     curves,
-    each,
-    name,
     offered,
     parse,
     quick,
@@ -28,8 +26,9 @@ from scripts import (
     stop_at,
     tags,
 )
+from selection import each_slow_except, slow_except
 
-from cleanrl import dqn, dqn_atari, ppo_continuous_action, ppo_procgen
+from cleanrl import dqn, dqn_atari, ppo, ppo_continuous_action, ppo_procgen
 from cleanrl_utils.harness.atari import EnvPoolGames
 from cleanrl_utils.loading import load_agent, sample_observations
 
@@ -43,7 +42,7 @@ def smaller(script):
     return offered(script, {"hidden_sizes": (16,)})
 
 
-@pytest.fixture(scope="module", params=SCRIPTS, ids=name)
+@pytest.fixture(scope="module", params=slow_except(SCRIPTS, quick=[ppo, dqn]))
 def trained(request, tmp_path_factory):
     script, folder = request.param, tmp_path_factory.mktemp("trained") / "run"
     with chdir(folder.parent), redirect_stdout(StringIO()) as output:
@@ -68,7 +67,7 @@ def test_it_logs_its_tags_once_an_iteration(trained):
     assert logged["charts/SPS"][:, 0].tolist() == [32, 64, 96, 128]
 
 
-def test_it_films_an_episode_in_which_something_moves(trained):
+def test_it_records_an_episode_in_which_something_moves(trained):
     frames = imageio.mimread(trained.folder / "videos/128.mp4")
     assert 5 < len(frames) <= 24
     assert not np.array_equal(frames[0], frames[-1])
@@ -91,7 +90,8 @@ def test_its_agent_loads_as_a_function_from_observations_to_actions(trained):
     assert action.shape == (3, *agent.action_space.shape)
 
 
-@each([ppo_continuous_action, ppo_procgen, dqn, dqn_atari])  # Each has something of its own to take up again.
+# Each has something of its own to take up again.
+@each_slow_except([ppo_continuous_action, ppo_procgen, dqn, dqn_atari], quick=[ppo_continuous_action, dqn])
 def test_it_resumes_with_all_its_state(script, probe, tmp_path, monkeypatch):
     args = probe("Count")
     with stop_at(64, monkeypatch):

@@ -1,13 +1,14 @@
 """The command line: CleanRL's names, defaults and spellings, and what a mistake gets."""
 
-import ast
 import json
 import re
-from functools import cache
-from pathlib import Path
+import sys
+import traceback
 
 import pytest
-from scripts import ROOT, SCRIPTS, each, each_replay, finish, name, parse, quick, start
+from images import shrink_the_network
+from scripts import ROOT, SCRIPTS, each, each_replay, edited_copy, finish, name, parse, quick, start, trace_only
+from selection import each_slow_except
 
 from cleanrl import c51, dqn, dqn_atari, ppo, ppo_atari, ppo_cnn, ppo_masked
 from cleanrl import ppg_procgen as ppg
@@ -21,6 +22,18 @@ from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.flags import TaskArgs
 
 CLEANRL = json.loads((ROOT / "tests/data/cleanrl_flags.json").read_text())
+# Shared flags that do nothing unless the script uses them, or hands them to the harness.
+LEFT_TO_THE_SCRIPT = {"env_id", "env_kwargs", "env_backend", "env_wrappers", "seed", "eval_greedy"}
+IMPOSSIBLE_SIZES = dict.fromkeys(["update_epochs", "e_policy", "e_auxiliary", "n_atoms"], (0, 10_001))
+IMPOSSIBLE_SIZES |= dict.fromkeys(["hidden_sizes", "critic_sizes"], ((8, 0), (65_537,))) | {"lstm_size": (0, 16_385)}
+UNREAD_ON_PURPOSE = {
+    "v_value": "it exists to refuse every value but 1",
+    "num_processes": "it goes with --coordinator, which test_devices.py runs",
+    "process_id": "it goes with --coordinator, which test_devices.py runs",
+    "wandb_project_name": "it goes with --track, which the harness's tests run",
+    "wandb_entity": "it goes with --track, which the harness's tests run",
+    "hf_entity": "it goes with --upload-model, which the harness's tests run",
+}
 
 
 @each(script for script in SCRIPTS if name(script) in CLEANRL)
@@ -36,23 +49,63 @@ def test_the_defaults_are_cleanrls(script):
     assert expected.items() <= vars(parse(script, [])).items()
 
 
-@cache
-def flags_read(path):
-    """The attributes of `args` that this file reads, other than to check them."""
-    body = ast.parse(path.read_text()).body
-    parts = [part for part in body if not re.fullmatch(r"\w*Args|check_\w+", getattr(part, "name", ""))]
-    nodes = [node for part in parts for node in ast.walk(part) if isinstance(node, ast.Attribute)]
-    return {node.attr for node in nodes if ast.unparse(node.value).endswith("args")}
+def is_validation(frame):
+    """Whether this frame, or one that called it, is there to check the flags."""
+    callers = [caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)]
+    return any(re.fullmatch(r"__post_init__|check_\w+", caller) for caller in callers)
 
 
-def test_every_flag_is_read(script):
-    harness = (ROOT / "cleanrl_utils/harness").glob("*.py")
-    by_harness = set().union(*map(flags_read, harness))
-    own = set(vars(script.Args())) - set(TaskArgs.__dataclass_fields__)
-    # These go to the harness as they are. PPG's --v-value exists to refuse all but 1.
-    handed_on = {"distribution_mode", "num_devices", "coordinator", "num_processes", "process_id"}
-    assert own - handed_on - {"v_value"} <= flags_read(Path(script.__file__))
-    assert handed_on | set(TaskArgs.__dataclass_fields__) <= by_harness
+def spy_on_flags(script, monkeypatch):
+    """The set of the flags that running code reads from now on. Checking, copying or hashing them is no reading."""
+    read = set()
+
+    def get(args, flag):
+        frame = sys._getframe(1)
+        code = frame.f_code
+        is_generated = code.co_filename == "<string>"  # a dataclass's own methods, which go over every field
+        if flag in code.co_names + code.co_consts and not is_generated and not is_validation(frame):
+            read.add(flag)
+        return object.__getattribute__(args, flag)
+
+    monkeypatch.setattr(script.Args, "__getattribute__", get)
+    return read
+
+
+def unread_flags(script, folder, monkeypatch):
+    """The flags that it is the script's job to use, and that tracing its training and its `act` does not read."""
+    defaults = vars(script.Args())
+    own = set(defaults) - set(TaskArgs.__dataclass_fields__)
+    unread = (own | LEFT_TO_THE_SCRIPT) & set(defaults) - set(UNREAD_ON_PURPOSE)
+    read = spy_on_flags(script, monkeypatch)
+    trace_only(script, monkeypatch)
+    shrink_the_network(script, monkeypatch)
+    script.train(quick(script, folder / "defaults", eval_episodes=1))
+    if unread - read:  # Some take effect only with a switch the other way, such as --alpha with --no-autotune.
+        flipped = {flag: not defaults[flag] for flag in own if isinstance(defaults[flag], bool)}
+        script.train(quick(script, folder / "flipped", eval_episodes=1, **flipped))
+    return unread - read
+
+
+@each_slow_except(SCRIPTS, quick=[ppo, sac, dqn_atari])
+def test_every_flag_of_the_script_is_read(script, tmp_path, monkeypatch):
+    assert unread_flags(script, tmp_path, monkeypatch) == set()
+
+
+def test_a_flag_that_is_only_checked_and_mentioned_counts_as_unread(tmp_path, monkeypatch):
+    edits = {
+        "    vf_coef: float": "    dead: float = 0.5\n    vf_coef: float",
+        "        check_batch(self)\n": "        check_batch(self)\n        require(self.dead > 0, 'must be positive')\n",
+        "def masked_mean(": "def never_called(args):\n    return args.dead\n\n\ndef masked_mean(",
+    }
+    assert unread_flags(edited_copy(ppo, tmp_path, edits), tmp_path, monkeypatch) == {"dead"}
+
+
+def test_every_flag_that_all_scripts_share_is_read(tmp_path, monkeypatch):
+    read = spy_on_flags(ppo, monkeypatch)
+    flags = {"hidden_sizes": (8,), "eval_episodes": 1, "total_timesteps": 32}
+    ppo.train(quick(ppo, tmp_path, **flags))
+    ppo.train(quick(ppo, tmp_path, eval_only=True, **flags))
+    assert set(TaskArgs.__dataclass_fields__) - read - set(UNREAD_ON_PURPOSE) == set()
 
 
 @pytest.mark.parametrize(
@@ -114,7 +167,21 @@ def test_a_learning_rate_must_be_a_number(script, tmp_path):
     )
 
 
-@each(script for script in SCRIPTS if hasattr(script.Args, "norm_adv") and "lstm" not in name(script))
+@pytest.mark.parametrize(
+    ("script", "flag", "value"),
+    [
+        pytest.param(script, flag, value, id=f"{name(script)}-{flag}-{value}")
+        for script in SCRIPTS
+        for flag, values in IMPOSSIBLE_SIZES.items()
+        for value in values
+        if hasattr(script.Args, flag)
+    ],
+)
+def test_an_impossible_size_is_named(script, tmp_path, flag, value):
+    assert_refused(script, tmp_path, {flag: value}, f"--{flag.replace('_', '-')} must be from [12] to")
+
+
+@each(script for script in SCRIPTS if hasattr(script.Args, "norm_adv") and not hasattr(script, "LSTMState"))
 @pytest.mark.parametrize(("count", "message"), [(3, "must divide the batch of 32"), (32, "--norm-adv needs 2 samples")])
 def test_minibatches_must_fit(script, tmp_path, count, message):
     assert_refused(script, tmp_path, {"num_minibatches": count}, message)
@@ -141,7 +208,6 @@ def test_the_replay_buffer_must_fit(script, tmp_path, flags, message):
         (ppo, {"num_steps": 10**9}, "--num-steps must be at most 1,000,000"),
         (ppo, {"num_steps": 10**6, "num_envs": 200}, "--num-steps must be at most 100,000,000"),
         (ppo, {"eval_episodes": 10**10}, "--eval-episodes must be at most 10,000"),
-        (ppo, {"hidden_sizes": (8, 0)}, "--hidden-sizes takes up to 100 widths from 1"),
         (dqn, {"batch_size": 10**9}, "--batch-size must be at most 1,000,000"),
         (ppo, {"checkpoint": "best"}, "goes with --eval-only or --init-from"),
         (ppo, {"checkpoint": "../x"}, "takes latest, best or a step"),
@@ -152,7 +218,7 @@ def test_the_replay_buffer_must_fit(script, tmp_path, flags, message):
         (ppo, {"env_wrappers": ("builtins:id",)}, "and not an environment"),
         (ppo, {"env_wrappers": ("a:b",), "env_id": "MiniGrid-Empty-5x5-v0"}, "needs a Python environment"),
         (ppo, {"env_id": "MiniGrid-DoorKey-5x5-v0", "env_kwargs": {"max_steps": 100}}, "EnvPool cannot.*max_steps"),
-        (ppo_cnn, {"env_id": "CartPole-v1"}, "shows no picture: use ppo.py"),
+        (ppo_cnn, {"env_id": "CartPole-v1"}, "shows no image: use ppo.py"),
         (ppo_masked, {"env_id": "Pendulum-v1"}, "use ppo_continuous_action.py"),
         (ppo, {"env_id": "Pendulum-v1", "env_backend": "gymnasium"}, "not Discrete"),
         (ppo, {"env_id": "probes:Count-v0", "env_backend": "envpool"}, "EnvPool has no"),
@@ -187,7 +253,7 @@ def test_an_unsuitable_environment_or_setting_is_named(script, tmp_path, flags, 
     assert_refused(script, tmp_path, flags, message)
 
 
-def test_a_missing_system_library_comes_with_its_cure(tmp_path):
+def test_a_missing_system_library_comes_with_its_fix(tmp_path):
     (tmp_path / "envpool.py").write_text("raise ImportError('libEGL.so.1: cannot open shared object file')")
     output = finish(start(ppo.__file__, cwd=tmp_path, PYTHONPATH=f"{tmp_path}:{ROOT}"), status=1)
     assert "libEGL.so.1" in output

@@ -3,13 +3,15 @@
 import jax
 import pytest
 from jax.interpreters import mlir
-from scripts import quick, trace_only
+from scripts import SCRIPTS, quick, trace_only
+from selection import each_slow_except
 
-from cleanrl import ppo
+from cleanrl import c51_atari, ppo
 from cleanrl_utils.harness import device, memory
 from cleanrl_utils.harness.errors import UserError
 
 
+@each_slow_except(SCRIPTS, quick=[ppo, c51_atari])
 def test_it_lowers_for_cuda(script, tmp_path, monkeypatch):
     backend = jax.extend.backend.get_backend()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

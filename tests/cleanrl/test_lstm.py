@@ -1,4 +1,4 @@
-"""What the recurrent script remembers, and when it forgets."""
+"""What the recurrent scripts remember, and when they forget."""
 
 from functools import partial
 
@@ -6,14 +6,9 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from scripts import assert_close
+from scripts import SCRIPTS, assert_close, each
 
 from cleanrl import ppo_atari_lstm as lstm
-
-
-@pytest.fixture
-def script():
-    return lstm
 
 
 def test_a_step_equals_flaxs_lstm():
@@ -22,26 +17,29 @@ def test_a_step_equals_flaxs_lstm():
     gates = list(zip("ifgo", np.split(np.eye(12), 4, axis=1), np.split(kernel, 4, axis=1), strict=True))
     params = {f"i{gate}": {"kernel": chooser} for gate, chooser, _ in gates}
     params |= {f"h{gate}": {"kernel": own, "bias": np.zeros(3)} for gate, _, own in gates}
-    memory, output = lstm.remember(kernel, lstm.Memory(cell, hidden), (inputs, np.zeros(2, bool)))
-    assert_close((tuple(memory), output), nn.LSTMCell(3).apply({"params": params}, (cell, hidden), inputs))
+    state, output = lstm.lstm_step(kernel, lstm.LSTMState(cell, hidden), (inputs, np.zeros(2, bool)))
+    assert_close((tuple(state), output), nn.LSTMCell(3).apply({"params": params}, (cell, hidden), inputs))
 
 
-def test_the_memory_spans_rollouts_and_the_final_observation_but_no_two_episodes(probe):
+@each(script for script in SCRIPTS if hasattr(script, "LSTMState"))
+def test_the_recurrent_state_spans_rollouts_and_the_final_observation_but_no_two_episodes(script, probe):
     # Each episode has 3 rows: A, B, and the final B that only resets. The rollouts of 4 rows cut through them.
     args = probe("AB", num_steps=4, num_minibatches=1, learning_rate=0.0, gamma=0.9, gae_lambda=0.0, norm_adv=False)
-    envs, agent = lstm.Envs(args, [1, 2]), lstm.Agent(2)
-    state, start = jax.jit(partial(lstm.initialise, args, agent, envs))()
-    collect, values = jax.jit(partial(lstm.collect, args, agent, envs)), []
+    envs = script.Envs(args, [1, 2])
+    agent = script.make_network(args, envs)
+    state, start = jax.jit(partial(script.initialise, args, agent, envs))()
+    collect, values = jax.jit(partial(script.collect, args, agent, envs)), []
     for _ in range(4):
         start, (rollout, _) = collect(state.params, start, state.key)
         values += rollout.value[:, 0].tolist()
     a, b, final_b = values[:3]
     assert values == pytest.approx([a, b, final_b] * 5 + [a], abs=1e-6)
-    fresh_b = agent.apply(state.params, start[0].obs[None], np.zeros((1, 2), bool), lstm.Memory.blank(2))[1][0]
+    zeros = jax.tree.map(np.zeros_like, start[1])
+    fresh_b = agent.apply(state.params, start[0].obs[None], np.zeros((1, 2), bool), zeros)[1][0]
     assert min(abs(final_b - b), abs(final_b - fresh_b), abs(b - fresh_b)) > 1e-3
 
-    # The next rollout is B, final B, A, B. Replayed from its first memory, every probability ratio is 1.
-    metrics = jax.jit(partial(lstm.iterate, args, agent, envs))(state, start, 1.0)[3]
+    # The next rollout is B, final B, A, B. Replayed from its first recurrent state, every probability ratio is 1.
+    metrics = jax.jit(partial(script.iterate, args, agent, envs))(state, start, 1.0)[3]
     assert abs(metrics["losses/old_approx_kl"]) < 1e-7
     errors = np.array([1 + 0.9 * final_b - b, 0.9 * b - a, 1 + 0.9 * final_b - b])
     assert metrics["losses/value_loss"] == pytest.approx(0.5 * np.mean(errors**2), rel=1e-5)
@@ -50,7 +48,7 @@ def test_the_memory_spans_rollouts_and_the_final_observation_but_no_two_episodes
 def test_one_frame_goes_in_and_no_convolution_is_in_the_loop_over_time():
     envs, agent = lstm.Envs(lstm.Args(), [1]), lstm.Agent(4)
     assert envs.first_obs.shape == (1, 1, 84, 84)
-    inputs = np.stack([envs.first_obs] * 5), np.zeros((5, 1), bool), lstm.Memory.blank(1)
+    inputs = np.stack([envs.first_obs] * 5), np.zeros((5, 1), bool), lstm.LSTMState.initial(1)
     program = jax.make_jaxpr(agent.apply)(jax.eval_shape(agent.init, jax.random.key(0), *inputs), *inputs)
     (loop,) = (str(equation) for equation in program.eqns if equation.primitive.name == "scan")
     assert "conv_general" in str(program)

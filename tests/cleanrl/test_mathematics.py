@@ -66,8 +66,9 @@ def test_the_loss_equals_a_loop_over_the_valid_samples(rng, norm_adv, clip_vloss
             "clipfrac": not 0.8 <= ratio <= 1.2,
         }
         rows.append(row | {"loss": row["policy_loss"] + 0.3 * row["value_loss"] - 0.07 * row["entropy"]})
-    args = ppo.Args(norm_adv=norm_adv, clip_vloss=clip_vloss, vf_coef=0.3, ent_coef=0.07)
-    loss, metrics = ppo.ppo_loss(args, ppo.Policy(logits), value, old, advantage, 0.2)
+    args = ppo.Args(clip_vloss=clip_vloss, vf_coef=0.3, ent_coef=0.07)
+    scaled = ppo.standardise(advantage, old.valid) if norm_adv else advantage
+    loss, metrics = ppo.ppo_loss(args, ppo.Policy(logits), value, old, scaled, old.value + advantage, 0.2)
     expected = {f"losses/{tag}": np.mean([row[tag] for row in rows]) for tag in rows[0]}
     assert {tag: float(x) for tag, x in metrics.items()} == pytest.approx(expected, abs=1e-4)
     assert loss == metrics["losses/loss"]
@@ -77,9 +78,9 @@ def test_the_loss_equals_a_loop_over_the_valid_samples(rng, norm_adv, clip_vloss
 def test_reset_steps_get_no_gradient_and_few_valid_samples_no_nan(valid):
     logits, value, old, advantage = minibatch(np.random.default_rng(0))
     old = old._replace(valid=np.arange(12) < valid)
-    grads = jax.grad(lambda out: ppo.ppo_loss(ppo.Args(clip_vloss=False), *out, old, advantage, 0.2)[0])(
-        (ppo.Policy(logits), value)
-    )
+    args, scaled = ppo.Args(clip_vloss=False), ppo.standardise(advantage, old.valid)
+    gradient = jax.grad(lambda out: ppo.ppo_loss(args, *out, old, scaled, old.value + advantage, 0.2)[0])
+    grads = gradient((ppo.Policy(logits), value))
     for grad in jax.tree.leaves(grads):
         assert np.isfinite(grad).all()
         assert grad[:valid].all()

@@ -16,7 +16,7 @@ from cleanrl_utils.harness.device import jit_convolutions, run_once
 def first_weights(script):
     args = script.Args()
     envs = script.Envs(args, list(range(args.num_envs)))
-    return envs, jax.jit(lambda: script.initialise(args, script.Agent(envs.num_actions), envs)[0].params)()
+    return envs, jax.jit(lambda: script.initialise(args, script.make_network(args, envs), envs)[0].params)()
 
 
 def test_the_breakout_network_has_its_published_size_and_takes_bytes():

@@ -1,4 +1,4 @@
-"""Masks, pictures and memory."""
+"""Masks, images and recurrent state."""
 
 import jax
 import jax.numpy as jnp
@@ -63,20 +63,20 @@ def test_a_row_with_nothing_allowed_is_named(tmp_path, at, place):
 def test_channels_are_found_wherever_they_are(layout, height, width):
     sizes = {"S": 4, "H": height, "W": width, "C": 3}
     rows = np.indices([sizes[axis] for axis in layout])[layout.index("H")]
-    pictures = np.asarray(channels_last(rows[None]))
-    assert pictures.shape[:3] == (1, height, width)
-    assert (pictures == np.arange(height)[:, None, None]).all()
+    images = np.asarray(channels_last(rows[None]))
+    assert images.shape[:3] == (1, height, width)
+    assert (images == np.arange(height)[:, None, None]).all()
 
 
 @pytest.mark.parametrize("side", [2, 15, 19, 43])
 def test_the_last_pixel_is_seen(side):
-    agent, pictures = ppo_cnn.Agent(ppo_cnn.Categorical, 2, (), (1.0,)), np.ones((2, side, side + 1, 1), np.float32)
-    pictures[1, -1, -1] = 9
-    (_, value), _ = jax.jit(agent.init_with_output)(jax.random.key(0), ppo_cnn.Seen([pictures], []))
+    agent, images = ppo_cnn.Agent(ppo_cnn.Categorical, 2, (), (1.0,)), np.ones((2, side, side + 1, 1), np.float32)
+    images[1, -1, -1] = 9
+    (_, value), _ = jax.jit(agent.init_with_output)(jax.random.key(0), ppo_cnn.Observation([images], []))
     assert abs(value[0] - value[1]) > 1e-4
 
 
-def test_pictures_are_scaled_by_their_bounds():
+def test_images_are_scaled_by_their_bounds():
     bounds = [(0, 255, np.uint8), (0, 255, np.float32), (0, 1, np.float32), (-np.inf, np.inf, np.float32)]
     space = spaces.Tuple([*(spaces.Box(low, high, (9, 9, 3), kind) for low, high, kind in bounds), spaces.Discrete(2)])
     assert picture_scales(space) == (255, 255, 1, 1)
@@ -95,10 +95,10 @@ def test_a_cue_is_remembered_for_a_continuous_action(tmp_path, optimised):
     assert result(tmp_path)["eval_returns"] == [1] * 20
 
 
-def test_both_memories_are_wiped_between_episodes_and_only_there():
+def test_both_recurrent_states_are_zeroed_between_episodes_and_only_there():
     args = ppo_lstm.Args(lstm_size=4)
     agent = ppo_lstm.Agent(ppo_lstm.Categorical, 2, (4,))
-    obs, resetting, blank = np.ones((6, 1, 3)), np.arange(6)[:, None] == 2, ppo_lstm.Memories.blank(args, 1)
+    obs, resetting, blank = np.ones((6, 1, 3)), np.arange(6)[:, None] == 2, ppo_lstm.LSTMStates.initial(args, 1)
     (policy, value, _), _ = jax.jit(agent.init_with_output)(jax.random.key(0), obs, resetting, blank)
     for outputs in (policy.logits[:, 0], value):
         assert len(set(outputs[:3].tolist())) == 3
@@ -109,7 +109,7 @@ def test_both_memories_are_wiped_between_episodes_and_only_there():
 def test_the_widths_are_those_asked_for(script, tmp_path):
     args = quick(script, tmp_path, hidden_sizes=(5, 7, 9))
     envs = script.Envs(args, [1, 2])
-    network = (getattr(script, "make_agent", None) or script.make_network)(args, envs)
+    network = script.make_network(args, envs)
     state, _ = jax.eval_shape(lambda: script.initialise(args, network, envs))
     shapes = [x.shape for x in jax.tree.leaves(state)]
     assert shapes.count((5, 7)) == shapes.count((7, 9)) > 0

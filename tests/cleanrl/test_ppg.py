@@ -32,7 +32,8 @@ def prepare(**flags):
 def test_the_weights_into_each_output_unit_have_the_published_norm():
     state = prepare()[2]
     layers = state.params["params"]["trunk"] | {name: state.params["params"][name] for name in ("policy", "value")}
-    for name, (kernel, bias) in (layers | {"aux": state.aux_head}).items():
+    for name, layer in (layers | {"aux": state.aux_head}).items():
+        kernel, bias = layer["kernel"], layer["bias"]
         expected = {"entry": 1, "block": 0.639, "dense": 1.4}.get(name.split("_")[0], 0.1)
         norms = [np.linalg.norm(kernel[..., unit]) for unit in range(len(bias))]
         assert norms == pytest.approx([expected] * len(bias), rel=1e-3)
@@ -50,9 +51,9 @@ def test_the_value_heads_gradient_stays_out_of_the_policys_trunk(dual, reached):
 @pytest.mark.parametrize("script", [ppg])
 def test_the_stored_targets_bootstrap_at_a_time_limit_alone(script, probe, terminate, last):
     args = probe("AB", {"terminate": terminate}, num_steps=5, gamma=0.9, gae_lambda=0.0, norm_reward=False)
-    envs, agent = ppg.ScaledEnvs(args, [1, 2]), ppg.Agent(2)
+    envs, agent = ppg.ScaledEnvs(args, [1, 2]), ppg.Agent(2, dual=False)
     state = jax.jit(partial(ppg.initialise, args, agent, envs))()
-    always_5 = (np.zeros((256, 1), np.float32), np.float32([5]))
+    always_5 = {"kernel": np.zeros((256, 1), np.float32), "bias": np.float32([5])}
     state = state._replace(params={"params": state.params["params"] | {"value": always_5}})
     iterate = partial(ppg.iterate, args, agent, envs)
     stored = jax.jit(lambda *inputs: iterate(*inputs)[-1])(state, envs.begin(state.moments), 1.0)
@@ -70,8 +71,8 @@ def test_the_auxiliary_loss_on_worked_numbers():
 
 def test_the_auxiliary_phase_lowers_the_value_error_and_keeps_the_policy():
     args, agent, state = prepare(e_auxiliary=20, separate_optimisers=True)
-    kernel, bias = state.params["params"]["policy"]  # A sharper policy has more to lose.
-    state = state._replace(params={"params": state.params["params"] | {"policy": (10 * kernel, bias)}})
+    sharper = optax.tree.scale(10, state.params["params"]["policy"])  # A sharper policy has more to lose.
+    state = state._replace(params={"params": state.params["params"] | {"policy": sharper}})
     rollouts = ppg.Rollouts(OBS, np.float32(OBS[:, :, :4, :4].mean(axis=(2, 3, 4)) / 10 - 12), np.ones((4, 8), bool))
     after, metrics = ppg.AuxiliaryPhase(args, agent)(state, rollouts, 1e-3)
     at_first = 0.5 * np.mean(rollouts.target**2)
@@ -91,7 +92,7 @@ def test_the_auxiliary_phase_lowers_the_value_error_and_keeps_the_policy():
 
 def test_accumulating_the_auxiliary_gradient_takes_less_memory():
     def memory(parts):
-        args, agent = ppg.Args(n_aux_grad_accum=parts), ppg.Agent(3)
+        args, agent = ppg.Args(n_aux_grad_accum=parts), ppg.Agent(3, dual=False)
         minibatch = ppg.Rollouts(np.zeros((2, 15, 64, 64, 3), np.uint8), np.zeros((2, 15)), np.ones((2, 15), bool))
         state = jax.eval_shape(partial(first_state, args, agent), minibatch.obs[0])
         step = ppg.AuxiliaryPhase(args, agent).step.lower(state, minibatch, np.zeros((2, 15, 3)), 0.1)

@@ -4,17 +4,16 @@ import jax
 import numpy as np
 import probes
 import pytest
-from images import paint
 from scripts import (
-    RELEASED,
     SCRIPTS,
     checkpoint,
     curves,
     each,
     finish,
     has_replay,
+    is_atari,
     is_continuous,
-    is_procgen,
+    name,
     offered,
     quick,
     quick_flags,
@@ -22,39 +21,30 @@ from scripts import (
     sees_pictures,
     start,
 )
+from selection import distinct, each_slow_except
 
-from cleanrl import (
-    c51_atari,
-    dqn,
-    dqn_atari,
-    ppg_procgen,
-    ppo,
-    ppo_atari,
-    ppo_lstm,
-    ppo_masked,
-    ppo_pettingzoo_ma_atari,
-    ppo_procgen,
-    ppo_rnd_envpool,
-    pqn,
-    pqn_atari_envpool,
-    rainbow_atari,
-    sac_atari,
-)
 from cleanrl import crossq_continuous_action as crossq
+from cleanrl import dqn, ppo
 from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
-from cleanrl import ppo_atari_lstm as lstm
-from cleanrl import ppo_atari_multigpu as multigpu
 from cleanrl import ppo_continuous_action as continuous
-from cleanrl import sac_continuous_action as sac
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.seeds import env_seeds
 
-# Two of those left out share the XLA script's network and iteration, and a test shows that the third learns as it does.
-PROBED = [script for script in RELEASED if script not in (ppo_atari, ppo_pettingzoo_ma_atari, host)] + [pqn]
-# One script for each way of playing.
-ROLLOUTS = [ppo, continuous, atari, host, lstm, multigpu, ppo_procgen, dqn, pqn, ppo_rnd_envpool]
-
+NO_KNOWN_VALUES = {
+    "ppo_lstm": "An LSTM tells the final B from the B that it trains on. test_lstm.py has an exact test.",
+    "ppo_atari_lstm": "An LSTM tells the final B from the B that it trains on. test_lstm.py has an exact test.",
+}
+VALUE_TAGS = {"losses/values", "losses/q_values", "losses/qf1_values"}
+WITH_VALUES = [script for script in SCRIPTS if name(script) not in NO_KNOWN_VALUES]
+RECURRENT = [script for script in SCRIPTS if hasattr(script, "LSTMState")]
+DISCRETE = [script for script in SCRIPTS if not sees_pictures(script) and not is_continuous(script)]
+OFF_POLICY_CONTROL = [script for script in SCRIPTS if has_replay(script) and is_continuous(script)]
+# In a short run these go on exploring, so only their greedy policy shows what they have learned.
+ATARI_EXPLORERS = [
+    script for script in SCRIPTS if is_atari(script) and offered(script, {"buffer_size": 0, "end_e": 0, "int_coef": 0})
+]
+OTHERS = [script for script in SCRIPTS if script not in RECURRENT + OFF_POLICY_CONTROL + ATARI_EXPLORERS]
 ON_POLICY = {"update_epochs": 2, "total_timesteps": 64 * 150, "learning_rate": 3e-3, "clip_vloss": False}
 ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10, "num_aux_rollouts": 10}
 OFF_POLICY = {"total_timesteps": 64 * 30, "learning_starts": 256, "batch_size": 32, "tau": 0.2, "learning_rate": 1e-3}
@@ -66,40 +56,33 @@ def fast_learning(script, **flags):
     return offered(script, (OFF_POLICY if has_replay(script) else ON_POLICY) | {"num_envs": 4} | flags)
 
 
-def state_values(script, args, envs, state, obs):
-    if script is pqn:
-        return script.make_network(args, envs).apply(state.params, obs).max(axis=1)
-    if not has_replay(script):
-        return script.Agent(envs.num_actions).apply(state.params, obs)[1]
-    if is_continuous(script):
-        action = script.act(args, envs, state, obs, state.key)
-        return script.q_values(state.critics.params, obs, action, args.hidden_sizes)[0]
-    return script.make_network(args, envs).apply(state.q.params, obs).max(axis=1)
-
-
-def values_of_a_and_b(script, probe, terminate):
+def mean_value_of_a_and_b(script, probe, folder, terminate):
+    """As the script logs it at the end. Half of the samples are A, and half are B."""
     flags = {"gamma": 0.9, "gae_lambda": 0.0, "norm_obs": False, "norm_reward": False}
+    flags |= {"prioritized_replay_alpha": 0.0, "update_frequency": 1}
+    flags |= {"dual_network": True}  # or PPG's auxiliary head would keep rescaling the features that its critic reads
     if not has_replay(script):
-        flags |= {"total_timesteps": 64 * 300, "learning_rate": 3e-3 if is_procgen(script) else 1e-2}
-    args = probe("AB", {"terminate": terminate}, **fast_learning(script, **flags))
-    state, envs = script.train(args), script.Envs(args, [0])
-    obs = paint(script, np.eye(2)) if sees_pictures(script) else np.eye(2)
-    return jax.jit(lambda state: state_values(script, args, envs, state, obs))(state).tolist()
+        flags |= {"total_timesteps": 64 * 300, "learning_rate": 3e-3 if sees_pictures(script) else 1e-2}
+    if script is crossq:  # Its alpha cannot be turned off, and takes longer to fall.
+        flags |= {"learning_rate": 1e-2, "hidden_sizes": (32,), "policy_frequency": 1}
+    script.train(probe("AB", {"terminate": terminate}, **fast_learning(script, **flags)))
+    logged = curves(folder)
+    (tag,) = VALUE_TAGS & set(logged)
+    return logged[tag][-3:, 1].mean()
 
 
-# Two have exact tests instead. The LSTM tells the final B from the one that it learns. PPG's auxiliary head scales the
-# features that its critic reads, and with nothing but bootstrapped targets the values keep swinging.
-@each(script for script in PROBED if script not in (lstm, ppg_procgen))
-def test_a_time_limit_is_bootstrapped(script, probe, optimised):
-    assert values_of_a_and_b(script, probe, terminate=False) == pytest.approx([9, 10], rel=0.02)
+@each_slow_except(WITH_VALUES, quick=[ppo, dqn])
+def test_a_time_limit_is_bootstrapped(script, probe, tmp_path, optimised):
+    # A is worth 9 and B 10. Bootstrapping from the next episode's first observation would make their mean 5.
+    assert mean_value_of_a_and_b(script, probe, tmp_path, terminate=False) == pytest.approx(9.5, rel=0.02)
 
 
-@each([ppo, atari, dqn, sac, pqn])  # The others have their `gae` or `td_target`.
-def test_a_termination_is_not_bootstrapped(script, probe, optimised):
-    assert values_of_a_and_b(script, probe, terminate=True) == pytest.approx([0.9, 1], rel=0.02)
+@each_slow_except(distinct(WITH_VALUES, r"where\(.*terminated|class UnitEnvs|def scale_frames"), quick=[ppo])
+def test_a_termination_is_not_bootstrapped(script, probe, tmp_path, optimised):
+    assert mean_value_of_a_and_b(script, probe, tmp_path, terminate=True) == pytest.approx(0.95, rel=0.02)
 
 
-@each(ROLLOUTS)
+@each_slow_except(distinct(SCRIPTS, r"advance\(|tally\(|def step\("), quick=[ppo, dqn, atari])
 def test_every_episode_is_logged_and_evaluated_without_its_reset_step(script, probe, tmp_path):
     flags = offered(script, {"num_iterations_obs_norm_init": 0, "eval_episodes": 5, "eval_frequency": 40})
     script.train(probe("Count", num_envs=4, num_steps=2, total_timesteps=64, **flags))
@@ -127,30 +110,28 @@ def first_lottery(seed):
     return env.t
 
 
-@each([ppo, dqn, ppo_masked])
-def test_actions_start_where_the_space_starts(script, tmp_path):
-    script.train(quick(script, tmp_path, env_id="probes:Offset-v0", **fast_learning(script, end_e=0.0)))
+@each_slow_except(distinct(DISCRETE, r"advance\(|def step\("), quick=[ppo])
+def test_actions_start_where_the_space_starts(script, probe, tmp_path):
+    script.train(probe("Offset", **fast_learning(script, end_e=0.0)))
     assert result(tmp_path)["final_return"] >= 0.98
 
 
-def cue_score(script, probe, folder, delay, real_network, **flags):
-    script.train(probe("Cue", {"delay": delay}, real_network, **fast_learning(script, end_e=0.0, **flags)))
+def cue_score(script, probe, folder, delay, **flags):
+    script.train(probe("Cue", {"delay": delay}, real_network=True, **fast_learning(script, end_e=0.0, **flags)))
     return curves(folder)["charts/episodic_return"][-400:, 1].mean()
 
 
-@each(s for s in PROBED if s not in (lstm, multigpu) and not (has_replay(s) and is_continuous(s)))  # Those have others.
+@each(distinct(OTHERS, r"nn\.Module\)|grad"))
 @pytest.mark.slow
 def test_a_cue_is_followed(script, probe, tmp_path, optimised):
     flags = {"learning_rate": 5e-4} if sees_pictures(script) else {}
     flags |= {"total_timesteps": 64 * 60} if sees_pictures(script) and not has_replay(script) else {}
-    real_network = script not in (ppg_procgen, dqn_atari)  # whose convolutions ppo_procgen.py and c51_atari.py have too
-    flags |= {} if real_network else {"learning_rate": 3e-3}
-    assert cue_score(script, probe, tmp_path, 0, real_network, **flags) == pytest.approx(1, abs=0.08)
+    assert cue_score(script, probe, tmp_path, 0, **flags) == pytest.approx(1, abs=0.08)
 
 
-@each([c51_atari, rainbow_atari, sac_atari, pqn_atari_envpool, ppo_rnd_envpool])
+@each(ATARI_EXPLORERS)
 @pytest.mark.slow
-def test_a_cue_in_a_picture_is_followed(script, probe, tmp_path, optimised):
+def test_a_cue_in_an_image_is_followed(script, probe, tmp_path, optimised):
     flags = {"learning_rate": 5e-4, "total_timesteps": 64 * (12 if has_replay(script) else 40), "learning_starts": 64}
     flags |= {
         "train_frequency": 4,
@@ -164,13 +145,16 @@ def test_a_cue_in_a_picture_is_followed(script, probe, tmp_path, optimised):
     assert result(tmp_path)["eval_returns"] == [1] * 20
 
 
-@pytest.mark.parametrize(("script", "expected"), [(ppo, 0.5), (lstm, 1), (ppo_lstm, 1)], ids=["ppo", "atari", "lstm"])
-def test_a_cue_is_remembered_only_with_a_memory(script, probe, tmp_path, optimised, expected):
+@each([ppo, *RECURRENT])
+@pytest.mark.slow
+def test_a_cue_is_remembered_only_with_a_recurrent_state(script, probe, tmp_path, optimised):
+    expected = 1 if script in RECURRENT else 0.5
     flags = {"learning_rate": 2e-3, "num_envs": 16, "num_steps": 14, "total_timesteps": 16_000, "clip_coef": 0.2}
-    assert cue_score(script, probe, tmp_path, delay=5, real_network=True, **flags) == pytest.approx(expected, abs=0.08)
+    assert cue_score(script, probe, tmp_path, delay=5, **flags) == pytest.approx(expected, abs=0.08)
 
 
-@each(script for script in SCRIPTS if has_replay(script) and is_continuous(script))
+@each(OFF_POLICY_CONTROL)
+@pytest.mark.slow
 def test_the_best_action_of_a_skewed_box_is_found(script, tmp_path, optimised):
     flags = fast_learning(script, total_timesteps=64 * 60, learning_starts=1500, eval_episodes=8)
     if script is crossq:  # Its alpha cannot be turned off, and takes longer to fall.

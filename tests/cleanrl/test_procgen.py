@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scripts import assert_close, curves, play, random_rollout, result
+from scripts import SCRIPTS, assert_close, curves, play, random_rollout, result
+from selection import each_slow_except
 
 from cleanrl import ppo
 from cleanrl import ppo_procgen as procgen
@@ -28,7 +29,7 @@ def test_all_16_games_open_by_their_plain_names(mode):
         assert (envs.pool.config["env_name"], envs.pool.config["distribution_mode"]) == (game, mode == "hard")
 
 
-def test_a_time_limit_shows_the_final_picture_and_a_death_terminates():
+def test_a_time_limit_shows_the_final_image_and_a_death_terminates():
     envs = procgen.Envs(procgen.Args(env_id="maze"), [1])
     steps = play(envs, envs.handle, np.full((502, 1), STAND_STILL))[1]
     assert (np.flatnonzero(steps.truncated).tolist(), steps.terminated.any()) == ([499], False)
@@ -64,18 +65,23 @@ def test_rewards_are_scaled_by_the_spread_of_the_discounted_returns(script, prob
 def test_the_network_has_its_published_size_and_first_weights():
     params = jax.eval_shape(procgen.Agent(15).init, jax.random.key(0), np.zeros((1, 64, 64, 3), np.uint8))
     assert sum(x.size for x in jax.tree.leaves(params)) == 626_256
-    for x in procgen.uniform_layer(jax.random.key(0), (3, 3, 4, 999), "block"):
-        assert (6 * np.abs(x).max(), 6 * x.std()) == pytest.approx((1, 3**-0.5), rel=0.05)
+    layers = jax.device_get(jax.jit(procgen.Impala().init)(jax.random.key(0), np.zeros((1, 8, 8, 3))))[
+        "params"
+    ].values()
+    for part in ("kernel", "bias"):
+        scaled = np.hstack([layer[part].ravel() * np.sqrt(layer["kernel"][..., 0].size) for layer in layers])
+        assert (np.abs(scaled).max(), scaled.std()) == pytest.approx((1, 3**-0.5), rel=0.05)
 
 
-def test_the_impala_network_equals_a_plain_one_with_its_gradients():
+@each_slow_except([script for script in SCRIPTS if hasattr(script, "Impala")], quick=[])
+def test_the_impala_network_equals_a_plain_one_with_its_gradients(script):
     obs = np.random.default_rng(0).integers(256, size=(33, 16, 16, 3), dtype=np.uint8)
-    network, both_sides = procgen.Impala(procgen.uniform_layer), ((1, 1), (1, 1))
+    network, both_sides = script.Impala(), ((1, 1), (1, 1))
     params = jax.jit(network.init)(jax.random.key(0), obs[:1])
 
     def plain(params, obs):
         def conv(x, name):
-            layer = dict(zip(["kernel", "bias"], params["params"][name], strict=True))
+            layer = params["params"][name]
             return nn.Conv(len(layer["bias"]), (3, 3), padding=both_sides).apply({"params": layer}, x)
 
         x = obs / 255
@@ -83,8 +89,8 @@ def test_the_impala_network_equals_a_plain_one_with_its_gradients():
             x = nn.max_pool(conv(x, f"entry_{stage}"), (3, 3), (2, 2), both_sides)
             for i in (0, 2):
                 x += conv(nn.relu(conv(nn.relu(x), f"block_{stage}_{i}")), f"block_{stage}_{i + 1}")
-        kernel, bias = params["params"]["dense"]
-        return nn.relu(nn.relu(x.reshape(33, -1)) @ kernel + bias)
+        dense = params["params"]["dense"]
+        return nn.relu(nn.relu(x.reshape(33, -1)) @ dense["kernel"] + dense["bias"])
 
     def with_gradients(apply):
         outputs, backward = jax.vjp(lambda params: apply(params, obs), params)
@@ -104,7 +110,7 @@ def test_pooling_sends_the_gradient_of_a_tie_where_the_plain_one_does():
 @pytest.mark.parametrize("norm_adv", [True, False])
 def test_an_update_in_parts_equals_ppos(norm_adv):
     args = procgen.Args(num_envs=4, num_steps=35, num_minibatches=2, norm_adv=norm_adv, learning_rate=0.01)
-    agent, (rollout, advantage) = ppo.Agent(3), random_rollout(35, 4)  # 70 samples leave the third part short
+    agent, (rollout, advantage) = ppo.Agent(3, (64, 64)), random_rollout(35, 4)  # 70 samples leave the third part short
     state = jax.jit(lambda obs: procgen.initialise(args, agent, SimpleNamespace(first_obs=obs)))(rollout.obs[0])
     updates = [jax.jit(partial(update, args, agent)) for update in (procgen.update, ppo.update)]
     assert_close(*(update(state, rollout, advantage, 1.0, state.key) for update in updates))

@@ -22,11 +22,11 @@ def batch_and_weights(network):
     return batch, *(jax.jit(network.init)(jax.random.key(seed), obs) for seed in (0, 1))
 
 
-def plain_projection(values, chances):
+def plain_projection(values, probs):
     shares = np.zeros(len(ATOMS))
-    for value, chance in zip(values, chances, strict=True):
+    for value, probability in zip(values, probs, strict=True):
         for i, atom in enumerate(ATOMS):
-            shares[i] += chance * max(0, 1 - abs(np.clip(value, -3, 4) - atom) / 0.7)
+            shares[i] += probability * max(0, 1 - abs(np.clip(value, -3, 4) - atom) / 0.7)
     return shares
 
 
@@ -35,7 +35,7 @@ def test_td_target_on_worked_numbers():
 
 
 def test_the_dqn_loss_equals_a_loop():
-    network = dqn.QNetwork(3)
+    network = dqn.QNetwork(3, (120, 84))
     batch, params, target = batch_and_weights(network)
     q, next_q = np.array(network.apply(params, batch.obs)), np.array(network.apply(target, batch.next_obs))
     errors = [q[i, a] - r - (0 if end else 0.9 * max(next_q[i])) for i, (_, a, r, _, end) in enumerate(zip(*batch))]  # noqa: B905
@@ -53,19 +53,19 @@ def compiled_projection(backend):
 @given(generators, st.sampled_from(["cpu", "gpu"]))
 def test_the_projection_equals_a_loop_and_keeps_all_mass(rng, backend):
     values = np.array([rng.uniform(-3, 4, 11), rng.choice(ATOMS, 11), rng.normal(0, 9, 11), np.full(11, 1e30)])
-    chances = rng.dirichlet(np.ones(11), 4)
-    projected = compiled_projection(backend)(values, chances)
-    np.testing.assert_allclose(projected, list(map(plain_projection, values, chances)), atol=1e-5)
+    probs = rng.dirichlet(np.ones(11), 4)
+    projected = compiled_projection(backend)(values, probs)
+    np.testing.assert_allclose(projected, list(map(plain_projection, values, probs)), atol=1e-5)
     np.testing.assert_allclose(projected.sum(axis=1), 1, atol=1e-6)
 
 
 def test_the_c51_loss_equals_a_loop():
-    network = c51.CategoricalQNetwork(3, ATOMS)
+    network = c51.CategoricalQNetwork(3, ATOMS, (120, 84))
     batch, params, target = batch_and_weights(network)
     now = np.array(network.apply(params, batch.obs, method="distributions"))
     following, losses = np.array(network.apply(target, batch.next_obs, method="distributions")), []
     for i, (_, action, reward, _, terminated) in enumerate(zip(*batch, strict=True)):
-        best = max(following[i], key=lambda chances: chances @ ATOMS)
+        best = max(following[i], key=lambda probs: probs @ ATOMS)
         losses.append(-plain_projection(reward + (not terminated) * 0.9 * ATOMS, best) @ np.log(now[i, action]))
     assert c51.c51_loss(params, target, c51.Args(gamma=0.9), network, batch)[0] == pytest.approx(np.mean(losses), 1e-5)
     np.testing.assert_allclose(network.apply(params, batch.obs), now @ ATOMS, atol=1e-5)
@@ -77,7 +77,8 @@ def test_epsilon_falls_in_a_line(fraction, expected):
     assert epsilon.tolist() == pytest.approx([1, *expected], abs=1e-6)
 
 
-def test_fresh_keys_are_fair_dice():
+def test_epsilon_greedy_takes_a_random_action_with_probability_epsilon():
     keys = jax.random.split(jax.random.PRNGKey(0), 100_000)
-    actions = dqn.epsilon_greedy(np.tile([0.0, 1.0, 0.5], (len(keys), 1)), 0.3, keys)
+    draws = dqn.uniform_and_randint(keys, (len(keys),), 3)
+    actions = dqn.epsilon_greedy(np.tile([0.0, 1.0, 0.5], (len(keys), 1)), 0.3, *draws)
     np.testing.assert_allclose(np.bincount(actions) / len(keys), [0.1, 0.8, 0.1], atol=0.005)

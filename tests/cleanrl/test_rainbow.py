@@ -20,15 +20,15 @@ STEPS = 40
 
 @jax.jit
 def fill(steps, valid, count):
-    """The priorities and the stretches of all slots, after the first `count` steps."""
+    """The priorities and the transitions of all slots, after the first `count` steps."""
     buffer = rainbow.PrioritisedBuffer.empty(ARGS, steps.obs[0])
     buffer = lax.fori_loop(0, count, lambda t, b: b.add(*jax.tree.map(lambda x: x[t], (steps, valid))), buffer)
     slots = jnp.arange(buffer.frames.valid.size)
-    return buffer.priorities.nodes[buffer.priorities.leaves + slots], buffer.stretches(ARGS, slots)
+    return buffer.priorities.nodes[buffer.priorities.leaves + slots], buffer.n_step_transitions(ARGS, slots)
 
 
 @given(st.integers(0, 2**32), st.integers(1, STEPS))
-def test_a_stretch_stops_at_a_termination_and_bootstraps_at_a_time_limit(seed, count):
+def test_an_n_step_transition_stops_at_a_termination_and_bootstraps_at_a_time_limit(seed, count):
     rng = np.random.default_rng(seed)
     frames = np.arange(2 * (STEPS + 1), dtype=np.uint8).reshape(-1, 2)  # each one's number
     obs = frames[np.maximum(np.arange(STEPS + 1)[:, None] - [3, 2, 1, 0], 0)].transpose(0, 2, 1)[..., None, None]
@@ -41,17 +41,19 @@ def test_a_stretch_stops_at_a_termination_and_bootstraps_at_a_time_limit(seed, c
         valid[t + 1] = ending[t] == ""
     reward = np.float32(rng.normal(size=(STEPS, 2)) * valid[:-1])
     steps = rainbow.Experience(obs[:-1], frames[:-1].astype(int), reward, obs[1:], ending == "terminated")
-    priority, stretches = jax.device_get(fill(steps, valid[:-1], count))
+    priority, transitions = jax.device_get(fill(steps, valid[:-1], count))
 
-    drawn = {int(stretches.action[slot]): slot for slot in np.flatnonzero(priority)}
+    drawn = {int(transitions.action[slot]): slot for slot in np.flatnonzero(priority)}
     assert sorted(drawn) == [frames[t, e] for t in range(max(count - 12, 0), count - 2) for e in (0, 1) if valid[t, e]]
     for number, slot in drawn.items():
         t, env = divmod(number, 2)
         length = next(n for n in (1, 2, 3) if ending[t + n - 1, env] or n == 3)
-        assert np.array_equal(stretches.obs[slot], obs[t, env])
-        assert np.array_equal(stretches.next_obs[slot], obs[t + length, env])
-        assert stretches.reward[slot] == pytest.approx(reward[t : t + length, env] @ 0.5 ** np.arange(length), abs=1e-5)
-        assert stretches.discount[slot] == (0 if ending[t + length - 1, env] == "terminated" else 0.5**length)
+        assert np.array_equal(transitions.obs[slot], obs[t, env])
+        assert np.array_equal(transitions.next_obs[slot], obs[t + length, env])
+        assert transitions.reward[slot] == pytest.approx(
+            reward[t : t + length, env] @ 0.5 ** np.arange(length), abs=1e-5
+        )
+        assert transitions.discount[slot] == (0 if ending[t + length - 1, env] == "terminated" else 0.5**length)
 
 
 def test_draws_follow_the_priorities():
@@ -83,14 +85,14 @@ def test_worked_importance_weights():
     assert rainbow.importance_weights(np.array([1.0, 4, 16]), 0.5).tolist() == [1, 0.5, 0.25]
 
 
-def test_the_network_picks_the_next_action_and_the_target_network_judges_it():
+def test_the_network_picks_the_next_action_and_the_target_network_evaluates_it():
     atoms = np.float32([0, 1, 2])
     own = np.float32([[[0.25, 0.5, 0.25], [0.1, 0.1, 0.8]]])  # It prefers action 1, and the target action 0.
     target = np.float32([[[0, 0, 1], [1, 0, 0]]])
-    network = SimpleNamespace(
-        atoms=atoms, apply=lambda chances, _, __, method=None: chances if method else chances @ atoms
+    network = SimpleNamespace(atoms=atoms, apply=lambda probs, _, __, method=None: probs if method else probs @ atoms)
+    batch = rainbow.NStepTransition(
+        None, np.array([0]), reward=np.array([0.5]), next_obs=None, discount=np.array([0.9])
     )
-    batch = rainbow.Stretch(None, np.array([0]), reward=np.array([0.5]), next_obs=None, discount=np.array([0.9]))
     loss, (errors, _) = rainbow.rainbow_loss(own, target, network, batch, np.array([0.1]), jax.random.key(0))
     assert [errors.item(), 10 * loss] == pytest.approx([-0.5 * np.log(0.25) - 0.5 * np.log(0.5)] * 2)
 

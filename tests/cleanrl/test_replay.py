@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 from scripts import SCRIPTS, each, has_replay, is_atari, is_continuous, name, offered, quick
+from selection import each_slow_except
 
 from cleanrl import dqn, dqn_atari
 from cleanrl import td3_continuous_action as td3
@@ -101,7 +102,7 @@ def test_a_time_limit_stores_the_true_final_observation(script, tmp_path, backen
         np.testing.assert_allclose(turn, 0.05 * next_obs[:, 2], atol=1e-4)
 
 
-@each(script for script in SCRIPTS if has_replay(script) and name(script) != "c51_atari")  # It has dqn_atari's loop.
+@each_slow_except(filter(has_replay, SCRIPTS), quick=[dqn])
 def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, tmp_path):
     flags = offered(script, dict.fromkeys(["policy_frequency", "train_frequency", "update_frequency"], 3))
     args = quick(script, tmp_path, num_envs=4, learning_starts=21, buffer_size=3 * 10**4 if is_atari(script) else 10**6)
@@ -135,7 +136,7 @@ def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, t
 
 def test_the_target_is_copied_on_its_own_schedule():
     args = dqn.Args(target_network_frequency=501, train_frequency=10, batch_size=2)
-    module, obs = dqn.QNetwork(2), jnp.ones((1, 4))
+    module, obs = dqn.QNetwork(2, (8,)), jnp.ones((1, 4))
 
     def one(state, step):
         after, _ = dqn.learn(args, module, state, step, state.key)

@@ -15,13 +15,13 @@ from cleanrl import sac_atari
 KEY = jax.random.PRNGKey(0)
 
 
-def test_rpo_shakes_each_mean_uniformly():
-    policy = rpo.shake(rpo.Policy(np.ones((5000, 2)), np.zeros(2)), 0.5, KEY)
+def test_rpo_perturbs_each_mean_uniformly():
+    policy = rpo.perturb_mean(rpo.Policy(np.ones((5000, 2)), np.zeros(2)), 0.5, KEY)
     np.testing.assert_allclose(np.quantile(policy.mean, [0, 0.25, 1], axis=0).T, [[0.5, 0.75, 1.5]] * 2, atol=0.02)
     assert abs(np.corrcoef(policy.mean.T)[0, 1]) < 0.05
 
 
-def test_rpo_shakes_in_the_loss_and_not_in_acting(tmp_path):
+def test_rpo_perturbs_in_the_loss_and_not_in_acting(tmp_path):
     # With weights that stand still, the divergence is that of the noise alone: half its variance of 1 / 3.
     rpo.train(quick(rpo, tmp_path, env_id="Pendulum-v1", learning_rate=0.0, rpo_alpha=1.0, total_timesteps=6400))
     assert curves(tmp_path)["losses/old_approx_kl"][:, 1].mean() == pytest.approx(1 / 6, abs=0.03)
@@ -33,19 +33,19 @@ def test_rpo_shakes_in_the_loss_and_not_in_acting(tmp_path):
     ids=["plain at first", "then as by the running moments", "within limits"],
 )
 def test_worked_renormalisation(mean, std, corrected, expected):
-    running = crossq.Running(np.float32([mean]), np.float32([std**2]), np.int32(7))
+    running = crossq.RunningMoments(np.float32([mean]), np.float32([std**2]), np.int32(7))
     y, after = crossq.renormalise(np.float32([[1], [5]]), running, corrected)
     assert y.ravel().tolist() == pytest.approx(expected, abs=1e-3)
     assert np.hstack(after).tolist() == pytest.approx([0.99 * mean + 0.03, 0.99 * std**2 + 0.04, 8])
 
 
 def test_the_gradient_of_renormalisation_passes_through_the_batchs_moments():
-    running = crossq.Running(np.ones(1), np.ones(1), 0)
+    running = crossq.RunningMoments(np.ones(1), np.ones(1), 0)
     gradient = jax.grad(lambda x: crossq.renormalise(x, running, True)[0].sum())(np.float32([[1], [2], [4]]))
     np.testing.assert_allclose(gradient, 0, atol=1e-6)
 
 
-def test_crossq_judges_both_actions_in_one_pass_and_stops_only_at_a_termination():
+def test_crossq_evaluates_both_actions_in_one_pass_and_stops_only_at_a_termination():
     args = crossq.Args(hidden_sizes=(4,), critic_sizes=(4,), buffer_size=9, gamma=0.9)
     obs, next_obs, action = np.float32(np.random.default_rng(0).normal(size=(3, 6, 1)))
     batch = crossq.Experience(obs, action, np.ones(6), next_obs + 3, np.arange(6) < 3)

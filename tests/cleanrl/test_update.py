@@ -16,7 +16,8 @@ from cleanrl import ppo
 def iterate(remaining=1.0, **flags):
     """The weights, Adam's step count and the metrics after one iteration."""
     args = ppo.Args(**{"learning_rate": 0.01, "num_steps": 16} | flags)
-    envs, agent = ppo.Envs(args, [1, 2, 3, 4]), ppo.Agent(2)
+    envs = ppo.Envs(args, [1, 2, 3, 4])
+    agent = ppo.make_network(args, envs)
     run = jax.jit(lambda: ppo.iterate(args, agent, envs, *ppo.initialise(args, agent, envs), remaining))
     state, *_, metrics = jax.device_get(run())  # waits, since `envs` must outlive the compiled call
     return ravel_pytree(state.params)[0], optax.tree.get(state.opt_state, "count"), metrics
@@ -59,4 +60,4 @@ def test_the_flattened_optimiser_equals_the_plain_one():
 
     plain = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(0.1, eps=1e-5))
     same = partial(np.testing.assert_allclose, rtol=1e-5)
-    jax.tree.map(same, list(changes(ppo.optimiser(ppo.Args(), 0.1))), list(changes(plain)))
+    jax.tree.map(same, list(changes(ppo.make_optimiser(ppo.Args(), 0.1))), list(changes(plain)))

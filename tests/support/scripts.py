@@ -37,11 +37,11 @@ def name(script):
 
 
 def is_atari(script):
-    return "atari" in name(script) or "rnd" in name(script)
+    return any(hasattr(script, opener) for opener in ("EnvPoolGames", "AleGames", "open_game"))
 
 
 def is_procgen(script):
-    return "procgen" in name(script)
+    return hasattr(script, "procgen_simulator")
 
 
 def sees_pictures(script):
@@ -49,7 +49,7 @@ def sees_pictures(script):
 
 
 def is_continuous(script):
-    return "continuous" in name(script)
+    return hasattr(script, "action_bounds") and not hasattr(script, "count_actions")
 
 
 def has_replay(script):
@@ -106,7 +106,8 @@ def offered(script, flags):
 
 
 def respelt(script, flags):
-    return {"local_num_envs" if k == "num_envs" and "multigpu" in name(script) else k: v for k, v in flags.items()}
+    per_device = hasattr(script.Args, "local_num_envs")
+    return {"local_num_envs" if k == "num_envs" and per_device else k: v for k, v in flags.items()}
 
 
 def quick(script, folder, **flags):

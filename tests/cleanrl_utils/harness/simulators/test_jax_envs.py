@@ -38,7 +38,7 @@ def test_an_ending_shows_its_final_observation_and_its_kind_and_the_next_step_re
 def test_a_time_limit_is_bootstrapped(convention, tmp_path, optimised):
     flags = {"gamma": 0.9, "gae_lambda": 0.0, "learning_rate": 0.01, "clip_vloss": False, "update_epochs": 2}
     script, args = on_probe(convention, tmp_path, {}, num_envs=4, total_timesteps=64 * 300, **flags)
-    agent = script.Agent(1 if convention == "brax" else 2)
+    agent = script.Agent(1 if convention == "brax" else 2, args.hidden_sizes)
     _, values = jax.jit(agent.apply)(script.train(args).params, np.eye(2))
     assert values.tolist() == pytest.approx([9, 10], rel=0.02)
 

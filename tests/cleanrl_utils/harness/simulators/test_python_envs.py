@@ -145,7 +145,7 @@ def test_wrappers_apply_in_order_and_info_gives_curves_to_compare_by(tmp_path, c
     ids=["envpool", "jax", "host", "ale"],
 )
 def test_every_backend_gives_its_info(tmp_path, monkeypatch, script, flags, key, value):
-    monkeypatch.setattr(script, "nature_cnn", lambda obs: obs[:, 0, 0] / 255, raising=False)
+    monkeypatch.setattr(script, "nature_cnn", lambda _: lambda x: x[:, 0, 0], raising=False)
     script.train(quick(script, tmp_path, log_info=(key,), eval_episodes=2, **flags))
     assert set(curves(tmp_path)[f"info/{key}"][:, 1]) == {result(tmp_path)["eval_info"][key]} == {value}
 

@@ -94,7 +94,7 @@ def test_an_agent_is_tested_on_another_environment_that_it_fits(finished, capsys
 def test_a_greedy_agent_leaves_nothing_to_chance(script, tmp_path):
     args = quick(script, tmp_path, hidden_sizes=(4,))
     envs = script.Envs(args, list(range(200)))
-    network = (getattr(script, "make_agent", None) or script.make_network)(args, envs)
+    network = script.make_network(args, envs)
 
     @jax.jit
     def actions(key):

@@ -1,0 +1,38 @@
+"""Choosing the scripts of a test by what they define, so that a new script is found without being listed."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+from scripts import name
+
+from tools.sync import sources
+
+
+@cache
+def definitions(script):
+    return sources(Path(script.__file__))
+
+
+def distinct(scripts, pattern):
+    """One script, the shortest, for each version of the definitions that match `pattern`.
+
+    The others would compile the same code again. A script with no such definition is always chosen.
+    """
+    chosen = {}
+    for script in sorted(scripts, key=lambda script: Path(script.__file__).stat().st_size):
+        matching = frozenset(source for source in definitions(script).values() if re.search(pattern, source))
+        chosen.setdefault(matching or script, script)
+    return sorted(chosen.values(), key=name)
+
+
+def slow_except(scripts, quick):
+    """Parameters for all of `scripts`. Those not in `quick` belong to the slow suite."""
+    return [
+        pytest.param(script, id=name(script), marks=[] if script in quick else pytest.mark.slow) for script in scripts
+    ]
+
+
+def each_slow_except(scripts, quick):
+    return pytest.mark.parametrize("script", slow_except(scripts, quick))

@@ -12,8 +12,10 @@ It has the games and the replay buffer of dqn_atari.py, and the three losses of 
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -155,9 +157,20 @@ class NatureNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        features = nature_cnn(HeConv)(scale_frames(obs))
+        layer_numbers = itertools.count()
+
+        def conv_layer(features: int, size: int, stride: int) -> Callable:
+            return partial(self.convolve, next(layer_numbers), features, size, stride)
+
+        features = nature_cnn(conv_layer)(scale_frames(obs))
         hidden = nn.relu(nn.Dense(512, kernel_init=HE_NORMAL)(features))
         return nn.Dense(self.num_actions, kernel_init=HE_NORMAL)(hidden)
+
+    def convolve(self, layer: int, features: int, size: int, stride: int, x: Array) -> Array:
+        """A square convolution without padding, with He initialisation."""
+        kernel = self.param(f"kernel_{layer}", HE_NORMAL, (size, size, x.shape[-1], features))
+        bias = self.param(f"bias_{layer}", nn.initializers.zeros, (features,))
+        return conv(x, kernel, bias, stride)
 
 
 def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
@@ -174,20 +187,6 @@ def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable
 def scale_frames(obs: Array) -> Array:
     """Stacked frames of bytes [batch, frames, height, width] -> images from 0 to 1, with the frames as channels."""
     return jnp.moveaxis(obs, 1, -1) / 255
-
-
-class HeConv(nn.Module):
-    """A square convolution without padding, with He initialisation."""
-
-    features: int
-    size: int
-    stride: int
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        kernel = self.param("kernel", HE_NORMAL, (self.size, self.size, x.shape[-1], self.features))
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        return conv(x, kernel, bias, self.stride)
 
 
 def make_network(args: Args, envs: "Envs") -> NatureNetwork:

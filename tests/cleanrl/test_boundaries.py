@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from images import shrink_the_network
 from probes import Nested
-from scripts import SCRIPTS, assert_close, has_replay, is_procgen, name, quick, respelt
+from scripts import SCRIPTS, assert_close, has_replay, is_procgen, name, offered, quick
 from selection import distinct, each_slow_except
 
 from cleanrl import dqn, ppo, ppo_atari, ppo_lstm, pqn
@@ -25,7 +25,7 @@ PLAYING = r"advance\(|class Envs"  # the definitions that decide what a rollout 
 
 def roll_out(script, seeds=(1, 2), **flags):
     """The rollout and the episodes of the script's `collect`, whose arguments are found by their names."""
-    args = script.Args(**respelt(script, {"num_envs": len(seeds)}) | flags)
+    args = script.Args(**offered(script, {"num_envs": len(seeds), "num_minibatches": 1}) | flags)
     envs = script.Envs(args, list(seeds[:1] if hasattr(script, "open_game") else seeds))  # Two players share a game.
     network = script.make_network(args, envs)
     first = jax.jit(partial(script.initialise, args, network, envs))()

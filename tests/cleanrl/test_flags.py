@@ -94,7 +94,7 @@ def test_every_flag_of_the_script_is_read(script, tmp_path, monkeypatch):
 def test_a_flag_that_is_only_checked_and_mentioned_counts_as_unread(tmp_path, monkeypatch):
     edits = {
         "    vf_coef: float": "    dead: float = 0.5\n    vf_coef: float",
-        "        check_batch(self)\n": "        check_batch(self)\n        require(self.dead > 0, 'must be positive')\n",
+        "check_batch(self)\n": "check_batch(self)\n        require(self.dead > 0, 'must be positive')\n",
         "def masked_mean(": "def never_called(args):\n    return args.dead\n\n\ndef masked_mean(",
     }
     assert unread_flags(edited_copy(ppo, tmp_path, edits), tmp_path, monkeypatch) == {"dead"}

@@ -29,9 +29,8 @@ def update_on_two_devices(rollout, advantage, **flags):
     """The first state, then each device's state and metrics."""
     args, agent = multi.Args(local_num_envs=2, num_steps=8, num_minibatches=1, **flags), ppo.Agent(3, (64, 64))
     params = jax.jit(agent.init)(jax.random.key(0), rollout.obs[0])
-    state = jax.device_get(
-        multi.TrainState(params, multi.make_optimiser(args, 1.0).init(params), jax.random.PRNGKey(0))
-    )
+    opt_state = multi.make_optimiser(args, 1.0).init(params)
+    state = jax.device_get(multi.TrainState(params, opt_state, jax.random.PRNGKey(0)))
 
     def update(rollout, advantage):
         results = multi.update(args, agent, state, rollout, advantage, 1.0, state.key)
@@ -49,9 +48,8 @@ def test_the_gradient_is_the_joined_batchs_and_is_clipped_after_averaging():
     flags = {"update_epochs": 1, "norm_adv": False, "max_grad_norm": 0.01}
     state, *results = update_on_two_devices(rollout, advantage, **flags)
     args = ppo.Args(num_envs=4, num_steps=8, num_minibatches=1, clip_coef=0.1, **flags)
-    joined, metrics = jax.jit(partial(ppo.update, args, ppo.Agent(3, (64, 64))))(
-        state, rollout, advantage, 1.0, state.key
-    )
+    update = jax.jit(partial(ppo.update, args, ppo.Agent(3, (64, 64))))
+    joined, metrics = update(state, rollout, advantage, 1.0, state.key)
     for own, own_metrics in results:
         # After one step, Adam's momentum is a tenth of the clipped gradient.
         assert_close(*(1000 * optax.tree.get(s.opt_state, "mu") for s in (own, joined)))

@@ -103,8 +103,10 @@ def test_a_flag_that_is_only_checked_and_mentioned_counts_as_unread(tmp_path, mo
 def test_every_flag_that_all_scripts_share_is_read(tmp_path, monkeypatch):
     read = spy_on_flags(ppo, monkeypatch)
     flags = {"hidden_sizes": (8,), "eval_episodes": 1, "total_timesteps": 32}
-    ppo.train(quick(ppo, tmp_path, **flags))
-    ppo.train(quick(ppo, tmp_path, eval_only=True, **flags))
+    monkeypatch.chdir(tmp_path)
+    ppo.train(quick(ppo, tmp_path, run_dir=None, **flags))
+    (result_file,) = tmp_path.rglob("result.json")
+    ppo.train(quick(ppo, result_file.parent, eval_only=True, **flags))
     assert set(TaskArgs.__dataclass_fields__) - read - set(UNREAD_ON_PURPOSE) == set()
 
 
@@ -195,7 +197,8 @@ def test_minibatches_must_fit(script, tmp_path, count, message):
         ({"buffer_size": 10**12}, r"the replay buffer takes [\d,.]+ GB .*: lower --buffer-size"),
     ],
 )
-def test_the_replay_buffer_must_fit(script, tmp_path, flags, message):
+def test_the_replay_buffer_must_fit(script, tmp_path, monkeypatch, flags, message):
+    shrink_the_network(script, monkeypatch)
     assert_refused(script, tmp_path, flags, message)
 
 

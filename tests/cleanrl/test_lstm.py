@@ -5,6 +5,7 @@ from functools import partial
 import flax.linen as nn
 import jax
 import numpy as np
+import optax
 import pytest
 from scripts import SCRIPTS, assert_close, each
 
@@ -28,6 +29,7 @@ def test_the_recurrent_state_spans_rollouts_and_the_final_observation_but_no_two
     envs = script.Envs(args, [1, 2])
     agent = script.make_network(args, envs)
     state, start = jax.jit(partial(script.initialise, args, agent, envs))()
+    state = state._replace(params=optax.tree.scale(3, state.params))  # so that the past weighs on the values
     collect, values = jax.jit(partial(script.collect, args, agent, envs)), []
     for _ in range(4):
         start, (rollout, _) = collect(state.params, start, state.key)

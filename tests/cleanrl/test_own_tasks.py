@@ -5,10 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from scripts import curves, each, quick, result
+from scripts import SCRIPTS, curves, each, quick, result
 
-from cleanrl import c51, ddpg_continuous_action, dqn, ppo_cnn, ppo_continuous_action, ppo_lstm, ppo_masked, pqn
-from cleanrl import sac_continuous_action as sac
+from cleanrl import ppo_cnn, ppo_lstm, ppo_masked
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.pictures import channels_last, picture_scales
 
@@ -83,12 +82,14 @@ def test_images_are_scaled_by_their_bounds():
 
 
 @pytest.mark.parametrize(("env", "steps"), [("Square", 1536), ("Signed", 8192)])
+@pytest.mark.slow
 def test_the_bright_square_is_found(tmp_path, optimised, env, steps):
     flags = {"env_id": f"wild:{env}-v0", "total_timesteps": steps, "gamma": 0.0, "hidden_sizes": (32,)}
     ppo_cnn.train(quick(ppo_cnn, tmp_path, **LEARNING | flags | {"learning_rate": 1e-3 if env == "Square" else 3e-3}))
     assert result(tmp_path)["eval_returns"] == [20] * 8
 
 
+@pytest.mark.slow
 def test_a_cue_is_remembered_for_a_continuous_action(tmp_path, optimised):
     flags = {"env_id": "probes:ContinuousCue-v0", "num_steps": 14, "total_timesteps": 12_000, "lstm_size": 16}
     ppo_lstm.train(quick(ppo_lstm, tmp_path, **LEARNING | flags | {"eval_episodes": 20}))
@@ -105,7 +106,7 @@ def test_both_recurrent_states_are_zeroed_between_episodes_and_only_there():
         np.testing.assert_allclose(outputs[3:], outputs[:3], rtol=1e-5)
 
 
-@each([ppo_continuous_action, ppo_masked, ppo_lstm, ppo_cnn, pqn, dqn, c51, ddpg_continuous_action, sac])
+@each(script for script in SCRIPTS if hasattr(script.Args, "hidden_sizes"))
 def test_the_widths_are_those_asked_for(script, tmp_path):
     args = quick(script, tmp_path, hidden_sizes=(5, 7, 9))
     envs = script.Envs(args, [1, 2])

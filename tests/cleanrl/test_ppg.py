@@ -22,11 +22,8 @@ def first_state(args, agent, obs):
 def prepare(**flags):
     args = ppg.Args(num_envs=2, num_steps=8, n_iteration=2, num_aux_rollouts=2, num_minibatches=1, **flags)
     agent = ppg.Agent(3, args.dual_network)
-    return (
-        args,
-        agent,
-        jax.device_get(jax.jit(partial(first_state, args, agent))(OBS[0])),
-    )
+    state = jax.jit(partial(first_state, args, agent))(OBS[0])
+    return args, agent, jax.device_get(state)
 
 
 def test_the_weights_into_each_output_unit_have_the_published_norm():
@@ -69,6 +66,7 @@ def test_the_auxiliary_loss_on_worked_numbers():
     assert [loss, *metrics.values()] == pytest.approx([5 + 2 * kl, kl, 4.5, 0.5], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_auxiliary_phase_lowers_the_value_error_and_keeps_the_policy():
     args, agent, state = prepare(e_auxiliary=20, separate_optimisers=True)
     sharper = optax.tree.scale(10, state.params["params"]["policy"])  # A sharper policy has more to lose.

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scripts import SCRIPTS, assert_close, curves, play, random_rollout, result
-from selection import each_slow_except
+from scripts import SCRIPTS, assert_close, curves, each, play, random_rollout, result
 
 from cleanrl import ppo
 from cleanrl import ppo_procgen as procgen
@@ -65,15 +64,15 @@ def test_rewards_are_scaled_by_the_spread_of_the_discounted_returns(script, prob
 def test_the_network_has_its_published_size_and_first_weights():
     params = jax.eval_shape(procgen.Agent(15).init, jax.random.key(0), np.zeros((1, 64, 64, 3), np.uint8))
     assert sum(x.size for x in jax.tree.leaves(params)) == 626_256
-    layers = jax.device_get(jax.jit(procgen.Impala().init)(jax.random.key(0), np.zeros((1, 8, 8, 3))))[
-        "params"
-    ].values()
+    variables = jax.jit(procgen.Impala().init)(jax.random.key(0), np.zeros((1, 8, 8, 3)))
+    layers = jax.device_get(variables["params"]).values()
     for part in ("kernel", "bias"):
         scaled = np.hstack([layer[part].ravel() * np.sqrt(layer["kernel"][..., 0].size) for layer in layers])
         assert (np.abs(scaled).max(), scaled.std()) == pytest.approx((1, 3**-0.5), rel=0.05)
 
 
-@each_slow_except([script for script in SCRIPTS if hasattr(script, "Impala")], quick=[])
+@each(script for script in SCRIPTS if hasattr(script, "Impala"))
+@pytest.mark.slow
 def test_the_impala_network_equals_a_plain_one_with_its_gradients(script):
     obs = np.random.default_rng(0).integers(256, size=(33, 16, 16, 3), dtype=np.uint8)
     network, both_sides = script.Impala(), ((1, 1), (1, 1))

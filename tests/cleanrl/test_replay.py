@@ -70,7 +70,8 @@ def test_rebuilt_stacks_are_what_the_agent_saw(rng, count, shades):
 
 @pytest.mark.parametrize("kwargs", [{}, {"max_episode_steps": 40}], ids=["lives and game ends", "time limits"])
 def test_rebuilt_stacks_are_what_the_emulator_showed(kwargs):
-    args, rng = dqn_atari.Args(env_kwargs=kwargs, buffer_size=500), np.random.default_rng(0)
+    small_frames = {"img_height": 36, "img_width": 36}
+    args, rng = dqn_atari.Args(env_kwargs=kwargs | small_frames, buffer_size=500), np.random.default_rng(0)
     envs, actions = dqn_atari.Envs(args, [1, 2]), rng.integers(4, size=(400, 2))
     seen = jax.device_get(jax.jit(partial(lax.scan, envs.step))(envs.handle, actions)[1])
     valid = np.vstack([[True, True], ~(seen.terminated | seen.truncated)[:-1]])
@@ -89,7 +90,8 @@ def test_rebuilt_stacks_are_what_the_emulator_showed(kwargs):
 @each([dqn, td3])
 def test_a_time_limit_stores_the_true_final_observation(script, tmp_path, backend):
     flags = {"env_id": "Pendulum-v1" if script is td3 else "CartPole-v1", "env_kwargs": {"max_episode_steps": 3}}
-    buffer = jax.device_get(script.train(quick(script, tmp_path, env_backend=backend, **flags)).buffer)
+    args = quick(script, tmp_path, env_backend=backend, hidden_sizes=(8,), **flags)
+    buffer = jax.device_get(script.train(args).buffer)
     assert buffer.added == 96  # One step in four only resets.
     obs, _, reward, next_obs, terminated = (field[:96] for field in buffer.rows)
     assert reward.all()

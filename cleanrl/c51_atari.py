@@ -1,8 +1,8 @@
 """Categorical DQN (C51) for Atari games.
 
-A network learns each action's whole distribution of returns, as the chances of a fixed row of values, the atoms. Its
-target is the next action's distribution, discounted, shifted by the reward, and projected back onto the atoms. The
-agent takes the action with the best mean, or with a falling chance a random one.
+A network learns each action's whole distribution of returns, as probabilities over a fixed set of values, the atoms.
+Its target is the next action's distribution, discounted, shifted by the reward, and projected back onto the atoms. The
+agent is epsilon-greedy on the means of the distributions, with an epsilon that falls over time.
 
 Paper: Bellemare et al. 2017, https://arxiv.org/abs/1707.06887
 
@@ -13,6 +13,7 @@ It differs from dqn_atari.py in the network's output and the loss, and its targe
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from cleanrl_utils.harness.loops import Metrics, for_range, when
 from cleanrl_utils.harness.memory import check_buffer_fits
 from cleanrl_utils.harness.progress import say
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.sampling import uniform_and_randint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +53,12 @@ class Args(RunArgs):
     gamma: float = 0.99  # the discount
     train_frequency: int = 4  # steps between updates
     target_network_frequency: int = 10_000  # steps between copies to the target network
-    start_e: float = 1.0  # epsilon, the chance of a random action, at the start
+    start_e: float = 1.0  # epsilon, the probability of a random action, at the start
     end_e: float = 0.01  # epsilon at its lowest, and in evaluations
     exploration_fraction: float = 0.1  # the share of the budget over which epsilon falls
-    n_atoms: int = 51  # the values that a return may take, evenly spaced
-    v_min: float = -10.0  # the least of them
-    v_max: float = 10.0  # the greatest
+    n_atoms: int = 51  # how many values a return may take, evenly spaced
+    v_min: float = -10.0  # the value of the lowest atom
+    v_max: float = 10.0  # the value of the highest atom
 
     eval_frequency: int = 1_000_000  # steps between evaluations; 0 for the final one alone
 
@@ -67,9 +69,9 @@ class Args(RunArgs):
         check_range(self, 0, 1, "start_e", "end_e")
         check_range(self, 0, math.inf, "learning_rate", "exploration_fraction")
         check_range(self, 2 * self.num_envs, math.inf, "buffer_size")  # Every second row may only reset its game.
-        check_range(self, 2, math.inf, "n_atoms")
+        check_range(self, 2, 10_000, "n_atoms")
         require(-math.inf < self.v_min < self.v_max < math.inf, "--v-min must be below --v-max, and both finite")
-        check_one_seed(self, "each seed needs a buffer of pictures")
+        check_one_seed(self, "each seed needs a buffer of images")
 
 
 # ---- Mathematics ----
@@ -95,18 +97,18 @@ def make_atoms(args: Args) -> np.ndarray:
     return np.linspace(args.v_min, args.v_max, args.n_atoms, dtype=np.float32)
 
 
-def project(values: Array, chances: Array, atoms: np.ndarray) -> Array:
-    """Share the chance of each value between the atoms on its two sides, by nearness. Both are [batch, atoms]."""
+def project(values: Array, probs: Array, atoms: np.ndarray) -> Array:
+    """Split each value's probability between its two neighbouring atoms, by nearness. Both are [batch, atoms]."""
     last = len(atoms) - 1
     position = jnp.clip((values - atoms[0]) / ((atoms[-1] - atoms[0]) / last), 0, last)
     if jax.default_backend() != "cpu":  # The plain formula. A GPU would make the additions below one at a time.
         nearness = nn.relu(1 - jnp.abs(position[..., None] - jnp.arange(last + 1)))
-        return jnp.sum(chances[..., None] * nearness, axis=1)
+        return jnp.sum(probs[..., None] * nearness, axis=1)
     # The atom above is always the next one. Rounding up would name the same atom twice for a value that lies on it.
     below = jnp.minimum(position.astype(int), last - 1)
-    upper_part = chances * (position - below)
+    upper_part = probs * (position - below)
     rows = jnp.arange(len(values))[:, None]
-    shares = jnp.zeros_like(chances).at[rows, below].add(chances - upper_part)
+    shares = jnp.zeros_like(probs).at[rows, below].add(probs - upper_part)
     return shares.at[rows, below + 1].add(upper_part)
 
 
@@ -116,25 +118,24 @@ def c51_loss(
     """The cross-entropy of the distributions of the actions taken, and what to log."""
     atoms = network.atoms
     rows = jnp.arange(len(batch.action))
-    following = network.apply(target_params, batch.next_obs, method="distributions")
-    best = following[rows, jnp.argmax(following @ atoms, axis=1)]
+    next_probs = network.apply(target_params, batch.next_obs, method="distributions")
+    best = next_probs[rows, jnp.argmax(next_probs @ atoms, axis=1)]
     shifted_atoms = td_target(batch.reward[:, None], batch.terminated[:, None], atoms, args.gamma)
     target = project(shifted_atoms, best, atoms)
-    chances = network.apply(params, batch.obs, method="distributions")[rows, batch.action]
-    loss = -jnp.sum(target * jnp.log(jnp.clip(chances, 1e-5, 1 - 1e-5)), axis=1).mean()
-    return loss, {"losses/loss": loss, "losses/q_values": jnp.mean(chances @ atoms)}
+    probs = network.apply(params, batch.obs, method="distributions")[rows, batch.action]
+    loss = -jnp.sum(target * jnp.log(jnp.clip(probs, 1e-5, 1 - 1e-5)), axis=1).mean()
+    return loss, {"losses/loss": loss, "losses/q_values": jnp.mean(probs @ atoms)}
 
 
 def epsilon_at(args: Args, step: Array) -> Array:
-    """The chance of a random action, which falls in a straight line from `start_e` to `end_e` and stays there."""
+    """The probability of a random action, which falls linearly from `start_e` to `end_e` and stays there."""
     progress = jnp.minimum(step / max(args.exploration_fraction * args.total_timesteps, 1), 1)
     return args.start_e + progress * (args.end_e - args.start_e)
 
 
-def epsilon_greedy(q: Array, epsilon: Array | float, dice: Array) -> Array:
-    """The best action by `q` [batch, actions], or with chance `epsilon` any. `dice` is [batch, 2] random uint32."""
-    random_action = (dice[:, 1] % q.shape[1]).astype(int)
-    return jnp.where(dice[:, 0] / 2.0**32 < epsilon, random_action, q.argmax(axis=1))
+def epsilon_greedy(q: Array, epsilon: Array | float, uniform: Array, random_action: Array) -> Array:
+    """The best action by `q` [batch, actions], or `random_action` with probability `epsilon`, decided by `uniform`."""
+    return jnp.where(uniform < epsilon, random_action, q.argmax(axis=1))
 
 
 # ---- Networks ----
@@ -148,8 +149,9 @@ class CategoricalQNetwork(nn.Module):
 
     @nn.compact
     def distributions(self, obs: Array) -> Array:
-        """The chance of each atom, [batch, actions, atoms]."""
-        hidden = nn.relu(linear(512, nature_convolutions(obs)))
+        """The probability of each atom, [batch, actions, atoms]."""
+        features = nature_cnn(UniformConv)(scale_frames(obs))
+        hidden = nn.relu(linear(512, features))
         logits = linear(self.num_actions * len(self.atoms), hidden)
         return nn.softmax(logits.reshape(len(obs), self.num_actions, -1))
 
@@ -157,16 +159,24 @@ class CategoricalQNetwork(nn.Module):
         return self.distributions(obs) @ self.atoms
 
 
-def nature_convolutions(obs: Array) -> Array:
-    """Those of Mnih et al. 2015. Frames [batch, 4, 84, 84] -> features [batch, 3136]."""
-    x = jnp.moveaxis(obs, 1, -1) / 255
+def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
+    """The convolutions of Mnih et al. 2015, each a `conv_layer(features, size, stride)`.
+
+    They take images [batch, 84, 84, channels] to features [batch, 3136].
+    """
+    layers = []
     for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-        x = nn.relu(UniformConv(features, size, stride)(x))
-    return x.reshape(len(x), -1)
+        layers += [conv_layer(features, size, stride), activation]
+    return nn.Sequential([*layers, lambda x: x.reshape(len(x), -1)])
+
+
+def scale_frames(obs: Array) -> Array:
+    """Stacked frames of bytes [batch, frames, height, width] -> images from 0 to 1, with the frames as channels."""
+    return jnp.moveaxis(obs, 1, -1) / 255
 
 
 class UniformConv(nn.Module):
-    """A square convolution without padding, which starts like PyTorch's."""
+    """A square convolution without padding, initialised like PyTorch's."""
 
     features: int
     size: int
@@ -182,14 +192,13 @@ class UniformConv(nn.Module):
 
 
 def linear(features: int, x: Array) -> Array:
-    """A dense layer that starts like PyTorch's, as in the published runs. Flax's weights have 3 times the variance."""
+    """A dense layer initialised like PyTorch's, as in the published runs. Flax's default has 3 times the variance."""
     limit = x.shape[-1] ** -0.5
     uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
     return nn.Dense(features, kernel_init=uniform, bias_init=uniform)(x)
 
 
 def make_network(args: Args, envs: "Envs") -> CategoricalQNetwork:
-    """For stacks of frames, with the atoms that the flags ask for."""
     return CategoricalQNetwork(envs.num_actions, make_atoms(args))
 
 
@@ -221,7 +230,7 @@ class Weights(NamedTuple):
 
 
 class FrameBuffer(NamedTuple):
-    """The latest steps, in a ring on the device. Each field but the last is [rows, envs, ...].
+    """The latest steps, in a ring buffer on the device. Each field but the last is [rows, envs, ...].
 
     A row has only the newest frame of its observation. The other three are in the rows before it, and the observation
     that followed is the next row's. That holds at an episode's end too, since the next step only resets.
@@ -299,7 +308,7 @@ class FrameBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the Q-network, without its replay buffer."""
+    """What a checkpoint holds, which leaves out the replay buffer."""
 
     q: Weights
     key: Array  # never changes: each iteration folds its first step into it
@@ -312,7 +321,7 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """C51's updates that are due after one step of one environment, once the buffer has filled."""
+    """The updates that are due after one step of one environment."""
 
     def update(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
         batch = state.buffer.sample(key, args.batch_size)
@@ -330,8 +339,9 @@ def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: A
 
 def explore(args: Args, network: nn.Module, state: TrainState, obs: Array, steps: Array, keys: Array) -> Array:
     """The actions for training. There is a step and a key for each environment."""
-    # A fresh key is two random numbers already. Drawing others from it would slow a small network by a quarter.
-    return epsilon_greedy(network.apply(state.q.params, obs), epsilon_at(args, steps), dice=keys)
+    q = network.apply(state.q.params, obs)
+    uniform, random_action = uniform_and_randint(keys, (len(obs),), q.shape[1])
+    return epsilon_greedy(q, epsilon_at(args, steps), uniform, random_action)
 
 
 def play_and_learn(
@@ -380,12 +390,11 @@ class Envs(EnvPoolGames):
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train by replay of frames, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
@@ -406,9 +415,10 @@ def train(args: Args) -> TrainState:
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are random with chance `end_e`."""
+    """The agent's actions in an evaluation, which are epsilon-greedy with epsilon `end_e`."""
     q = make_network(args, envs).apply(state.q.params, obs)
-    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, jax.random.bits(key, (len(obs), 2)))
+    uniform, random_action = uniform_and_randint(key, (len(obs),), envs.num_actions)
+    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, uniform, random_action)
 
 
 if __name__ == "__main__":

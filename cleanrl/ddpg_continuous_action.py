@@ -1,7 +1,7 @@
 """Deep Deterministic Policy Gradient (DDPG).
 
-Keep every step in a replay buffer. On batches drawn from it, a critic learns what an action is worth: its reward, plus
-the worth of the next action as judged by slowly following target networks. The actor learns to choose what the critic
+Keep every step in a replay buffer. On batches drawn from it, a critic learns the value of an action: its reward, plus
+the value of the next action according to slowly updated target networks. The actor learns to choose what the critic
 rates highest, and explores by adding noise.
 
 Paper: Lillicrap et al. 2016, https://arxiv.org/abs/1509.02971, with the settings of Fujimoto et al. 2018.
@@ -58,6 +58,7 @@ class Args(TaskArgs):
         check_range(self, 0, 1, "tau")
         check_range(self, 1, 2**31 - 1, "policy_frequency")
         check_range(self, 0, math.inf, "learning_rate", "exploration_noise")
+        check_range(self, 1, 65_536, "hidden_sizes")
 
 
 # ---- Mathematics ----
@@ -79,9 +80,7 @@ def td_target(reward: Array, terminated: Array, next_value: Array | np.ndarray, 
     return reward + gamma * jnp.where(terminated, 0.0, next_value)
 
 
-def critic_loss(
-    critics: list[Any], batch: Experience, target: Array, sizes: tuple[int, ...] = Args.hidden_sizes
-) -> tuple[Array, Metrics]:
+def critic_loss(critics: list[Any], batch: Experience, target: Array, sizes: tuple[int, ...]) -> tuple[Array, Metrics]:
     """The sum of the critics' mean squared errors, and what to log."""
     values = q_values(critics, batch.obs, batch.action, sizes)
     errors = jnp.array([jnp.mean((q - target) ** 2) for q in values])
@@ -102,11 +101,11 @@ def update_ddpg_critic(
 
 
 def update_actor(args: Args, actor: "Actor", batch: Experience, state: "TrainState") -> tuple["TrainState", Metrics]:
-    """Climb the first critic's values, then move every target network."""
+    """Maximise the first critic's values, then move every target network."""
 
     def actor_loss(params: Any) -> Array:
         action = actor.apply(params, batch.obs)
-        return -Critic(hidden_sizes=args.hidden_sizes).apply(state.critics.params[0], batch.obs, action).mean()
+        return -Critic(args.hidden_sizes).apply(state.critics.params[0], batch.obs, action).mean()
 
     loss, grads = jax.value_and_grad(actor_loss)(state.actor.params)
     weights = state.actor.descend(grads, args.learning_rate).move_target(args.tau)
@@ -121,7 +120,7 @@ class Actor(nn.Module):
     """Observations [batch, features] -> actions [batch, actions], from -1 to 1."""
 
     num_actions: int
-    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
+    hidden_sizes: tuple[int, ...]
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
@@ -132,7 +131,7 @@ class Actor(nn.Module):
 class Critic(nn.Module):
     """Observations [batch, features] and actions [batch, actions] -> their values [batch]."""
 
-    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
+    hidden_sizes: tuple[int, ...]
 
     @nn.compact
     def __call__(self, obs: Array, action: Array) -> Array:
@@ -140,8 +139,8 @@ class Critic(nn.Module):
         return linear(1, hidden)[:, 0]
 
 
-def q_values(critics: list[Any], obs: Array, action: Array, sizes: tuple[int, ...] = Args.hidden_sizes) -> list[Array]:
-    return [Critic(hidden_sizes=sizes).apply(params, obs, action) for params in critics]
+def q_values(critics: list[Any], obs: Array, action: Array, sizes: tuple[int, ...]) -> list[Array]:
+    return [Critic(sizes).apply(params, obs, action) for params in critics]
 
 
 def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
@@ -151,15 +150,15 @@ def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
 
 
 def linear(features: int, x: Array) -> Array:
-    """A dense layer that starts like PyTorch's, as in the published runs. Flax's weights have 3 times the variance."""
+    """A dense layer initialised like PyTorch's, as in the published runs. Flax's default has 3 times the variance."""
     limit = x.shape[-1] ** -0.5
     uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
     return nn.Dense(features, kernel_init=uniform, bias_init=uniform)(x)
 
 
 def make_network(args: Args, envs: "Envs") -> Actor:
-    """The actor. The critics need nothing of the environment but their inputs."""
-    return Actor(envs.num_actions, hidden_sizes=args.hidden_sizes)
+    """The actor. The critics need no sizes from the environment, so they are built where they are used."""
+    return Actor(envs.num_actions, args.hidden_sizes)
 
 
 # ---- One iteration: play, and learn after each step ----
@@ -190,7 +189,7 @@ class Weights(NamedTuple):
 
 
 class ReplayBuffer(NamedTuple):
-    """The latest transitions, in a ring on the device."""
+    """The latest transitions, in a ring buffer on the device."""
 
     rows: Experience
     added: Array  # how many it has ever been given
@@ -215,7 +214,7 @@ class ReplayBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the actor, one critic and the replay buffer."""
+    """What a checkpoint holds."""
 
     actor: Weights
     critics: Weights  # of a list of one network
@@ -226,15 +225,13 @@ class TrainState(NamedTuple):
     def initial(args: Args, actor: Actor, obs: Array) -> "TrainState":
         key, actor_key, *critic_keys = jax.random.split(jax.random.PRNGKey(args.seed), 3)
         action, params = actor.init_with_output(actor_key, obs)
-        critics = Weights.initial(
-            [Critic(hidden_sizes=args.hidden_sizes).init(key, obs, action) for key in critic_keys]
-        )
+        critics = Weights.initial([Critic(args.hidden_sizes).init(key, obs, action) for key in critic_keys])
         buffer = ReplayBuffer.empty(args, obs[0], action[0])
         return TrainState(actor=Weights.initial(params), critics=critics, buffer=buffer, key=key)
 
 
 def learn(args: Args, actor: Actor, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """DDPG's updates that are due after one step of one environment."""
+    """The updates that are due after one step of one environment."""
     batch = state.buffer.sample(key, args.batch_size)
     state, metrics = update_ddpg_critic(args, actor, batch, state)
     state, actor_metrics = every(args.policy_frequency, step, partial(update_actor, args, actor, batch), state)
@@ -300,18 +297,18 @@ class Envs(VectorEnvs):
 
 
 class UnitEnvs(Envs):
-    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would drown the others."""
+    """What the learner sees: actions from -1 to 1. In the task's own units, a wide dimension would dominate."""
 
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(args, seeds)
         check_finite_bounds(args.env_id, self.low, self.high)
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
-        return super().step(handle, stretch(self, action))
+        return super().step(handle, rescale_action(self, action))
 
 
-def stretch(envs: Envs, action: Array) -> Array:
-    """From [-1, 1] to each dimension's bounds."""
+def rescale_action(envs: Envs, action: Array) -> Array:
+    """Map each dimension of an action from [-1, 1] to its bounds."""
     return envs.low * ((1 - action) / 2) + envs.high * ((1 + action) / 2)
 
 
@@ -319,12 +316,11 @@ def stretch(envs: Envs, action: Array) -> Array:
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train an actor by replay, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = UnitEnvs(args, run.env_seeds(args.num_envs))
         actor = make_network(args, envs)
@@ -340,7 +336,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which have no noise."""
-    return stretch(envs, make_network(args, envs).apply(state.actor.params, obs))
+    return rescale_action(envs, make_network(args, envs).apply(state.actor.params, obs))
 
 
 if __name__ == "__main__":

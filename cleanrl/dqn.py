@@ -1,8 +1,8 @@
 """Deep Q-Network (DQN).
 
-A network learns what each action is worth: its reward, plus the worth of the best next action as judged by an older
-copy, the target network. It trains on batches drawn from a replay buffer of the latest steps. The agent takes the best
-action, or with a falling chance a random one.
+A network learns the value of each action: its reward, plus the value of the best next action according to an older
+copy, the target network. It trains on batches drawn from a replay buffer of the latest steps. The agent is
+epsilon-greedy, with an epsilon that falls over time.
 
 Paper: Mnih et al. 2015, https://www.nature.com/articles/nature14236
 
@@ -29,6 +29,7 @@ from cleanrl_utils.harness.flags import TaskArgs
 from cleanrl_utils.harness.loops import Metrics, every, for_range
 from cleanrl_utils.harness.memory import check_buffer_fits, size_in_bytes
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.sampling import uniform_and_randint
 from cleanrl_utils.harness.spaces import count_actions, flatten
 
 
@@ -46,9 +47,9 @@ class Args(TaskArgs):
     learning_rate: float = 2.5e-4  # Adam's step size
     gamma: float = 0.99  # the discount
     train_frequency: int = 10  # steps between updates
-    target_network_frequency: int = 500  # steps between moves of the target network
-    tau: float = 1.0  # the share of the way that it then moves towards the network
-    start_e: float = 1.0  # epsilon, the chance of a random action, at the start
+    target_network_frequency: int = 500  # steps between updates of the target network
+    tau: float = 1.0  # the share of the way that the target network moves towards the network in an update
+    start_e: float = 1.0  # epsilon, the probability of a random action, at the start
     end_e: float = 0.05  # epsilon at its lowest, and in evaluations
     exploration_fraction: float = 0.5  # the share of the budget over which epsilon falls
     hidden_sizes: tuple[int, ...] = (120, 84)  # the widths of the hidden layers
@@ -59,6 +60,7 @@ class Args(TaskArgs):
         check_replay_args(self)
         check_range(self, 0, 1, "tau", "start_e", "end_e")
         check_range(self, 0, math.inf, "learning_rate", "exploration_fraction")
+        check_range(self, 1, 65_536, "hidden_sizes")
 
 
 # ---- Mathematics ----
@@ -92,15 +94,14 @@ def dqn_loss(
 
 
 def epsilon_at(args: Args, step: Array) -> Array:
-    """The chance of a random action, which falls in a straight line from `start_e` to `end_e` and stays there."""
+    """The probability of a random action, which falls linearly from `start_e` to `end_e` and stays there."""
     progress = jnp.minimum(step / max(args.exploration_fraction * args.total_timesteps, 1), 1)
     return args.start_e + progress * (args.end_e - args.start_e)
 
 
-def epsilon_greedy(q: Array, epsilon: Array | float, dice: Array) -> Array:
-    """The best action by `q` [batch, actions], or with chance `epsilon` any. `dice` is [batch, 2] random uint32."""
-    random_action = (dice[:, 1] % q.shape[1]).astype(int)
-    return jnp.where(dice[:, 0] / 2.0**32 < epsilon, random_action, q.argmax(axis=1))
+def epsilon_greedy(q: Array, epsilon: Array | float, uniform: Array, random_action: Array) -> Array:
+    """The best action by `q` [batch, actions], or `random_action` with probability `epsilon`, decided by `uniform`."""
+    return jnp.where(uniform < epsilon, random_action, q.argmax(axis=1))
 
 
 # ---- Networks ----
@@ -110,7 +111,7 @@ class QNetwork(nn.Module):
     """Observations [batch, features] -> the value of each action [batch, actions]."""
 
     num_actions: int
-    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
+    hidden_sizes: tuple[int, ...]
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
@@ -125,15 +126,14 @@ def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
 
 
 def linear(features: int, x: Array) -> Array:
-    """A dense layer that starts like PyTorch's, as in the published runs. Flax's weights have 3 times the variance."""
+    """A dense layer initialised like PyTorch's, as in the published runs. Flax's default has 3 times the variance."""
     limit = x.shape[-1] ** -0.5
     uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
     return nn.Dense(features, kernel_init=uniform, bias_init=uniform)(x)
 
 
 def make_network(args: Args, envs: "Envs") -> QNetwork:
-    """For flat observations."""
-    return QNetwork(envs.num_actions, hidden_sizes=args.hidden_sizes)
+    return QNetwork(envs.num_actions, args.hidden_sizes)
 
 
 # ---- One iteration: play, and learn after each step ----
@@ -164,7 +164,7 @@ class Weights(NamedTuple):
 
 
 class ReplayBuffer(NamedTuple):
-    """The latest transitions, in a ring on the device."""
+    """The latest transitions, in a ring buffer on the device."""
 
     rows: Experience
     added: Array  # how many it has ever been given
@@ -189,7 +189,7 @@ class ReplayBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the Q-network and the replay buffer."""
+    """What a checkpoint holds."""
 
     q: Weights
     buffer: ReplayBuffer
@@ -203,7 +203,7 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """DQN's updates that are due after one step of one environment."""
+    """The updates that are due after one step of one environment."""
 
     def update(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
         batch = state.buffer.sample(key, args.batch_size)
@@ -220,8 +220,9 @@ def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: A
 
 def explore(args: Args, network: nn.Module, state: TrainState, obs: Array, steps: Array, keys: Array) -> Array:
     """The actions for training. There is a step and a key for each environment."""
-    # A fresh key is two random numbers already. Drawing others from it would slow a small network by a quarter.
-    return epsilon_greedy(network.apply(state.q.params, obs), epsilon_at(args, steps), dice=keys)
+    q = network.apply(state.q.params, obs)
+    uniform, random_action = uniform_and_randint(keys, (len(obs),), q.shape[1])
+    return epsilon_greedy(q, epsilon_at(args, steps), uniform, random_action)
 
 
 def play_and_learn(
@@ -274,12 +275,11 @@ class Envs(VectorEnvs):
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train by replay, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
@@ -294,9 +294,10 @@ def train(args: Args) -> TrainState:
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are random with chance `end_e`."""
+    """The agent's actions in an evaluation, which are epsilon-greedy with epsilon `end_e`."""
     q = make_network(args, envs).apply(state.q.params, obs)
-    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, jax.random.bits(key, (len(obs), 2)))
+    uniform, random_action = uniform_and_randint(key, (len(obs),), envs.num_actions)
+    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, uniform, random_action)
 
 
 if __name__ == "__main__":

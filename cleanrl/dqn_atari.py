@@ -1,8 +1,8 @@
 """Deep Q-Network (DQN) for Atari games.
 
-A network learns what each action is worth: its reward, plus the worth of the best next action as judged by an older
-copy, the target network. It trains on batches drawn from a replay buffer of the latest steps. The agent takes the best
-action, or with a falling chance a random one.
+A network learns the value of each action: its reward, plus the value of the best next action according to an older
+copy, the target network. It trains on batches drawn from a replay buffer of the latest steps. The agent is
+epsilon-greedy, with an epsilon that falls over time.
 
 Paper: Mnih et al. 2015, https://www.nature.com/articles/nature14236
 
@@ -14,6 +14,7 @@ that buffer is left out of the checkpoint, so a resumed run refills it before it
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ from cleanrl_utils.harness.loops import Metrics, for_range, when
 from cleanrl_utils.harness.memory import check_buffer_fits
 from cleanrl_utils.harness.progress import say
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.sampling import uniform_and_randint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +53,9 @@ class Args(RunArgs):
     learning_rate: float = 1e-4  # Adam's step size
     gamma: float = 0.99  # the discount
     train_frequency: int = 4  # steps between updates
-    target_network_frequency: int = 1_000  # steps between moves of the target network
-    tau: float = 1.0  # the share of the way that it then moves towards the network
-    start_e: float = 1.0  # epsilon, the chance of a random action, at the start
+    target_network_frequency: int = 1_000  # steps between updates of the target network
+    tau: float = 1.0  # the share of the way that the target network moves towards the network in an update
+    start_e: float = 1.0  # epsilon, the probability of a random action, at the start
     end_e: float = 0.01  # epsilon at its lowest, and in evaluations
     exploration_fraction: float = 0.1  # the share of the budget over which epsilon falls
 
@@ -66,7 +68,7 @@ class Args(RunArgs):
         check_range(self, 0, 1, "tau", "start_e", "end_e")
         check_range(self, 0, math.inf, "learning_rate", "exploration_fraction")
         check_range(self, 2 * self.num_envs, math.inf, "buffer_size")  # Every second row may only reset its game.
-        check_one_seed(self, "each seed needs a buffer of pictures")
+        check_one_seed(self, "each seed needs a buffer of images")
 
 
 # ---- Mathematics ----
@@ -100,15 +102,14 @@ def dqn_loss(
 
 
 def epsilon_at(args: Args, step: Array) -> Array:
-    """The chance of a random action, which falls in a straight line from `start_e` to `end_e` and stays there."""
+    """The probability of a random action, which falls linearly from `start_e` to `end_e` and stays there."""
     progress = jnp.minimum(step / max(args.exploration_fraction * args.total_timesteps, 1), 1)
     return args.start_e + progress * (args.end_e - args.start_e)
 
 
-def epsilon_greedy(q: Array, epsilon: Array | float, dice: Array) -> Array:
-    """The best action by `q` [batch, actions], or with chance `epsilon` any. `dice` is [batch, 2] random uint32."""
-    random_action = (dice[:, 1] % q.shape[1]).astype(int)
-    return jnp.where(dice[:, 0] / 2.0**32 < epsilon, random_action, q.argmax(axis=1))
+def epsilon_greedy(q: Array, epsilon: Array | float, uniform: Array, random_action: Array) -> Array:
+    """The best action by `q` [batch, actions], or `random_action` with probability `epsilon`, decided by `uniform`."""
+    return jnp.where(uniform < epsilon, random_action, q.argmax(axis=1))
 
 
 # ---- Networks ----
@@ -121,20 +122,29 @@ class NatureQNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        hidden = nn.relu(linear(512, nature_convolutions(obs)))
+        features = nature_cnn(UniformConv)(scale_frames(obs))
+        hidden = nn.relu(linear(512, features))
         return linear(self.num_actions, hidden)
 
 
-def nature_convolutions(obs: Array) -> Array:
-    """Those of Mnih et al. 2015. Frames [batch, 4, 84, 84] -> features [batch, 3136]."""
-    x = jnp.moveaxis(obs, 1, -1) / 255
+def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
+    """The convolutions of Mnih et al. 2015, each a `conv_layer(features, size, stride)`.
+
+    They take images [batch, 84, 84, channels] to features [batch, 3136].
+    """
+    layers = []
     for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-        x = nn.relu(UniformConv(features, size, stride)(x))
-    return x.reshape(len(x), -1)
+        layers += [conv_layer(features, size, stride), activation]
+    return nn.Sequential([*layers, lambda x: x.reshape(len(x), -1)])
+
+
+def scale_frames(obs: Array) -> Array:
+    """Stacked frames of bytes [batch, frames, height, width] -> images from 0 to 1, with the frames as channels."""
+    return jnp.moveaxis(obs, 1, -1) / 255
 
 
 class UniformConv(nn.Module):
-    """A square convolution without padding, which starts like PyTorch's."""
+    """A square convolution without padding, initialised like PyTorch's."""
 
     features: int
     size: int
@@ -150,14 +160,13 @@ class UniformConv(nn.Module):
 
 
 def linear(features: int, x: Array) -> Array:
-    """A dense layer that starts like PyTorch's, as in the published runs. Flax's weights have 3 times the variance."""
+    """A dense layer initialised like PyTorch's, as in the published runs. Flax's default has 3 times the variance."""
     limit = x.shape[-1] ** -0.5
     uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
     return nn.Dense(features, kernel_init=uniform, bias_init=uniform)(x)
 
 
 def make_network(args: Args, envs: "Envs") -> NatureQNetwork:
-    """For stacks of frames."""
     return NatureQNetwork(envs.num_actions)
 
 
@@ -189,7 +198,7 @@ class Weights(NamedTuple):
 
 
 class FrameBuffer(NamedTuple):
-    """The latest steps, in a ring on the device. Each field but the last is [rows, envs, ...].
+    """The latest steps, in a ring buffer on the device. Each field but the last is [rows, envs, ...].
 
     A row has only the newest frame of its observation. The other three are in the rows before it, and the observation
     that followed is the next row's. That holds at an episode's end too, since the next step only resets.
@@ -267,7 +276,7 @@ class FrameBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the Q-network, without its replay buffer."""
+    """What a checkpoint holds, which leaves out the replay buffer."""
 
     q: Weights
     key: Array  # never changes: each iteration folds its first step into it
@@ -280,7 +289,7 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """DQN's updates that are due after one step of one environment, once the buffer has filled."""
+    """The updates that are due after one step of one environment."""
 
     def update(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
         batch = state.buffer.sample(key, args.batch_size)
@@ -298,8 +307,9 @@ def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: A
 
 def explore(args: Args, network: nn.Module, state: TrainState, obs: Array, steps: Array, keys: Array) -> Array:
     """The actions for training. There is a step and a key for each environment."""
-    # A fresh key is two random numbers already. Drawing others from it would slow a small network by a quarter.
-    return epsilon_greedy(network.apply(state.q.params, obs), epsilon_at(args, steps), dice=keys)
+    q = network.apply(state.q.params, obs)
+    uniform, random_action = uniform_and_randint(keys, (len(obs),), q.shape[1])
+    return epsilon_greedy(q, epsilon_at(args, steps), uniform, random_action)
 
 
 def play_and_learn(
@@ -348,12 +358,11 @@ class Envs(EnvPoolGames):
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train by replay of frames, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
@@ -374,9 +383,10 @@ def train(args: Args) -> TrainState:
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are random with chance `end_e`."""
+    """The agent's actions in an evaluation, which are epsilon-greedy with epsilon `end_e`."""
     q = make_network(args, envs).apply(state.q.params, obs)
-    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, jax.random.bits(key, (len(obs), 2)))
+    uniform, random_action = uniform_and_randint(key, (len(obs),), envs.num_actions)
+    return epsilon_greedy(q, 0.0 if args.eval_greedy else args.end_e, uniform, random_action)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ Paper: Cobbe et al. 2021, https://arxiv.org/abs/2009.04416
 
     python cleanrl/ppg_procgen.py --env-id starpilot
 
-It differs from ppo_procgen.py in the auxiliary phase, its heads and first weights, and in standardising advantages
+It differs from ppo_procgen.py in the auxiliary phase, its heads and initialisation, and in standardising advantages
 over a whole rollout. Checkpoints and evaluations come only between phases, so a run resumes at the start of one.
 """
 
@@ -47,7 +47,7 @@ class Args(RunArgs):
     env_id: str = "starpilot"  # one of the 16 games
     distribution_mode: Literal["easy", "hard", "extreme", "memory"] = "easy"  # all have easy and hard
     num_levels: int = 0  # how many levels to train on, with the rest held out; 0 for all
-    start_level: int = 0  # the first of them
+    start_level: int = 0  # the first of the training levels
     total_timesteps: int = 25_000_000  # the budget, summed over all environments
     num_envs: int = 64  # environments played side by side
     num_steps: int = 256  # steps in each environment per iteration
@@ -56,14 +56,14 @@ class Args(RunArgs):
     learning_rate: float = 5e-4  # Adam's step size at the start
     anneal_lr: bool = False  # lower the learning rate linearly to zero
     gamma: float = 0.999  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     adv_norm_fullbatch: bool = True  # standardise the advantages of each rollout
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     norm_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
 
@@ -82,7 +82,8 @@ class Args(RunArgs):
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
-        check_range(self, 1, math.inf, "e_policy", "n_iteration", "e_auxiliary", "num_aux_rollouts")
+        check_range(self, 1, 10_000, "e_policy", "e_auxiliary")
+        check_range(self, 1, math.inf, "n_iteration", "num_aux_rollouts")
         check_range(self, 0, math.inf, "beta_clone")
         check_batch(self)
         check_procgen_args(self)
@@ -106,7 +107,7 @@ class Args(RunArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -142,22 +143,26 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
     return advantages
 
 
-def part_loss(
-    args: Args, policy: "Policy", value: Array, sample: Sample, clip_coef: Array | float
+def ppo_loss(
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
-    """PPO's loss of the current `policy` and `value` [samples] on a part of a minibatch, and what to log."""
-    old = sample.old
+    """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
-
     log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
-    policy_loss = -mean(jnp.minimum(sample.advantage * ratio, sample.advantage * clipped_ratio))
+    policy_loss = -mean(jnp.minimum(advantage * ratio, advantage * clipped_ratio))
 
-    squared_error = (value - sample.target) ** 2
+    squared_error = (value - target) ** 2
     if args.clip_vloss:
         clipped_value = old.value + jnp.clip(value - old.value, -clip_coef, clip_coef)
-        squared_error = jnp.maximum(squared_error, (clipped_value - sample.target) ** 2)
+        squared_error = jnp.maximum(squared_error, (clipped_value - target) ** 2)
     value_loss = 0.5 * mean(squared_error)
 
     entropy = mean(policy.entropy())
@@ -232,10 +237,10 @@ class Policy(NamedTuple):
 
 
 class Agent(nn.Module):
-    """Pictures [batch, 64, 64, 3] -> the policy, and the values [batch] of a critic that cannot disturb it."""
+    """Images [batch, 64, 64, 3] -> the policy, and the values [batch] of a critic that does not train its trunk."""
 
     num_actions: int
-    dual: bool = False
+    dual: bool  # whether the critic has a trunk of its own
 
     def __call__(self, obs: Array) -> tuple[Policy, Array]:
         policy, value, _ = self.with_features(obs)
@@ -243,59 +248,76 @@ class Agent(nn.Module):
 
     @nn.compact
     def with_features(self, obs: Array) -> tuple[Policy, Array, Array]:
-        hidden = Impala(normalised_layer, name="trunk")(obs)
+        hidden = Impala(name="trunk")(obs)
         if self.dual:
-            critic_hidden = Impala(normalised_layer, name="critic_trunk")(obs)
+            critic_hidden = Impala(name="critic_trunk")(obs)
         else:  # Only the auxiliary head's errors reach the policy's features.
             critic_hidden = lax.stop_gradient(hidden)
-        logits = head(self.param("policy", normalised_layer, (256, self.num_actions), "head"), hidden)
-        value = head(self.param("value", normalised_layer, (256, 1), "head"), critic_hidden)
+        logits = head(self.num_actions, name="policy")(hidden)
+        value = head(1, name="value")(critic_hidden)
         return Policy(logits), value[:, 0], hidden
 
 
-def head(layer: tuple[Array, Array], features: Array) -> Array:
-    kernel, bias = layer
-    return features @ kernel + bias
+def head(features: int, name: str | None = None) -> nn.Dense:
+    """An output layer, whose initial weights are small."""
+    return nn.Dense(features, kernel_init=fixed_norm(0.1), name=name)
 
 
 class Impala(nn.Module):
-    """The IMPALA CNN (Espeholt et al. 2018). Pictures [batch, 64, 64, 3] -> features [batch, 256]."""
-
-    initial: Callable  # (key, the kernel's shape, role) -> a layer's kernel and bias
+    """The IMPALA CNN (Espeholt et al. 2018). Images [batch, 64, 64, 3] -> features [batch, 256]."""
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        stages = []
-        inputs = obs.shape[-1]
+        layers = []
         for i, width in enumerate([16, 32, 32]):
-            entry = self.param(f"entry_{i}", self.initial, (3, 3, inputs, width), "entry")
-            layers = [self.param(f"block_{i}_{j}", self.initial, (3, 3, width, width), "block") for j in range(4)]
-            stages.append((entry, [layers[:2], layers[2:]]))
-            inputs = width
+            entry = Conv3x3(width, norm=1.0, name=f"entry_{i}")
+            # The authors scale the residual blocks down by their number, which is 6.
+            convs = [Conv3x3(width, norm=6**-0.25, name=f"block_{i}_{j}") for j in range(4)]
+            layers += [entry, max_pool, ResidualBlock(*convs[:2]), ResidualBlock(*convs[2:])]
+        stages = nn.Sequential(layers)
 
-        def convolutions(pictures: Array) -> Array:
-            x = pictures / 255
-            for entry, blocks in stages:
-                x = max_pool(conv3x3(x, *entry))
-                for first, second in blocks:
-                    hidden = conv3x3(nn.relu(x), *first)
-                    x += conv3x3(nn.relu(hidden), *second)
-            return nn.relu(x.reshape(len(x), -1))
+        def convolutions(images: Array) -> Array:
+            return nn.relu(stages(images / 255).reshape(len(images), -1))
 
         x = in_halves(convolutions, obs)
-        kernel, bias = self.param("dense", self.initial, (x.shape[-1], 256), "dense")
-        return nn.relu(x @ kernel + bias)
+        return nn.relu(nn.Dense(256, kernel_init=fixed_norm(1.4), name="dense")(x))
 
 
-def normalised_layer(key: Array, shape: tuple[int, ...], role: str) -> tuple[Array, Array]:
-    """The first kernel and bias of a layer. The weights into each output unit, the last axis, get the role's norm."""
-    norm = {"entry": 1.0, "block": 6**-0.25, "dense": 1.4, "head": 0.1}[role]  # There are 6 residual blocks.
-    kernel = jax.random.uniform(key, (math.prod(shape[:-1]), shape[-1]), minval=-1)
-    return (norm * kernel / jnp.linalg.norm(kernel, axis=0)).reshape(shape), jnp.zeros(shape[-1])
+class ResidualBlock(nn.Module):
+    """Two convolutions, each after a ReLU, with a skip connection around both."""
+
+    first: nn.Module
+    second: nn.Module
+
+    def __call__(self, x: Array) -> Array:
+        hidden = self.first(nn.relu(x))
+        return x + self.second(nn.relu(hidden))
 
 
-def make_agent(args: Args, envs: "Envs") -> Agent:
-    """With one trunk or two."""
+class Conv3x3(nn.Module):
+    """A 3 x 3 convolution with padding, so that the image keeps its size."""
+
+    features: int
+    norm: float  # of each filter's initial weights
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", fixed_norm(self.norm), (3, 3, x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        return conv3x3(x, kernel, bias)
+
+
+def fixed_norm(norm: float) -> Callable:
+    """An initialiser of uniform weights, rescaled so that those into each output unit have this norm."""
+
+    def initialiser(key: Array, shape: tuple[int, ...], dtype: Any = float) -> Array:
+        kernel = jax.random.uniform(key, (math.prod(shape[:-1]), shape[-1]), dtype, minval=-1)
+        return (norm * kernel / jnp.linalg.norm(kernel, axis=0)).reshape(shape)
+
+    return initialiser
+
+
+def make_network(args: Args, envs: "Envs") -> Agent:
     return Agent(envs.num_actions, args.dual_network)
 
 
@@ -303,7 +325,7 @@ def make_agent(args: Args, envs: "Envs") -> Agent:
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the agent, its auxiliary head, and the scale of its rewards."""
+    """What a checkpoint holds."""
 
     params: Any
     opt_state: optax.OptState
@@ -311,12 +333,12 @@ class TrainState(NamedTuple):
     moments: "Moments"
     aux_opt_state: optax.OptState  # takes the place of `opt_state` in auxiliary phases, with `separate_optimisers`
     # The auxiliary value head has its own Adam, or momentum would move it in the policy phase.
-    aux_head: tuple[Array, Array]
+    aux_head: Any
     aux_head_opt_state: optax.OptState
 
 
 class Rollouts(NamedTuple):
-    """The steps of a policy phase, in the machine's memory. Fields are [rollouts, steps, ...]."""
+    """The steps of a policy phase, in RAM. Fields are [rollouts, steps, ...]."""
 
     obs: Any  # uint8
     target: Any  # for the values
@@ -326,8 +348,8 @@ class Rollouts(NamedTuple):
     def empty(args: Args, obs: Array) -> "Rollouts":
         shape = (args.n_iteration * args.num_envs, args.num_steps)
         check_rollouts_fit(math.prod(shape) * obs[0].nbytes)
-        pictures = np.zeros(shape + obs.shape[1:], obs.dtype)
-        return Rollouts(obs=pictures, target=np.zeros(shape, np.float32), valid=np.zeros(shape, bool))
+        images = np.zeros(shape + obs.shape[1:], obs.dtype)
+        return Rollouts(obs=images, target=np.zeros(shape, np.float32), valid=np.zeros(shape, bool))
 
     def store(self, iteration: int, new: "Rollouts") -> None:
         """`new` is [steps, envs, ...]."""
@@ -384,7 +406,7 @@ def minibatch_gradient(
         sample = jax.tree.map(lambda x: x[rows[part]], samples)
         sample = sample._replace(old=sample.old._replace(valid=valid))
         policy, value = agent.apply(params, sample.old.obs)
-        return part_loss(args, policy, value, sample, clip_coef)
+        return ppo_loss(args, policy, value, sample.old, sample.advantage, sample.target, clip_coef)
 
     return gradient_in_parts(loss, params, samples.old.valid[rows])
 
@@ -392,10 +414,7 @@ def minibatch_gradient(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend PPO's loss for `e_policy` epochs.
-
-    `remaining` is the share of training left, from 1 towards 0.
-    """
+    """Run `e_policy` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     target = rollout.value + advantage
@@ -451,7 +470,7 @@ def auxiliary_step(
     def loss(both: tuple[Any, Any], rows: Array, valid: Array) -> tuple[Array, Metrics]:
         params, aux_head = both
         policy, value, features = agent.apply(params, steps.obs[rows], method="with_features")
-        aux_value = head(aux_head, features)[:, 0]
+        aux_value = head(1).apply({"params": aux_head}, features)[:, 0]
         return auxiliary_loss(args, policy, value, aux_value, Policy(logits[rows]), steps.target[rows], valid)
 
     both, metrics = gradient_in_parts(loss, (state.params, state.aux_head), steps.valid, args.n_aux_grad_accum)
@@ -475,7 +494,7 @@ class AuxiliaryPhase:
         self.step = jit_convolutions(partial(auxiliary_step, args, agent))
 
     def __call__(self, state: TrainState, rollouts: Rollouts, learning_rate: Array) -> tuple[TrainState, Metrics]:
-        """The state after it, and the means of the metrics over its last epoch."""
+        """The state after the phase, and the means of the metrics over its last epoch."""
         key, shuffle_key = jax.random.split(state.key)
         logits = np.stack([self.wait(self.logits(state.params, obs)) for obs in rollouts.obs])  # the old policy
         for epoch_key in jax.random.split(shuffle_key, self.args.e_auxiliary):
@@ -532,7 +551,7 @@ class Moments(NamedTuple):
         return Moments(seen=self.seen + rows, mean=mean, var=add_exactly(self.var, share * growth))
 
 
-class Scaled(NamedTuple):
+class ScaledHandle(NamedTuple):
     """The handle of `ScaledEnvs`."""
 
     inner: Any
@@ -550,16 +569,16 @@ class ScaledEnvs(Envs):
 
     def begin(self, moments: Moments) -> EnvState:
         start = first_env_state(self)
-        handle = Scaled(start.handle, moments, discounted=jnp.zeros(len(start.obs)), resetting=start.resetting)
+        handle = ScaledHandle(start.handle, moments, discounted=jnp.zeros(len(start.obs)), resetting=start.resetting)
         return start._replace(handle=handle)
 
-    def step(self, handle: Scaled, action: Array) -> tuple[Scaled, Timestep]:
+    def step(self, handle: ScaledHandle, action: Array) -> tuple[ScaledHandle, Timestep]:
         inner, raw = super().step(handle.inner, action)
         discounted = jnp.where(handle.resetting, 0.0, self.args.gamma * handle.discounted + raw.reward)
         moments = handle.moments.merge(discounted, ~handle.resetting)
         reward = jnp.clip(raw.reward / jnp.sqrt(moments.var[0] + 1e-8), -10, 10)
         scaled = raw._replace(reward=reward) if self.args.norm_reward else raw
-        return Scaled(inner, moments, discounted, resetting=raw.episode_over), scaled
+        return ScaledHandle(inner, moments, discounted, resetting=raw.episode_over), scaled
 
 
 def held_out(args: Args) -> Args:
@@ -572,10 +591,9 @@ def held_out(args: Args) -> Args:
 
 
 def initialise(args: Args, agent: Agent, envs: Envs) -> TrainState:
-    """The first state, with the auxiliary head beside the agent."""
     key, init_key, head_key = jax.random.split(jax.random.PRNGKey(args.seed), 3)
     params = agent.init(init_key, envs.first_obs[:1])
-    aux_head = normalised_layer(head_key, (256, 1), "head")
+    aux_head = head(1).init(head_key, jnp.zeros((1, 256)))["params"]
     optimiser = make_optimiser(args.learning_rate)
     return TrainState(
         params=params,
@@ -589,11 +607,11 @@ def initialise(args: Args, agent: Agent, envs: Envs) -> TrainState:
 
 
 def train(args: Args) -> TrainState:
-    """Train phase by phase, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     has_unseen_levels = args.num_levels and args.start_level + args.num_levels < LEVELS
     with TrainingRun(args, Envs, act, held_out=held_out(args) if has_unseen_levels else None) as run:
         envs = ScaledEnvs(args, run.env_seeds(args.num_envs))
-        agent = make_agent(args, envs)
+        agent = make_network(args, envs)
         rollouts: Any = None if args.eval_only else Rollouts.empty(args, envs.first_obs)
         state = run.start(run.once(initialise, args, agent, envs), envs)
         env_state = envs.begin(state.moments)
@@ -616,7 +634,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
-    policy, _ = make_agent(args, envs).apply(state.params, obs)
+    policy, _ = make_network(args, envs).apply(state.params, obs)
     noise = Policy.noise(key, (len(obs), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 

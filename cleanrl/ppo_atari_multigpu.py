@@ -14,6 +14,7 @@ It differs from ppo_atari_envpool_xla_jax.py in giving each device its own games
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -60,20 +61,20 @@ class Args(RunArgs):
     learning_rate: float = 2.5e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.1  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.1  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
 
     num_devices: int | None = None  # how many devices share the work; None for all, in all processes
     coordinator: str | None = None  # IP:PORT where process 0 listens for the others; under srun, leave these 3 alone
-    num_processes: int = 1  # how many processes meet there
-    process_id: int = 0  # which of them this is, from 0
+    num_processes: int = 1  # how many processes connect to the coordinator
+    process_id: int = 0  # this process's index, from 0
 
     eval_frequency: int = 1_000_000  # steps between evaluations; 0 for the final one alone
 
@@ -81,7 +82,8 @@ class Args(RunArgs):
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
-        check_range(self, 1, math.inf, "local_num_envs", "update_epochs")
+        check_range(self, 1, math.inf, "local_num_envs")
+        check_range(self, 1, 10_000, "update_epochs")
         check_batch(self)
         require(self.batch_size > self.num_minibatches or not self.norm_adv, "--norm-adv needs 2 samples a minibatch")
         check_process_args(self)
@@ -89,7 +91,7 @@ class Args(RunArgs):
 
     @property
     def num_envs(self) -> int:
-        """On one device, as is `batch_size`."""
+        """The environments of one device. `batch_size` is per device too."""
         return self.local_num_envs
 
     @property
@@ -101,7 +103,7 @@ class Args(RunArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -130,14 +132,16 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, clip_coef: Array | float
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
-    """The loss of the current `policy` and `value` [samples] on a minibatch, and what to log."""
+    """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
-    target = old.value + advantage
-    if args.norm_adv:
-        advantage = standardise(advantage, old.valid)
-
     log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
@@ -181,7 +185,7 @@ def explained_variance(value: Array, target: Array, mask: Array) -> Array:
 
 
 def average(tree: Any, weight: Array) -> Any:
-    """The mean over the devices. Weighted by their numbers of valid samples, it is the mean of the joined batch."""
+    """The mean over the devices. Each is weighted by its valid samples, which gives the joined batch's mean."""
     share = weight / jnp.maximum(lax.psum(weight, "devices"), 1)
     return lax.psum(optax.tree.scale(share, tree), "devices")
 
@@ -211,30 +215,36 @@ class Policy(NamedTuple):
 
 
 class Agent(nn.Module):
-    """Pictures [batch, planes, 84, 84] -> the policy and the critic's values [batch], from shared features."""
+    """Images [batch, planes, 84, 84] -> the policy and the critic's values [batch], from shared features."""
 
     num_actions: int
 
     @nn.compact
     def __call__(self, obs: Array) -> tuple[Policy, Array]:
-        hidden = nature_cnn(obs)
+        cnn = nn.Sequential([scale_frames, nature_cnn(Conv)])
+        hidden = nn.relu(dense(512)(in_chunks(cnn, obs)))
         logits = dense(self.num_actions, gain=0.01)(hidden)
         return Policy(logits), dense(1, gain=1.0)(hidden)[:, 0]
 
 
-def nature_cnn(obs: Array) -> Array:
-    """The network of Mnih et al. 2015. Pictures [batch, planes, 84, 84] -> features [batch, 512]."""
-    layers = nn.Sequential([Conv(32, 8, 4), nn.relu, Conv(64, 4, 2), nn.relu, Conv(64, 3, 1), nn.relu])
+def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
+    """The convolutions of Mnih et al. 2015, each a `conv_layer(features, size, stride)`.
 
-    def convolutions(pictures: Array) -> Array:
-        x = jnp.moveaxis(pictures, 1, -1) / 255
-        return layers(x).reshape(len(x), -1)
+    They take images [batch, 84, 84, channels] to features [batch, 3136].
+    """
+    layers = []
+    for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+        layers += [conv_layer(features, size, stride), activation]
+    return nn.Sequential([*layers, lambda x: x.reshape(len(x), -1)])
 
-    return nn.relu(dense(512)(in_chunks(convolutions, obs)))
+
+def scale_frames(obs: Array) -> Array:
+    """Stacked frames of bytes [batch, frames, height, width] -> images from 0 to 1, with the frames as channels."""
+    return jnp.moveaxis(obs, 1, -1) / 255
 
 
 class Conv(nn.Module):
-    """A square convolution without padding, which starts orthogonal."""
+    """A square convolution without padding, with orthogonal initialisation."""
 
     features: int
     size: int
@@ -252,7 +262,7 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
     return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
 
 
-def make_agent(args: Args, envs: "Envs") -> Agent:
+def make_network(args: Args, envs: "Envs") -> Agent:
     return Agent(envs.num_actions)
 
 
@@ -267,8 +277,8 @@ class TrainState(NamedTuple):
     key: Array
 
 
-def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -301,10 +311,7 @@ def collect(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs, by the gradients of all the devices.
-
-    `remaining` is the share of training left, from 1 towards 0.
-    """
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
@@ -312,13 +319,16 @@ def update(
     def loss(params: Any, rows: Array) -> tuple[Array, Metrics]:
         old, advantage = jax.tree.map(lambda x: x[rows], samples)
         policy, value = agent.apply(params, old.obs)
-        return ppo_loss(args, policy, value, old, advantage, clip_coef)
+        target = old.value + advantage
+        if args.norm_adv:
+            advantage = standardise(advantage, old.valid)
+        return ppo_loss(args, policy, value, old, advantage, target, clip_coef)
 
     def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
         grads, metrics = jax.grad(loss, has_aux=True)(state.params, rows)
         # Averaged first and clipped second. The metrics are averaged too, so that all devices stop at the same epoch.
         grads, metrics = average((grads, metrics), weight=rollout.valid.ravel()[rows].sum())
-        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+        change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
@@ -370,7 +380,7 @@ class DeviceEnvs(Envs):
 
     def __init__(self, args: Args, seeds: list[list[int]]) -> None:
         self.members = [Envs(args, own) for own in seeds]
-        vars(self).update(vars(self.members[0]))  # They are all alike but for their seeds.
+        vars(self).update(vars(self.members[0]))  # The pools differ only in their seeds.
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
         # A pool's address is compiled into its step, so the handle alone cannot choose between them.
@@ -384,17 +394,17 @@ class DeviceEnvs(Envs):
 def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvState]:
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = agent.init(init_key, envs.first_obs)
-    opt_state = optimiser(args, args.learning_rate).init(params)
+    opt_state = make_optimiser(args, args.learning_rate).init(params)
     return TrainState(params=params, opt_state=opt_state, key=key), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train on all devices, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     join_processes(args)
     with TrainingRun(args, Envs, act) as run:
         mesh = open_mesh(run)
         envs = DeviceEnvs(args, device_env_seeds(run, mesh, args.local_num_envs))
-        agent = make_agent(args, envs)
+        agent = make_network(args, envs)
         state, _ = run.once(initialise, args, agent, envs)
         state = start_together(run, mesh, state, envs)
         env_state = one_each([first_env_state(member) for member in envs.members], mesh)
@@ -417,7 +427,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
-    policy, _ = make_agent(args, envs).apply(state.params, obs)
+    policy, _ = make_network(args, envs).apply(state.params, obs)
     noise = Policy.noise(key, (len(obs), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 

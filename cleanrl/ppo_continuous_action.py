@@ -48,14 +48,14 @@ class Args(TaskArgs):
     learning_rate: float = 3e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.0  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     norm_obs: bool = True  # standardise observations by their running mean and variance
     norm_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
@@ -65,8 +65,9 @@ class Args(TaskArgs):
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
-        check_range(self, 1, math.inf, "update_epochs")
+        check_range(self, 1, 10_000, "update_epochs")
         check_range(self, 1, 4_000_000_000, "total_timesteps")  # The moments count steps in 32 bits.
+        check_range(self, 1, 65_536, "hidden_sizes")
         check_batch(self)
         require(self.batch_size > self.num_minibatches or not self.norm_adv, "--norm-adv needs 2 samples a minibatch")
 
@@ -79,7 +80,7 @@ class Args(TaskArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -108,14 +109,16 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, clip_coef: Array | float
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
-    """The loss of the current `policy` and `value` [samples] on a minibatch, and what to log."""
+    """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
-    target = old.value + advantage
-    if args.norm_adv:
-        advantage = standardise(advantage, old.valid)
-
     log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
@@ -175,7 +178,7 @@ class Policy(NamedTuple):
         return jnp.full(len(self.mean), jnp.sum(self.log_std + 0.5 * math.log(2 * math.pi * math.e)))
 
     def sample(self, noise: Array) -> Array:
-        """Unclipped, since this is the action that is scored. Only the environment sees it clipped."""
+        """Unclipped, since the loss needs its log-probability. Only the environment sees it clipped."""
         return self.mean + jnp.exp(self.log_std) * noise
 
     @staticmethod
@@ -187,7 +190,7 @@ class Agent(nn.Module):
     """Normalised observations [batch, features] -> the policy and the critic's values [batch]."""
 
     num_actions: int
-    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
+    hidden_sizes: tuple[int, ...]
 
     @nn.compact
     def __call__(self, obs: Array) -> tuple[Policy, Array]:
@@ -205,25 +208,24 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
     return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
 
 
-def make_agent(args: Args, envs: "Envs") -> Agent:
-    """With the widths that the flags ask for."""
-    return Agent(envs.num_actions, hidden_sizes=args.hidden_sizes)
+def make_network(args: Args, envs: "Envs") -> Agent:
+    return Agent(envs.num_actions, args.hidden_sizes)
 
 
 # ---- One iteration: collect, then update ----
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the agent, with its normaliser."""
+    """What a checkpoint holds."""
 
     params: Any
     opt_state: optax.OptState
     key: Array
-    normaliser: Any = None  # a Normaliser
+    normaliser: "Normaliser"
 
 
-def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -256,7 +258,7 @@ def collect(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs. `remaining` is the share of training left, from 1 towards 0."""
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
@@ -264,11 +266,14 @@ def update(
     def loss(params: Any, rows: Array) -> tuple[Array, Metrics]:
         old, advantage = jax.tree.map(lambda x: x[rows], samples)
         policy, value = agent.apply(params, old.obs)
-        return ppo_loss(args, policy, value, old, advantage, clip_coef)
+        target = old.value + advantage
+        if args.norm_adv:
+            advantage = standardise(advantage, old.valid)
+        return ppo_loss(args, policy, value, old, advantage, target, clip_coef)
 
     def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
         grads, metrics = jax.grad(loss, has_aux=True)(state.params, rows)
-        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+        change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
@@ -361,7 +366,7 @@ class Normaliser(NamedTuple):
         return jnp.clip(scaled, -10, 10) if args.norm_reward else reward
 
 
-class Wrapped(NamedTuple):
+class NormalisedHandle(NamedTuple):
     """The handle of `NormalisedEnvs`."""
 
     inner: Any
@@ -377,14 +382,14 @@ class NormalisedEnvs(Envs):
         super().__init__(args, seeds)
         self.args = args
 
-    def begin(self, normaliser: Normaliser) -> tuple[Wrapped, Array]:
+    def begin(self, normaliser: Normaliser) -> tuple[NormalisedHandle, Array]:
         """The first handle and observations."""
         every_copy = jnp.ones(len(self.first_obs), bool)
         normaliser = normaliser._replace(obs=normaliser.obs.merge(self.first_obs, every_copy))
-        handle = Wrapped(self.handle, normaliser, discounted=jnp.zeros(len(every_copy)), resetting=~every_copy)
+        handle = NormalisedHandle(self.handle, normaliser, discounted=jnp.zeros(len(every_copy)), resetting=~every_copy)
         return handle, normaliser.scale_obs(self.args, self.first_obs)
 
-    def step(self, handle: Wrapped, action: Array) -> tuple[Wrapped, Timestep]:
+    def step(self, handle: NormalisedHandle, action: Array) -> tuple[NormalisedHandle, Timestep]:
         inner, raw = super().step(handle.inner, action)
         discounted = jnp.where(handle.resetting, 0.0, self.args.gamma * handle.discounted + raw.reward)
         # A step that only resets shows a real observation, but has no reward to count.
@@ -394,7 +399,7 @@ class NormalisedEnvs(Envs):
         )
         obs = normaliser.scale_obs(self.args, raw.obs)
         reward = normaliser.scale_reward(self.args, raw.reward)
-        handle = Wrapped(inner, normaliser, discounted, resetting=raw.episode_over)
+        handle = NormalisedHandle(inner, normaliser, discounted, resetting=raw.episode_over)
         return handle, raw._replace(obs=obs, reward=reward)
 
 
@@ -402,19 +407,18 @@ class NormalisedEnvs(Envs):
 
 
 def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with a normaliser that has seen nothing."""
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = agent.init(init_key, envs.first_obs)
-    opt_state = optimiser(args, args.learning_rate).init(params)
+    opt_state = make_optimiser(args, args.learning_rate).init(params)
     normaliser = Normaliser.initial(envs.first_obs.shape[1])
     return TrainState(params=params, opt_state=opt_state, key=key, normaliser=normaliser), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train on normalised steps, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = NormalisedEnvs(args, run.env_seeds(args.num_envs))
-        agent = make_agent(args, envs)
+        agent = make_network(args, envs)
         state, env_state = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
         warn_of_scale(envs.low, envs.high)
@@ -430,7 +434,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training. The normaliser is frozen."""
-    policy, _ = make_agent(args, envs).apply(state.params, state.normaliser.scale_obs(args, obs))
+    policy, _ = make_network(args, envs).apply(state.params, state.normaliser.scale_obs(args, obs))
     noise = Policy.noise(key, (len(obs), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 

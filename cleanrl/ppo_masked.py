@@ -8,8 +8,8 @@ Papers: Schulman et al. 2017, https://arxiv.org/abs/1707.06347; Huang and Ontañ
 
     python cleanrl/ppo_masked.py --env-id Taxi-v4
 
-It differs from ppo.py in its policy: a distribution for each part of an action, in which a forbidden choice has no
-chance. The mask is kept with the observation, so the loss applies the same one as the acting did.
+It differs from ppo.py in its policy: a distribution for each part of an action, in which a forbidden choice has
+probability 0. The mask is stored with the observation, so the loss applies the same mask as the rollout did.
 """
 
 import dataclasses
@@ -48,14 +48,14 @@ class Args(TaskArgs):
     learning_rate: float = 2.5e-4  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     hidden_sizes: tuple[int, ...] = (64, 64)  # the widths of the hidden layers
 
@@ -63,7 +63,8 @@ class Args(TaskArgs):
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
-        check_range(self, 1, math.inf, "update_epochs")
+        check_range(self, 1, 10_000, "update_epochs")
+        check_range(self, 1, 65_536, "hidden_sizes")
         check_batch(self)
         require(self.batch_size > self.num_minibatches or not self.norm_adv, "--norm-adv needs 2 samples a minibatch")
 
@@ -76,9 +77,9 @@ class Args(TaskArgs):
 
 
 class Transition(NamedTuple):
-    """One step, with its mask. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
-    obs: "Masked"
+    obs: "MaskedObservation"
     action: Array
     log_prob: Array  # of the action, under the policy that took it
     value: Array  # of `obs`, by the critic of that time
@@ -105,14 +106,16 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
 
 
 def ppo_loss(
-    args: Args, policy: "Policy", value: Array, old: Transition, advantage: Array, clip_coef: Array | float
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
-    """The loss of the current `policy` and `value` [samples] on a minibatch, and what to log."""
+    """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
-    target = old.value + advantage
-    if args.norm_adv:
-        advantage = standardise(advantage, old.valid)
-
     log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
@@ -158,15 +161,15 @@ def explained_variance(value: Array, target: Array, mask: Array) -> Array:
 # ---- Networks ----
 
 
-class Masked(NamedTuple):
-    """An observation."""
+class MaskedObservation(NamedTuple):
+    """An observation, with its action mask."""
 
     features: Array  # [batch, features]
     allowed: Array  # [batch, parts, choices]. A part that has fewer choices than another is filled up with false.
 
 
 class Policy(NamedTuple):
-    """A categorical distribution for each part of an action. They are independent, so their logarithms add up."""
+    """A categorical distribution for each part of an action. They are independent, so log-probabilities add up."""
 
     logits: Array  # [batch, parts, choices]
 
@@ -190,14 +193,14 @@ class Agent(nn.Module):
     """Observations with their masks -> the policy and the critic's values [batch]."""
 
     num_actions: int
-    hidden_sizes: tuple[int, ...] = dataclasses.field(default=Args.hidden_sizes, kw_only=True)
+    hidden_sizes: tuple[int, ...]
 
     @nn.compact
-    def __call__(self, obs: Masked) -> tuple[Policy, Array]:
+    def __call__(self, obs: MaskedObservation) -> tuple[Policy, Array]:
         actor = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(self.num_actions, gain=0.01)])
         critic = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(1, gain=1.0)])
         logits = actor(obs.features).reshape(obs.allowed.shape)
-        # A forbidden choice gets no chance and no gradient. With -inf, the entropy would be NaN.
+        # A forbidden choice gets probability 0 and no gradient. With -inf, the entropy would be NaN.
         return Policy(jnp.where(obs.allowed, logits, -1e8)), critic(obs.features)[:, 0]
 
 
@@ -209,9 +212,8 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
     return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
 
 
-def make_agent(args: Args, envs: "Envs") -> Agent:
-    """With the widths that the flags ask for."""
-    return Agent(envs.num_actions, hidden_sizes=args.hidden_sizes)
+def make_network(args: Args, envs: "Envs") -> Agent:
+    return Agent(envs.num_actions, args.hidden_sizes)
 
 
 # ---- One iteration: collect, then update ----
@@ -225,8 +227,8 @@ class TrainState(NamedTuple):
     key: Array
 
 
-def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -259,7 +261,7 @@ def collect(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs. `remaining` is the share of training left, from 1 towards 0."""
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage))
@@ -267,11 +269,14 @@ def update(
     def loss(params: Any, rows: Array) -> tuple[Array, Metrics]:
         old, advantage = jax.tree.map(lambda x: x[rows], samples)
         policy, value = agent.apply(params, old.obs)
-        return ppo_loss(args, policy, value, old, advantage, clip_coef)
+        target = old.value + advantage
+        if args.norm_adv:
+            advantage = standardise(advantage, old.valid)
+        return ppo_loss(args, policy, value, old, advantage, target, clip_coef)
 
     def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
         grads, metrics = jax.grad(loss, has_aux=True)(state.params, rows)
-        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+        change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
@@ -314,8 +319,8 @@ class Envs(MaskedEnvs):
         self.num_actions = len(self.choices) * max(self.choices)
         self.first_obs = self.observe(self.first_obs)
 
-    def observe(self, obs: Any) -> Masked:
-        return Masked(features=flatten(*self.without_mask(obs)), allowed=self.allowed(obs))
+    def observe(self, obs: Any) -> MaskedObservation:
+        return MaskedObservation(features=flatten(*self.without_mask(obs)), allowed=self.allowed(obs))
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
         handle, timestep = super().step(handle, self.from_parts(action))
@@ -328,15 +333,15 @@ class Envs(MaskedEnvs):
 def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvState]:
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = agent.init(init_key, envs.first_obs)
-    opt_state = optimiser(args, args.learning_rate).init(params)
+    opt_state = make_optimiser(args, args.learning_rate).init(params)
     return TrainState(params=params, opt_state=opt_state, key=key), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train, or carry on from the checkpoint in the run folder, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
-        agent = make_agent(args, envs)
+        agent = make_network(args, envs)
         state, env_state = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
         compiled_iterate = run.jit(iterate, args, agent, envs)
@@ -346,9 +351,9 @@ def train(args: Args) -> TrainState:
     return state
 
 
-def act(args: Args, envs: Envs, state: TrainState, obs: Masked, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are sampled as in training, among those allowed."""
-    policy, _ = make_agent(args, envs).apply(state.params, obs)
+def act(args: Args, envs: Envs, state: TrainState, obs: MaskedObservation, key: Array) -> Array:
+    """The agent's actions in an evaluation, which are sampled as in training."""
+    policy, _ = make_network(args, envs).apply(state.params, obs)
     noise = Policy.noise(key, (len(obs.features), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 

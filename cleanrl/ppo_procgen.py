@@ -44,7 +44,7 @@ class Args(RunArgs):
     env_id: str = "starpilot"  # one of the 16 games
     distribution_mode: Literal["easy", "hard", "extreme", "memory"] = "easy"  # all have easy and hard
     num_levels: int = 0  # how many levels to train on, with the rest held out; 0 for all
-    start_level: int = 0  # the first of them
+    start_level: int = 0  # the first of the training levels
     total_timesteps: int = 25_000_000  # the budget, summed over all environments
     num_envs: int = 64  # environments played side by side
     num_steps: int = 256  # steps in each environment per iteration
@@ -53,14 +53,14 @@ class Args(RunArgs):
     learning_rate: float = 5e-4  # Adam's step size at the start
     anneal_lr: bool = False  # lower the learning rate linearly to zero
     gamma: float = 0.999  # the discount
-    gae_lambda: float = 0.95  # advantages from one-step errors (0) up to whole returns (1)
+    gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
     norm_adv: bool = True  # standardise the advantages within each minibatch
-    clip_coef: float = 0.2  # how far the probability ratio may profitably move from 1
+    clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     anneal_clip_coef: bool = False  # lower the clip range linearly to zero
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
     vf_coef: float = 0.5  # the weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this norm
+    max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     norm_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
 
@@ -70,7 +70,7 @@ class Args(RunArgs):
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
-        check_range(self, 1, math.inf, "update_epochs")
+        check_range(self, 1, 10_000, "update_epochs")
         check_batch(self)
         require(self.batch_size > self.num_minibatches or not self.norm_adv, "--norm-adv needs 2 samples a minibatch")
         check_procgen_args(self)
@@ -84,7 +84,7 @@ class Args(RunArgs):
 
 
 class Transition(NamedTuple):
-    """One step of experience. Fields are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
+    """One step of experience. Arrays are [steps, envs, ...] in a rollout and [samples, ...] in a minibatch."""
 
     obs: Array
     action: Array
@@ -120,22 +120,26 @@ def gae(rollout: Transition, next_value: Array, gamma: float, gae_lambda: float)
     return advantages
 
 
-def part_loss(
-    args: Args, policy: "Policy", value: Array, sample: Sample, clip_coef: Array | float
+def ppo_loss(
+    args: Args,
+    policy: "Policy",
+    value: Array,
+    old: Transition,
+    advantage: Array,
+    target: Array,
+    clip_coef: Array | float,
 ) -> tuple[Array, Metrics]:
-    """PPO's loss of the current `policy` and `value` [samples] on a part of a minibatch, and what to log."""
-    old = sample.old
+    """The loss of the current `policy` and `value` [samples], and what to log. `target` is the value's target."""
     mean = partial(masked_mean, mask=old.valid)
-
     log_ratio = policy.log_prob(old.action) - old.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - clip_coef, 1 + clip_coef)
-    policy_loss = -mean(jnp.minimum(sample.advantage * ratio, sample.advantage * clipped_ratio))
+    policy_loss = -mean(jnp.minimum(advantage * ratio, advantage * clipped_ratio))
 
-    squared_error = (value - sample.target) ** 2
+    squared_error = (value - target) ** 2
     if args.clip_vloss:
         clipped_value = old.value + jnp.clip(value - old.value, -clip_coef, clip_coef)
-        squared_error = jnp.maximum(squared_error, (clipped_value - sample.target) ** 2)
+        squared_error = jnp.maximum(squared_error, (clipped_value - target) ** 2)
     value_loss = 0.5 * mean(squared_error)
 
     entropy = mean(policy.entropy())
@@ -194,59 +198,72 @@ class Policy(NamedTuple):
 
 
 class Agent(nn.Module):
-    """Pictures [batch, 64, 64, 3] -> the policy and the values [batch]."""
+    """Images [batch, 64, 64, 3] -> the policy and the values [batch]."""
 
     num_actions: int
 
     @nn.compact
     def __call__(self, obs: Array) -> tuple[Policy, Array]:
-        hidden = Impala(uniform_layer)(obs)
+        hidden = Impala()(obs)
         logits = dense(self.num_actions, gain=0.01)(hidden)
         return Policy(logits), dense(1, gain=1.0)(hidden)[:, 0]
 
 
 class Impala(nn.Module):
-    """The IMPALA CNN (Espeholt et al. 2018). Pictures [batch, 64, 64, 3] -> features [batch, 256]."""
-
-    initial: Callable  # (key, the kernel's shape, role) -> a layer's kernel and bias
+    """The IMPALA CNN (Espeholt et al. 2018). Images [batch, 64, 64, 3] -> features [batch, 256]."""
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        stages = []
-        inputs = obs.shape[-1]
+        layers = []
         for i, width in enumerate([16, 32, 32]):
-            entry = self.param(f"entry_{i}", self.initial, (3, 3, inputs, width), "entry")
-            layers = [self.param(f"block_{i}_{j}", self.initial, (3, 3, width, width), "block") for j in range(4)]
-            stages.append((entry, [layers[:2], layers[2:]]))
-            inputs = width
+            entry = Conv3x3(width, name=f"entry_{i}")
+            convs = [Conv3x3(width, name=f"block_{i}_{j}") for j in range(4)]
+            layers += [entry, max_pool, ResidualBlock(*convs[:2]), ResidualBlock(*convs[2:])]
+        stages = nn.Sequential(layers)
 
-        def convolutions(pictures: Array) -> Array:
-            x = pictures / 255
-            for entry, blocks in stages:
-                x = max_pool(conv3x3(x, *entry))
-                for first, second in blocks:
-                    hidden = conv3x3(nn.relu(x), *first)
-                    x += conv3x3(nn.relu(hidden), *second)
-            return nn.relu(x.reshape(len(x), -1))
+        def convolutions(images: Array) -> Array:
+            return nn.relu(stages(images / 255).reshape(len(images), -1))
 
         x = in_halves(convolutions, obs)
-        kernel, bias = self.param("dense", self.initial, (x.shape[-1], 256), "dense")
-        return nn.relu(x @ kernel + bias)
+        uniform = pytorch_uniform(fan_in=x.shape[-1])
+        return nn.relu(nn.Dense(256, kernel_init=uniform, bias_init=uniform, name="dense")(x))
 
 
-def uniform_layer(key: Array, shape: tuple[int, ...], role: str) -> tuple[Array, Array]:
-    """The first kernel and bias of a layer in any role. They are PyTorch's, as in the published runs."""
-    limit = math.prod(shape[:-1]) ** -0.5
-    uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
-    kernel_key, bias_key = jax.random.split(key)
-    return uniform(kernel_key, shape), uniform(bias_key, shape[-1:])
+class ResidualBlock(nn.Module):
+    """Two convolutions, each after a ReLU, with a skip connection around both."""
+
+    first: nn.Module
+    second: nn.Module
+
+    def __call__(self, x: Array) -> Array:
+        hidden = self.first(nn.relu(x))
+        return x + self.second(nn.relu(hidden))
+
+
+class Conv3x3(nn.Module):
+    """A 3 x 3 convolution with padding, so that the image keeps its size."""
+
+    features: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        uniform = pytorch_uniform(fan_in=3 * 3 * x.shape[-1])
+        kernel = self.param("kernel", uniform, (3, 3, x.shape[-1], self.features))
+        bias = self.param("bias", uniform, (self.features,))
+        return conv3x3(x, kernel, bias)
+
+
+def pytorch_uniform(fan_in: int) -> Callable:
+    """PyTorch's default initialiser of weights and biases, which the published runs use."""
+    limit = fan_in**-0.5
+    return partial(jax.random.uniform, minval=-limit, maxval=limit)
 
 
 def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
     return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain))
 
 
-def make_agent(args: Args, envs: "Envs") -> Agent:
+def make_network(args: Args, envs: "Envs") -> Agent:
     return Agent(envs.num_actions)
 
 
@@ -254,7 +271,7 @@ def make_agent(args: Args, envs: "Envs") -> Agent:
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the agent, and the scale of its rewards."""
+    """What a checkpoint holds."""
 
     params: Any
     opt_state: optax.OptState
@@ -262,8 +279,8 @@ class TrainState(NamedTuple):
     moments: "Moments"
 
 
-def optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    # Flattened, it makes a few operations on one vector in place of many on small arrays.
+def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
+    # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
@@ -302,7 +319,7 @@ def minibatch_gradient(
         sample = jax.tree.map(lambda x: x[rows[part]], samples)
         sample = sample._replace(old=sample.old._replace(valid=valid))
         policy, value = agent.apply(params, sample.old.obs)
-        return part_loss(args, policy, value, sample, clip_coef)
+        return ppo_loss(args, policy, value, sample.old, sample.advantage, sample.target, clip_coef)
 
     return gradient_in_parts(loss, params, samples.old.valid[rows])
 
@@ -310,10 +327,7 @@ def minibatch_gradient(
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, advantage: Array, remaining: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """Descend the loss for `update_epochs` epochs, adding up each gradient from parts.
-
-    `remaining` is the share of training left, from 1 towards 0.
-    """
+    """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
     clip_coef = args.clip_coef * (remaining if args.anneal_clip_coef else 1.0)
     samples = Sample(old=rollout, advantage=advantage, target=rollout.value + advantage)
@@ -325,7 +339,7 @@ def update(
             scaled = standardise(samples.advantage[rows], samples.old.valid[rows])
             minibatch = samples._replace(advantage=samples.advantage.at[rows].set(scaled, unique_indices=True))
         grads, metrics = minibatch_gradient(args, agent, state.params, minibatch, rows, clip_coef)
-        change, opt_state = optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+        change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
@@ -344,7 +358,7 @@ def update(
 def iterate(
     args: Args, agent: Agent, envs: "Envs", state: TrainState, env_state: EnvState, remaining: Array
 ) -> tuple[TrainState, EnvState, Episodes, Metrics]:
-    """Play a rollout, estimate its advantages, learn from it, and keep the moments of its rewards."""
+    """Play a rollout, estimate its advantages, and learn from it."""
     key, collect_key, update_key = jax.random.split(state.key, 3)
     env_state, (rollout, episodes) = collect(args, agent, envs, state.params, env_state, collect_key)
     # The row after an episode's last step holds its final observation, so its value is the one to bootstrap from.
@@ -394,7 +408,7 @@ class Moments(NamedTuple):
         return Moments(seen=self.seen + rows, mean=mean, var=add_exactly(self.var, share * growth))
 
 
-class Scaled(NamedTuple):
+class ScaledHandle(NamedTuple):
     """The handle of `ScaledEnvs`."""
 
     inner: Any
@@ -412,16 +426,16 @@ class ScaledEnvs(Envs):
 
     def begin(self, moments: Moments) -> EnvState:
         start = first_env_state(self)
-        handle = Scaled(start.handle, moments, discounted=jnp.zeros(len(start.obs)), resetting=start.resetting)
+        handle = ScaledHandle(start.handle, moments, discounted=jnp.zeros(len(start.obs)), resetting=start.resetting)
         return start._replace(handle=handle)
 
-    def step(self, handle: Scaled, action: Array) -> tuple[Scaled, Timestep]:
+    def step(self, handle: ScaledHandle, action: Array) -> tuple[ScaledHandle, Timestep]:
         inner, raw = super().step(handle.inner, action)
         discounted = jnp.where(handle.resetting, 0.0, self.args.gamma * handle.discounted + raw.reward)
         moments = handle.moments.merge(discounted, ~handle.resetting)
         reward = jnp.clip(raw.reward / jnp.sqrt(moments.var[0] + 1e-8), -10, 10)
         scaled = raw._replace(reward=reward) if self.args.norm_reward else raw
-        return Scaled(inner, moments, discounted, resetting=raw.episode_over), scaled
+        return ScaledHandle(inner, moments, discounted, resetting=raw.episode_over), scaled
 
 
 def held_out(args: Args) -> Args:
@@ -434,19 +448,18 @@ def held_out(args: Args) -> Args:
 
 
 def initialise(args: Args, agent: Agent, envs: Envs) -> TrainState:
-    """The first state, with moments that have seen no reward."""
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = agent.init(init_key, envs.first_obs[:1])
-    opt_state = optimiser(args, args.learning_rate).init(params)
+    opt_state = make_optimiser(args, args.learning_rate).init(params)
     return TrainState(params=params, opt_state=opt_state, key=key, moments=Moments.initial(()))
 
 
 def train(args: Args) -> TrainState:
-    """Train on scaled rewards, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     has_unseen_levels = args.num_levels and args.start_level + args.num_levels < LEVELS
     with TrainingRun(args, Envs, act, held_out=held_out(args) if has_unseen_levels else None) as run:
         envs = ScaledEnvs(args, run.env_seeds(args.num_envs))
-        agent = make_agent(args, envs)
+        agent = make_network(args, envs)
         state = run.start(run.once(initialise, args, agent, envs), envs)
         env_state = run.once(ScaledEnvs.begin, envs, state.moments)
         compiled_iterate = run.jit(iterate, args, agent, envs, convolutions=True)
@@ -458,7 +471,7 @@ def train(args: Args) -> TrainState:
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
     """The agent's actions in an evaluation, which are sampled as in training."""
-    policy, _ = make_agent(args, envs).apply(state.params, obs)
+    policy, _ = make_network(args, envs).apply(state.params, obs)
     noise = Policy.noise(key, (len(obs), envs.num_actions))
     return policy.sample(jnp.zeros_like(noise) if args.eval_greedy else noise)
 

@@ -1,7 +1,7 @@
 """Soft Actor-Critic (SAC) for Atari games.
 
-Two critics learn what each action is worth: its reward, plus the worth of what follows, plus a bonus for the policy's
-entropy. The actor learns a distribution that trades worth against entropy at a rate, alpha, which is itself tuned to
+Two critics learn the value of each action: its reward, plus the value of what follows, plus a bonus for the policy's
+entropy. The actor learns a distribution that trades value against entropy at a rate, alpha, which is itself tuned to
 hold the entropy at a target. With few actions, every expectation is an exact sum.
 
 Paper: Christodoulou 2019, https://arxiv.org/abs/1910.07207
@@ -12,7 +12,10 @@ It has the games and the replay buffer of dqn_atari.py, and the three losses of 
 """
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -50,7 +53,7 @@ class Args(RunArgs):
     q_lr: float = 3e-4  # Adam's step size for the critics and alpha
     gamma: float = 0.99  # the discount
     update_frequency: int = 4  # steps between updates
-    target_network_frequency: int = 8_000  # steps between moves of the target networks
+    target_network_frequency: int = 8_000  # steps between updates of the target networks
     tau: float = 1.0  # the share of the way that a target network moves towards its network at a time
     autotune: bool = True  # learn alpha, the weight of the entropy, starting from 1
     alpha: float = 0.2  # the weight of the entropy with --no-autotune
@@ -68,7 +71,7 @@ class Args(RunArgs):
         require(not self.autotune or self.alpha == Args.alpha, "--alpha takes effect with --no-autotune alone")
         is_idle = not self.autotune and self.target_entropy_scale != Args.target_entropy_scale
         require(not is_idle, "--target-entropy-scale takes effect with --autotune alone")
-        check_one_seed(self, "each seed needs a buffer of pictures")
+        check_one_seed(self, "each seed needs a buffer of images")
 
 
 # ---- Mathematics ----
@@ -91,11 +94,11 @@ def td_target(reward: Array, terminated: Array, next_value: Array | np.ndarray, 
 
 
 def soft_value(logits: Array, q: Array, alpha: Array) -> Array:
-    """What a policy expects of the values `q`, plus alpha times its entropy. Both are [batch, actions]."""
+    """The expectation of `q` under the policy, plus alpha times its entropy. Both are [batch, actions]."""
     return jnp.sum(nn.softmax(logits) * (q - alpha * nn.log_softmax(logits)), axis=1)
 
 
-def lower_q(network: nn.Module, critics: list[Any], obs: Array) -> Array:
+def min_q(network: nn.Module, critics: list[Any], obs: Array) -> Array:
     return jnp.minimum(*[network.apply(params, obs) for params in critics])
 
 
@@ -103,7 +106,7 @@ def update_discrete_critics(
     args: Args, network: nn.Module, batch: Experience, state: "TrainState"
 ) -> tuple["TrainState", Metrics]:
     next_logits = network.apply(state.actor.params, batch.next_obs)
-    next_value = soft_value(next_logits, lower_q(network, state.critics.target, batch.next_obs), state.alpha(args))
+    next_value = soft_value(next_logits, min_q(network, state.critics.target, batch.next_obs), state.alpha(args))
     target = td_target(batch.reward, batch.terminated, next_value, args.gamma)
 
     def loss(critics: list[Any]) -> tuple[Array, Metrics]:
@@ -121,8 +124,8 @@ def update_discrete_critics(
 def update_discrete_actor(
     args: Args, network: nn.Module, batch: Experience, state: "TrainState"
 ) -> tuple["TrainState", Metrics]:
-    """Climb the soft value by the lower critic. Then tune alpha to the entropy of the policy before that step."""
-    q = lower_q(network, state.critics.params, batch.obs)
+    """Maximise the soft value by the lower critic. Then tune alpha to the entropy of the policy before that step."""
+    q = min_q(network, state.critics.params, batch.obs)
     # The published runs average both losses over the actions too. Beside Adam's large epsilon, that scale matters.
     num_actions = q.shape[1]
 
@@ -144,6 +147,9 @@ def update_discrete_actor(
 # ---- Networks ----
 
 
+HE_NORMAL = nn.initializers.variance_scaling(2.0, "fan_in", "normal")  # Flax's `he_normal` is truncated.
+
+
 class NatureNetwork(nn.Module):
     """Frames [batch, 4, 84, 84] -> the actor's logits, or a critic's values. Either is [batch, actions]."""
 
@@ -151,18 +157,40 @@ class NatureNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        he_normal = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
-        x = jnp.moveaxis(obs, 1, -1) / 255
-        for i, (features, size, stride) in enumerate([(32, 8, 4), (64, 4, 2), (64, 3, 1)]):
-            kernel = self.param(f"kernel_{i}", he_normal, (size, size, x.shape[-1], features))
-            bias = self.param(f"bias_{i}", nn.initializers.zeros, (features,))
-            x = nn.relu(conv(x, kernel, bias, stride))
-        hidden = nn.relu(nn.Dense(512, kernel_init=he_normal)(x.reshape(len(x), -1)))
-        return nn.Dense(self.num_actions, kernel_init=he_normal)(hidden)
+        layer_numbers = itertools.count()
+
+        def conv_layer(features: int, size: int, stride: int) -> Callable:
+            return partial(self.convolve, next(layer_numbers), features, size, stride)
+
+        features = nature_cnn(conv_layer)(scale_frames(obs))
+        hidden = nn.relu(nn.Dense(512, kernel_init=HE_NORMAL)(features))
+        return nn.Dense(self.num_actions, kernel_init=HE_NORMAL)(hidden)
+
+    def convolve(self, layer: int, features: int, size: int, stride: int, x: Array) -> Array:
+        """A square convolution without padding, with He initialisation."""
+        kernel = self.param(f"kernel_{layer}", HE_NORMAL, (size, size, x.shape[-1], features))
+        bias = self.param(f"bias_{layer}", nn.initializers.zeros, (features,))
+        return conv(x, kernel, bias, stride)
+
+
+def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
+    """The convolutions of Mnih et al. 2015, each a `conv_layer(features, size, stride)`.
+
+    They take images [batch, 84, 84, channels] to features [batch, 3136].
+    """
+    layers = []
+    for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+        layers += [conv_layer(features, size, stride), activation]
+    return nn.Sequential([*layers, lambda x: x.reshape(len(x), -1)])
+
+
+def scale_frames(obs: Array) -> Array:
+    """Stacked frames of bytes [batch, frames, height, width] -> images from 0 to 1, with the frames as channels."""
+    return jnp.moveaxis(obs, 1, -1) / 255
 
 
 def make_network(args: Args, envs: "Envs") -> NatureNetwork:
-    """The actor and both critics have this shape, each with its own weights."""
+    """The actor and both critics have this architecture, each with its own weights."""
     return NatureNetwork(envs.num_actions)
 
 
@@ -194,7 +222,7 @@ class Weights(NamedTuple):
 
 
 class FrameBuffer(NamedTuple):
-    """The latest steps, in a ring on the device. Each field but the last is [rows, envs, ...].
+    """The latest steps, in a ring buffer on the device. Each field but the last is [rows, envs, ...].
 
     A row has only the newest frame of its observation. The other three are in the rows before it, and the observation
     that followed is the next row's. That holds at an episode's end too, since the next step only resets.
@@ -272,7 +300,7 @@ class FrameBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds: the actor, two critics and alpha, without the replay buffer."""
+    """What a checkpoint holds, which leaves out the replay buffer."""
 
     actor: Weights
     critics: Weights  # of a list of two networks
@@ -295,7 +323,7 @@ class TrainState(NamedTuple):
 
 
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """SAC's updates that are due after one step of one environment, once the buffer has filled."""
+    """The updates that are due after one step of one environment."""
 
     def update(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
         batch = state.buffer.sample(key, args.batch_size)
@@ -364,12 +392,11 @@ class Envs(EnvPoolGames):
 
 
 def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, EnvState]:
-    """The first state, with nothing to replay yet."""
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:
-    """Train by replay of frames, from the run folder's checkpoint if it has one, and return the final state."""
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
     with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
@@ -390,7 +417,7 @@ def train(args: Args) -> TrainState:
 
 
 def act(args: Args, envs: Envs, state: TrainState, obs: Array, key: Array) -> Array:
-    """The agent's actions in an evaluation, which are drawn from the actor's logits."""
+    """The agent's actions in an evaluation, which are sampled as in training."""
     logits = make_network(args, envs).apply(state.actor.params, obs)
     return logits.argmax(axis=1) if args.eval_greedy else jax.random.categorical(key, logits)
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 from scripts import SCRIPTS, each, has_replay, is_atari, is_continuous, name, offered, quick
+from selection import each_slow_except
 
 from cleanrl import dqn, dqn_atari
 from cleanrl import td3_continuous_action as td3
@@ -69,7 +70,8 @@ def test_rebuilt_stacks_are_what_the_agent_saw(rng, count, shades):
 
 @pytest.mark.parametrize("kwargs", [{}, {"max_episode_steps": 40}], ids=["lives and game ends", "time limits"])
 def test_rebuilt_stacks_are_what_the_emulator_showed(kwargs):
-    args, rng = dqn_atari.Args(env_kwargs=kwargs, buffer_size=500), np.random.default_rng(0)
+    small_frames = {"img_height": 36, "img_width": 36}
+    args, rng = dqn_atari.Args(env_kwargs=kwargs | small_frames, buffer_size=500), np.random.default_rng(0)
     envs, actions = dqn_atari.Envs(args, [1, 2]), rng.integers(4, size=(400, 2))
     seen = jax.device_get(jax.jit(partial(lax.scan, envs.step))(envs.handle, actions)[1])
     valid = np.vstack([[True, True], ~(seen.terminated | seen.truncated)[:-1]])
@@ -88,7 +90,8 @@ def test_rebuilt_stacks_are_what_the_emulator_showed(kwargs):
 @each([dqn, td3])
 def test_a_time_limit_stores_the_true_final_observation(script, tmp_path, backend):
     flags = {"env_id": "Pendulum-v1" if script is td3 else "CartPole-v1", "env_kwargs": {"max_episode_steps": 3}}
-    buffer = jax.device_get(script.train(quick(script, tmp_path, env_backend=backend, **flags)).buffer)
+    args = quick(script, tmp_path, env_backend=backend, hidden_sizes=(8,), **flags)
+    buffer = jax.device_get(script.train(args).buffer)
     assert buffer.added == 96  # One step in four only resets.
     obs, _, reward, next_obs, terminated = (field[:96] for field in buffer.rows)
     assert reward.all()
@@ -101,7 +104,7 @@ def test_a_time_limit_stores_the_true_final_observation(script, tmp_path, backen
         np.testing.assert_allclose(turn, 0.05 * next_obs[:, 2], atol=1e-4)
 
 
-@each(script for script in SCRIPTS if has_replay(script) and name(script) != "c51_atari")  # It has dqn_atari's loop.
+@each_slow_except(filter(has_replay, SCRIPTS), quick=[dqn])
 def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, tmp_path):
     flags = offered(script, dict.fromkeys(["policy_frequency", "train_frequency", "update_frequency"], 3))
     args = quick(script, tmp_path, num_envs=4, learning_starts=21, buffer_size=3 * 10**4 if is_atari(script) else 10**6)
@@ -135,7 +138,7 @@ def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, t
 
 def test_the_target_is_copied_on_its_own_schedule():
     args = dqn.Args(target_network_frequency=501, train_frequency=10, batch_size=2)
-    module, obs = dqn.QNetwork(2), jnp.ones((1, 4))
+    module, obs = dqn.QNetwork(2, (8,)), jnp.ones((1, 4))
 
     def one(state, step):
         after, _ = dqn.learn(args, module, state, step, state.key)

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from cleanrl_utils import stats
-from cleanrl_utils.report import deciding_statistic
-from cleanrl_utils.tables import markdown_table, write_csv
+from cleanrl_utils.analysis import stats
+from cleanrl_utils.analysis.report import deciding_statistic
+from cleanrl_utils.analysis.tables import markdown_table, write_csv
 
 RESULTS = Path(__file__).parent / "results/error_rates.csv"
 SEEDS, ENVIRONMENTS = (2, 3, 5, 10, 30), (1, 3, 10)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import tyro
 
 from benchmark.timing import read_clock, steps_per_second
-from cleanrl_utils.tables import markdown_table
+from cleanrl_utils.analysis.tables import markdown_table
 
 ROOT = Path(__file__).resolve().parents[1]
 MODES = {"GPU": [], "GPU, not deterministic": ["--no-deterministic"], "CPU": ["--no-cuda"]}

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cleanrl_utils import cli, experiments, plot, runs, stats
-from cleanrl_utils.cli import UserError
-from cleanrl_utils.folders import file_name
+from cleanrl_utils import cli, plot
+from cleanrl_utils.analysis import experiments, runs, stats
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.launch.folders import file_name
 
 RESULTS = Path(__file__).parent / "results/scores"
 

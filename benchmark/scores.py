@@ -8,11 +8,11 @@ import numpy as np
 
 from benchmark.flag_tables import SCRIPTS
 from benchmark.record import Result, load
-from cleanrl_utils import stats
-from cleanrl_utils.figures import Line, draw
-from cleanrl_utils.folders import file_name
-from cleanrl_utils.report import show
-from cleanrl_utils.tables import counted, markdown_table, table_of_markdown
+from cleanrl_utils.analysis import stats
+from cleanrl_utils.analysis.drawing import Line, draw
+from cleanrl_utils.analysis.report import show
+from cleanrl_utils.analysis.tables import counted, markdown_table, table_of_markdown
+from cleanrl_utils.launch.folders import file_name
 
 HERE = Path(__file__).parent
 CLEANRL = "https://github.com/vwxyzjn/cleanrl/blob/fe8d8a0"

@@ -18,7 +18,7 @@ import tyro
 
 from benchmark.tasks import PEER_PACKAGES, RIVALS, TASKS, Task
 from benchmark.timing import flag_value, read_clock, steps_per_second, timed
-from cleanrl_utils.tables import markdown_table
+from cleanrl_utils.analysis.tables import markdown_table
 
 HERE = Path(__file__).resolve().parent
 

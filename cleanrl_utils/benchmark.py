@@ -7,10 +7,11 @@ python -m cleanrl_utils.benchmark --env-ids CartPole-v1 Acrobot-v1 --num-seeds 1
 import argparse
 from pathlib import Path
 
-from cleanrl_utils import cli, jobs, launcher, sweeps
+from cleanrl_utils import cli
 from cleanrl_utils.cli import UserError, at_least
-from cleanrl_utils.launcher import git_tag as git_tag
-from cleanrl_utils.progress import Progress
+from cleanrl_utils.launch import jobs, launcher, sweeps
+from cleanrl_utils.launch.launcher import git_tag as git_tag
+from cleanrl_utils.launch.status import Progress
 
 TEMPLATE_FLAGS = ("--slurm-template-path", "--slurm-total-cpus", "--slurm-ntasks", "--slurm-nodes")  # CleanRL's
 

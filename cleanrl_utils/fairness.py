@@ -1,8 +1,8 @@
 """What makes a comparison of two experiments unfair."""
 
-from cleanrl_utils.experiments import Experiment
-from cleanrl_utils.runs import Run, reaches
-from cleanrl_utils.tables import counted
+from cleanrl_utils.analysis.experiments import Experiment
+from cleanrl_utils.analysis.runs import Run, reaches
+from cleanrl_utils.analysis.tables import counted
 
 
 def budget(run: Run) -> int:

@@ -11,15 +11,16 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from cleanrl_utils import cli, runs
+from cleanrl_utils import cli
+from cleanrl_utils.analysis import runs
+from cleanrl_utils.analysis.drawing import UNDATED, USUAL, Look
+from cleanrl_utils.analysis.experiments import Experiment, group, note_unusable, pick
+from cleanrl_utils.analysis.figures import DEFAULTS, Gallery, Options
+from cleanrl_utils.analysis.report import Report
+from cleanrl_utils.analysis.scales import MEANINGS
 from cleanrl_utils.cli import UserError, between
 from cleanrl_utils.events import EVENTS
-from cleanrl_utils.experiments import Experiment, group, note_unusable, pick
-from cleanrl_utils.figures import UNDATED, USUAL, Look
-from cleanrl_utils.gallery import DEFAULTS, Gallery, Options
 from cleanrl_utils.harness.errors import require
-from cleanrl_utils.report import Report
-from cleanrl_utils.scales import MEANINGS
 
 BYTES_PER_READER = 5_000_000  # Fewer are read sooner than a process is started.
 

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import filelock
 
-from cleanrl_utils import cli, jobs, launcher, plot, sweeps
+from cleanrl_utils import cli, plot
 from cleanrl_utils.cli import UserError, at_least
 from cleanrl_utils.harness.errors import require
-from cleanrl_utils.objective import read_targets
+from cleanrl_utils.launch import jobs, launcher, sweeps
+from cleanrl_utils.tuning.objective import read_targets
 
 
 def parse_args(argv: list[str]) -> argparse.Namespace:
@@ -43,7 +44,7 @@ def main(argv: list[str]) -> int:
     args = parse_args(argv)
     require(importlib.util.find_spec("optuna"), "the tuner needs Optuna. In the checkout: pip install -e '.[tune]'")
     from cleanrl_utils.search_space import distribution
-    from cleanrl_utils.tuning import Tuning
+    from cleanrl_utils.tuning.search import Tuning
 
     words = jobs.split_command(args.command)
     lists = sweeps.read_lists("--search", args.search, [words])

@@ -16,8 +16,8 @@ from benchmark import flag_tables, publish, record, scores
 from benchmark.tasks import TASKS
 from cleanrl import ppo
 from cleanrl_utils import benchmark
-from cleanrl_utils.cli import UserError
 from cleanrl_utils.harness.atari import EnvPoolGames
+from cleanrl_utils.harness.errors import UserError
 
 
 def test_every_command_parses_and_names_real_environments(tmp_path):

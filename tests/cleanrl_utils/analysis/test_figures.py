@@ -9,7 +9,7 @@ from logs import add_run, write_events
 from matplotlib.figure import Figure
 
 from cleanrl_utils import fonts, plot
-from cleanrl_utils.cli import UserError
+from cleanrl_utils.harness.errors import UserError
 
 
 @pytest.fixture

@@ -15,8 +15,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from cleanrl_utils import events, plot, runs
-from cleanrl_utils.cli import UserError
+from cleanrl_utils import events, plot
+from cleanrl_utils.analysis import runs
+from cleanrl_utils.harness.errors import UserError
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest, mannwhitneyu, trim_mean, ttest_1samp, ttest_ind
 
-from cleanrl_utils import stats
+from cleanrl_utils.analysis import stats
 
 scores = st.lists(st.integers(-5, 5), min_size=1, max_size=6).map(lambda xs: np.array(xs, float))
 

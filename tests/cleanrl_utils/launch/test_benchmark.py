@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from launches import STAND_IN, launch, starts, survivors
 from scripts import ROOT, finish, start, wait_for
 
-from cleanrl_utils import benchmark, jobs
-from cleanrl_utils.cli import UserError
-from cleanrl_utils.local import share
+from cleanrl_utils import benchmark
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.launch import jobs
+from cleanrl_utils.launch.local import share
 
 GATED = f"{STAND_IN} --gate open"
 
@@ -207,7 +208,8 @@ import concurrent.futures.process, matplotlib.figure, psutil, scipy.special, tqd
 import os, sys
 sys.platform, sys.modules["fcntl"] = "win32", None
 del os.killpg, os.sched_getaffinity
-from cleanrl_utils import benchmark, plot
+from cleanrl_utils import benchmark
+from cleanrl_utils import plot
 benchmark.main("--env-ids A --command train".split())
 benchmark.main("--env-ids A --command train --workers 1".split())
 """

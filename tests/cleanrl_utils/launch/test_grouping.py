@@ -11,8 +11,8 @@ from launches import STAND_IN, grouping_stand_in, groups, launch, starts
 from scripts import finish, wait_for
 
 from cleanrl_utils import capacity
-from cleanrl_utils.cli import UserError
-from cleanrl_utils.grouping import keep_busy
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.launch.grouping import keep_busy
 
 
 @pytest.fixture

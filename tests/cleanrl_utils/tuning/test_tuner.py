@@ -16,10 +16,11 @@ from launches import HILL, groups, starts, survivors, tool
 from optuna.distributions import FloatDistribution
 from scripts import ROOT, wait_for
 
-from cleanrl_utils import gallery, tuner
-from cleanrl_utils.cli import UserError
+from cleanrl_utils import tuner
+from cleanrl_utils.analysis import figures as gallery
+from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.search_space import as_text, distribution
-from cleanrl_utils.study import Study
+from cleanrl_utils.tuning.study import Study
 
 
 def words(flags, command=HILL):

@@ -4,9 +4,9 @@ import csv
 import re
 from pathlib import Path
 
-from cleanrl_utils.cli import UserError
-from cleanrl_utils.experiments import Experiment
-from cleanrl_utils.stats import smooth
+from cleanrl_utils.analysis.experiments import Experiment
+from cleanrl_utils.analysis.stats import smooth
+from cleanrl_utils.harness.errors import UserError
 
 MEANINGS = {
     "range": "0 is the lowest level of any run's curve in that environment, and 1 is the best final score there",

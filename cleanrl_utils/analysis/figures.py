@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cleanrl_utils.experiments import Experiment
-from cleanrl_utils.figures import UNDATED, USUAL, Bars, Line, Look, Panel, draw_panels
-from cleanrl_utils.folders import file_name
-from cleanrl_utils.report import Report, quantity
-from cleanrl_utils.sensitivity import sweeps
-from cleanrl_utils.stats import Estimate, curve, profile
-from cleanrl_utils.tables import write_csv
+from cleanrl_utils.analysis.drawing import UNDATED, USUAL, Bars, Line, Look, Panel, draw_panels
+from cleanrl_utils.analysis.experiments import Experiment
+from cleanrl_utils.analysis.report import Report, quantity
+from cleanrl_utils.analysis.sensitivity import sweeps
+from cleanrl_utils.analysis.stats import Estimate, curve, profile
+from cleanrl_utils.analysis.tables import write_csv
+from cleanrl_utils.launch.folders import file_name
 
 SCORE_NAMES = {"range": "normalised score", "human": "human-normalised score", "none": "score"}
 

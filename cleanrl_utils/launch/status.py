@@ -7,7 +7,7 @@ from textwrap import indent
 
 from tqdm import tqdm
 
-from cleanrl_utils.jobs import Job
+from cleanrl_utils.launch.jobs import Job
 
 
 class Progress(ExitStack):

@@ -13,10 +13,10 @@ from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 from tqdm import tqdm
 
-from cleanrl_utils import sweeps
+from cleanrl_utils.analysis.tables import write_csv
 from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.launch import sweeps
 from cleanrl_utils.search_space import as_text
-from cleanrl_utils.tables import write_csv
 
 WITNESSES = 5  # complete trials, before any is pruned
 POOR = 0.25  # A trial is pruned below this quantile of them. Early scores are too noisy to cut at the median.

@@ -13,10 +13,10 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from cleanrl_utils.cli import UserError
-from cleanrl_utils.jobs import Group, Job
-from cleanrl_utils.process import GRACE, Process, is_running
-from cleanrl_utils.progress import Progress
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.launch.jobs import Group, Job
+from cleanrl_utils.launch.status import Progress
+from cleanrl_utils.launch.supervisor import GRACE, Process, is_running
 
 MAX_TIMEOUTS = 20  # A command that cannot resume would otherwise be requeued for ever.
 SLURM_ID = "slurm_id"  # the file in a run folder that names its latest job

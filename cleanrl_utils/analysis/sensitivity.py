@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cleanrl_utils.experiments import Experiment, differences
-from cleanrl_utils.figures import COLOURS, Bars, Line, Panel
-from cleanrl_utils.report import Report
-from cleanrl_utils.stats import Estimate
+from cleanrl_utils.analysis.drawing import COLOURS, Bars, Line, Panel
+from cleanrl_utils.analysis.experiments import Experiment, differences
+from cleanrl_utils.analysis.report import Report
+from cleanrl_utils.analysis.stats import Estimate
 
 MAX_TICKS = 8  # More values than this, as a search gives, go on an axis of numbers.
 MIN_LOOSE = 4  # Fewer experiments that differ in several flags at once say nothing about any one of them.

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from cleanrl_utils.analysis.stats import Estimate
 from cleanrl_utils.fonts import families_for
-from cleanrl_utils.stats import Estimate
 
 # Okabe and Ito's colours for colour-blind readers, without their yellow. Dashes tell the lines apart in grey, too.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cleanrl_utils.cli import UserError
-from cleanrl_utils.folders import script_hash
-from cleanrl_utils.runs import RUN_NAME, Run, describe_ours, reaches
+from cleanrl_utils.analysis.runs import RUN_NAME, Run, describe_ours, reaches
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.launch.folders import script_hash
 
 
 @dataclasses.dataclass

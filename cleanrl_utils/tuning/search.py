@@ -14,16 +14,17 @@ from pathlib import Path
 from optuna.distributions import BaseDistribution
 from optuna.trial import Trial
 
-from cleanrl_utils import jobs, plot
-from cleanrl_utils.experiments import Experiment
+from cleanrl_utils import plot
+from cleanrl_utils.analysis.experiments import Experiment
+from cleanrl_utils.analysis.report import Report, number
 from cleanrl_utils.harness.config import read_config
 from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.jobs import Job
-from cleanrl_utils.launcher import Launcher
-from cleanrl_utils.objective import STAGES, Objective, Scale, scale_from
-from cleanrl_utils.progress import Progress
-from cleanrl_utils.report import Report, number
-from cleanrl_utils.study import Study, open_storage
+from cleanrl_utils.launch import jobs
+from cleanrl_utils.launch.jobs import Job
+from cleanrl_utils.launch.launcher import Launcher
+from cleanrl_utils.launch.status import Progress
+from cleanrl_utils.tuning.objective import STAGES, Objective, Scale, scale_from
+from cleanrl_utils.tuning.study import Study, open_storage
 
 Runs = dict[str, list[Job]]  # by environment
 

@@ -8,12 +8,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from cleanrl_utils import capacity, jobs, local
+from cleanrl_utils import capacity
 from cleanrl_utils.capacity import output_of
 from cleanrl_utils.cli import at_least
-from cleanrl_utils.grouping import Grouper
 from cleanrl_utils.harness.errors import require
-from cleanrl_utils.progress import Progress
+from cleanrl_utils.launch import jobs, local
+from cleanrl_utils.launch.grouping import Grouper
+from cleanrl_utils.launch.status import Progress
 
 MAX_RUNS = 100_000
 
@@ -66,7 +67,7 @@ class Launcher:
         if not progress.todo:
             return
         if self.slurm_options:
-            from cleanrl_utils import slurm  # submitit takes a while to import
+            from cleanrl_utils.launch import slurm  # submitit takes a while to import
 
             group = partial(self.grouper.group, memory=capacity.slurm_memory(self.slurm_options), progress=progress)
             slurm.run(progress, self.workers, self.slurm_logs, self.slurm_options, group)

@@ -7,9 +7,9 @@ from collections import deque
 from typing import TypeVar
 
 from cleanrl_utils.capacity import output_of
-from cleanrl_utils.jobs import Job
-from cleanrl_utils.process import GRACE, Process
-from cleanrl_utils.progress import Progress
+from cleanrl_utils.launch.jobs import Job
+from cleanrl_utils.launch.status import Progress
+from cleanrl_utils.launch.supervisor import GRACE, Process
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from contextlib import suppress
 from itertools import pairwise, product
 from pathlib import Path
 
-from cleanrl_utils.cli import UserError
-from cleanrl_utils.folders import LOG, file_name, is_finished, script_hash, text_hash
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.launch.folders import LOG, file_name, is_finished, script_hash, text_hash
 
 PYTHON = re.compile(r"(.*/)?python[\d.]*")
 SET_BY_LAUNCHER = {  # a script's flag, and the launcher's that stands for it

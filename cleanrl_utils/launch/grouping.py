@@ -9,8 +9,8 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from cleanrl_utils.jobs import Group, Job
-from cleanrl_utils.progress import Progress
+from cleanrl_utils.launch.jobs import Group, Job
+from cleanrl_utils.launch.status import Progress
 
 MAX_SEEDS = 32  # in a process, unless the user asks for more. Each keeps some files open.
 PATIENCE = 120  # seconds for a script to answer

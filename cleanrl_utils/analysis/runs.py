@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cleanrl_utils.cli import UserError
 from cleanrl_utils.events import EVENTS, EventFile, read_file
-from cleanrl_utils.folders import LOG, read_config, script_hash
 from cleanrl_utils.harness import config as configs
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.launch.folders import LOG, read_config, script_hash
 
 RUN_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\w+")
 CLEANRL_BOOKKEEPING = re.compile(  # CleanRL's flags that do not shape training

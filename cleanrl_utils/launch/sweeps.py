@@ -5,7 +5,7 @@ import re
 from itertools import product
 
 from cleanrl_utils.harness.errors import require
-from cleanrl_utils.jobs import SET_BY_LAUNCHER, flag_in
+from cleanrl_utils.launch.jobs import SET_BY_LAUNCHER, flag_in
 
 
 def split_values(text: str) -> list[str]:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cleanrl_utils.analysis.experiments import Experiment
+from cleanrl_utils.analysis.stats import smooth
 from cleanrl_utils.events import read_scalars
-from cleanrl_utils.experiments import Experiment
 from cleanrl_utils.harness.config import read_config
 from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.jobs import Job
-from cleanrl_utils.stats import smooth
+from cleanrl_utils.launch.jobs import Job
 
 STAGES = 4  # of each run, at which a trial can be pruned
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cleanrl_utils import scales, stats
-from cleanrl_utils.experiments import Experiment, differences
+from cleanrl_utils.analysis import scales, stats
+from cleanrl_utils.analysis.experiments import Experiment, differences
+from cleanrl_utils.analysis.stats import Estimate
+from cleanrl_utils.analysis.tables import escape, markdown_table, write_csv
 from cleanrl_utils.fairness import objections
-from cleanrl_utils.stats import Estimate
-from cleanrl_utils.tables import escape, markdown_table, write_csv
 
 NOTHING = Estimate(None)
 CSV_HEADER = (

@@ -10,8 +10,8 @@ import time
 from contextlib import ExitStack, suppress
 from typing import TextIO
 
-from cleanrl_utils.folders import FINISHED
-from cleanrl_utils.jobs import Job
+from cleanrl_utils.launch.folders import FINISHED
+from cleanrl_utils.launch.jobs import Job
 
 if sys.platform != "win32":  # The launcher can list runs there, and says that it cannot start them.
     import fcntl

@@ -1,0 +1,1 @@
+"""The parts of the launcher, `cleanrl_utils.benchmark`: planning runs, and running them here or on Slurm."""

@@ -13,12 +13,14 @@ import numpy as np
 from tqdm import tqdm
 
 from cleanrl_utils.analysis import stats
-from cleanrl_utils.analysis.report import deciding_statistic
+from cleanrl_utils.analysis.comparison import deciding_statistic
 from cleanrl_utils.analysis.tables import markdown_table, write_csv
 
 RESULTS = Path(__file__).parent / "results/error_rates.csv"
-SEEDS, ENVIRONMENTS = (2, 3, 5, 10, 30), (1, 3, 10)
-MOST_TRIALS, MOST_SCORES = 10_000, 600_000  # in a case. The largest has 2,000 trials.
+SEEDS = (2, 3, 5, 10, 30)
+ENVIRONMENTS = (1, 3, 10)
+MAX_TRIALS = 10_000  # in a case
+MAX_SCORES = 600_000  # in a case, which leaves the largest 2,000 trials
 RESAMPLES = 200  # a tenth of the plotter's, which can only make the intervals worse
 GAP = 5  # in standard deviations, for the power
 
@@ -41,13 +43,16 @@ class Simulation:
         rng = np.random.default_rng([environments, seeds])
         self.ours, self.theirs = SHAPES[shape](rng, (2, environments, trials, seeds))
         self.population = SHAPES[shape](rng, (1_000_000,))
-        self.statistic, self.resamples = deciding_statistic(environments), resamples
+        self.statistic = deciding_statistic(environments)
+        self.resamples = resamples
 
     def _verdict(self, ours: np.ndarray) -> stats.Estimate:
         """The plotter's interval for flat curves, where the scores alone set the scale."""
         both = np.concatenate([ours, self.theirs], axis=-1)
-        low, width = both.min(axis=-1, keepdims=True), np.ptp(both, axis=-1, keepdims=True)
-        ours, theirs = (ours - low) / width, (self.theirs - low) / width
+        low = both.min(axis=-1, keepdims=True)
+        width = np.ptp(both, axis=-1, keepdims=True)
+        ours = (ours - low) / width
+        theirs = (self.theirs - low) / width
         return stats.difference(self.statistic, list(ours), list(theirs), resamples=self.resamples)
 
     def false_verdict(self) -> float:
@@ -73,7 +78,7 @@ class Simulation:
 
 def measure(shape: str, environments: int, seeds: int) -> list[list]:
     """The rows of one case."""
-    trials = min(MOST_TRIALS, MOST_SCORES // (environments * seeds))
+    trials = min(MAX_TRIALS, MAX_SCORES // (environments * seeds))
     simulation = Simulation(shape, environments, seeds, trials)
     rates = [simulation.false_verdict, simulation.mean_missed, simulation.iqm_missed]
     if shape == "normal":

@@ -1,4 +1,4 @@
-"""ppo_procgen.py's update alone, on minibatches of 256 random pictures. Prints `clock STEP SECONDS` as it goes."""
+"""ppo_procgen.py's update alone, on minibatches of 256 random images. Prints `clock STEP SECONDS` as it goes."""
 
 import time
 from functools import partial

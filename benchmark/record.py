@@ -3,21 +3,29 @@
 python -m benchmark.record runs
 """
 
-import argparse
 import csv
+import dataclasses
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from tyro.conf import Positional
 
-from cleanrl_utils import cli, plot
+from cleanrl_utils import cli
 from cleanrl_utils.analysis import experiments, runs, stats
-from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.launch.folders import file_name
 
 RESULTS = Path(__file__).parent / "results/scores"
+
+
+@dataclasses.dataclass(frozen=True)
+class Args:
+    folders: Positional[tuple[Path, ...]]  # searched for runs, at any depth
+    unfinished: bool = False  # include stopped runs, as far as they have come
 
 
 class Result(NamedTuple):
@@ -28,8 +36,8 @@ class Result(NamedTuple):
     evaluation: str  # the mean return of the final evaluation, if there was one
     curve: str  # the return at the middle of each fiftieth of the run
 
-    def points(self) -> tuple[np.ndarray, np.ndarray]:
-        return middles(self.steps), np.array(self.curve.split(), float)
+    def points(self) -> stats.Series:
+        return stats.Series(middles(self.steps), np.array(self.curve.split(), float))
 
 
 def middles(steps: int) -> np.ndarray:
@@ -39,7 +47,8 @@ def middles(steps: int) -> np.ndarray:
 def compact(run: runs.Run) -> Result:
     returns = json.loads((run.folder / "result.json").read_text("utf-8"))["eval_returns"] if run.finished else []
     curve = np.interp(middles(run.log.last_step), *stats.smooth(run.log.steps, run.log.values))
-    score, evaluation = f"{run.log.values[-100:].mean():.6g}", f"{np.mean(returns):.6g}" if returns else ""
+    score = f"{run.log.values[-100:].mean():.6g}"
+    evaluation = f"{np.mean(returns):.6g}" if returns else ""
     return Result(run.env_id, run.log.last_step, run.seed, score, evaluation, " ".join(f"{y:.4g}" for y in curve))
 
 
@@ -49,11 +58,12 @@ def load(experiment: str, folder: Path = RESULTS) -> list[Result]:
     return [Result(env, int(steps), int(seed), *rest) for env, steps, seed, *rest in rows]
 
 
-def record(roots: list[Path], folder: Path = RESULTS, unfinished: bool = False) -> None:
+def record(roots: Sequence[Path], folder: Path = RESULTS, unfinished: bool = False) -> None:
     """A run replaces an earlier one of the same experiment, environment, length and seed."""
     notes: list[str] = []
     found: dict[str, dict[tuple, Result]] = {}
-    for experiment in experiments.group(plot.read_runs(roots, "charts/episodic_return", notes), unfinished, notes):
+    usable, _ = runs.read_runs(roots, "charts/episodic_return", notes)
+    for experiment in experiments.group(usable, unfinished, notes):
         own = found.setdefault(experiment.example.name, {})
         for result in (compact(run) for seeds in experiment.runs.values() for run in seeds):
             if own.setdefault(result[:3], result) is not result:
@@ -67,10 +77,8 @@ def record(roots: list[Path], folder: Path = RESULTS, unfinished: bool = False) 
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folders", nargs="+", type=Path, help="searched for runs, at any depth")
-    parser.add_argument("--unfinished", action="store_true", help="include stopped runs, as far as they have come")
-    args = parser.parse_args(argv)
+    args = cli.parse(Args, argv)
+    require(args.folders, "name at least one folder to search for runs, such as runs")
     record(args.folders, unfinished=args.unfinished)
     return 0
 

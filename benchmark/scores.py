@@ -9,9 +9,8 @@ import numpy as np
 from benchmark.flag_tables import SCRIPTS
 from benchmark.record import Result, load
 from cleanrl_utils.analysis import stats
-from cleanrl_utils.analysis.drawing import Line, draw
-from cleanrl_utils.analysis.report import show
-from cleanrl_utils.analysis.tables import counted, markdown_table, table_of_markdown
+from cleanrl_utils.analysis.drawing import Line, Panel, Style, draw_panels
+from cleanrl_utils.analysis.tables import counted, format_estimate, markdown_table, raw_markdown_table
 from cleanrl_utils.launch.folders import file_name
 
 HERE = Path(__file__).parent
@@ -83,21 +82,21 @@ def scores(*experiments: str) -> str:
                 cells["CleanRL's training"] = published_cell(published[environment])
             rows.append(cells)
     header = [column for column in COLUMNS if any(row.get(column) for row in rows)]
-    return table_of_markdown(header, [[row.get(column, "") for column in header] for row in rows])
+    return raw_markdown_table(header, [[row.get(column, "") for column in header] for row in rows])
 
 
 def curves(images: Path | None, name: str, *experiments: str) -> str:
-    """A picture for each environment that the last of the experiments has run in. It is drawn into `images`."""
+    """A figure for each environment that the last of the experiments has run in. It is drawn into `images`."""
     links = []
     for environment in by_environment(experiments[-1]):
-        lines, stem = [], f"{name}-{file_name(environment)}"
+        lines = []
+        stem = f"{name}-{file_name(environment)}"
         for number, experiment in enumerate(experiments):
             if own := by_environment(experiment).get(environment):
                 label = f"{experiment}, {counted(len(own), 'seed')}"
                 lines.append(Line(number, label, *stats.curve([result.points() for result in own])))
         if images:
-            draw(lines, environment, "steps", "episodic return", images / stem)
-            (images / f"{stem}.pdf").unlink()
+            draw_panels([Panel(environment, lines)], "steps", "episodic return", images / stem, Style())
         links.append(f"![Learning curves on {environment}](images/{stem}.png)")
     return "\n".join(links)
 
@@ -105,7 +104,8 @@ def curves(images: Path | None, name: str, *experiments: str) -> str:
 def change(baseline: str, variant: str, environments: list[str]) -> stats.Estimate:
     """In the interquartile mean, on a scale where random play is 0 and the baseline's mean is 1."""
     random = {row["environment"]: float(row["mean"]) for row in read_table("results/random.csv")}
-    ours, theirs = [], []
+    ours = []
+    theirs = []
     for environment in environments:
         base = scores_of(by_environment(baseline)[environment]) - random[environment]
         changed = scores_of(by_environment(variant)[environment]) - random[environment]
@@ -130,11 +130,13 @@ def ablation(baseline: str, suffix: str, *environments: str) -> str:
     for environment in environments:
         theirs, ours = ([scores_of(side[environment])] for side in sides)
         means = [stats.estimate(stats.mean, theirs), stats.estimate(stats.mean, ours)]
-        rows.append([environment, *map(show, means), show(stats.difference(stats.mean, ours, theirs))])
+        rows.append(
+            [environment, *map(format_estimate, means), format_estimate(stats.difference(stats.mean, ours, theirs))]
+        )
     header = ["Environment", f"`{baseline}.py`", suffix.replace("_", " ").capitalize(), "Difference"]
     table = markdown_table(header, rows)
     difference = change(baseline, variant, list(environments))
-    text = f"{table}\n\nThe change in the normalised interquartile mean is {show(difference)}."
+    text = f"{table}\n\nThe change in the normalised interquartile mean is {format_estimate(difference)}."
     if suffix == "unclipped":
         text += f" By the rule: **{clipping_verdict(difference.low, difference.high)}**."
     return text

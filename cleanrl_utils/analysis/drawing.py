@@ -4,21 +4,21 @@ import math
 import textwrap
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from cleanrl_utils.analysis.stats import Estimate
-from cleanrl_utils.fonts import families_for
 
 # Okabe and Ito's colours for colour-blind readers, without their yellow. Dashes tell the lines apart in grey, too.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 DASHES = ["-", "--", "-.", ":"]
-STYLE: Any = {
+RC_PARAMS: Any = {
     "axes.titlesize": "medium",
     "figure.labelsize": "medium",
     "text.parse_math": False,  # A name with $ in it stays text.
@@ -29,12 +29,25 @@ STYLE: Any = {
     "axes.grid": True,
     "grid.alpha": 0.25,
 }
-UNDATED: dict[str, Any] = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}  # each format's metadata
+FALLBACK_FONTS = [  # Matplotlib tries these in turn for a character that its own font lacks.
+    "Noto Sans",
+    "Noto Sans CJK SC",
+    "Noto Sans CJK JP",
+    "Droid Sans Fallback",
+    "Arial Unicode MS",
+    "Hiragino Sans",
+    "Microsoft YaHei",
+    "Malgun Gothic",
+    "STIXGeneral",
+]
+METADATA: dict[str, Any] = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}  # no date, so files repeat
 PAGE_WIDTH = 6.75  # inches across both columns of a paper
+
+Format = Literal["png", "pdf", "svg"]
 
 
 class Line(NamedTuple):
-    number: int  # the experiment's, which decides the look of its lines in every figure
+    number: int  # the experiment's, which decides the colour and dashes of its lines in every figure
     label: str
     x: np.ndarray
     y: Estimate
@@ -45,7 +58,7 @@ class Panel(NamedTuple):
     lines: list[Line]
 
 
-class Bars(NamedTuple):
+class ErrorBars(NamedTuple):
     """Asks for points with error bars, instead of curves with bands."""
 
     ticks: list[str]  # the names of x = 0, 1, ..., if x is no quantity
@@ -53,56 +66,54 @@ class Bars(NamedTuple):
     joined: bool = True
 
 
-class Look(NamedTuple):
+class Style(NamedTuple):
     size: tuple[float, float] | None = None  # in inches. By default it suits the panels and the legend.
     font_size: float = 9
     dpi: float = 100
-    formats: tuple[str, ...] = ("png", "pdf")
+    formats: tuple[Format, ...] = ("png",)
 
     def letters(self, inches: float) -> int:
-        """How many fit in a row."""
+        """How many letters fit in a row of this length."""
         return max(8, int(inches * 122 / self.font_size))
 
 
-USUAL = Look()
-
-
-def pen(line: Line) -> dict[str, Any]:
+def line_style(line: Line) -> dict[str, Any]:
     return {"color": COLOURS[line.number % len(COLOURS)], "linestyle": DASHES[line.number % len(DASHES)]}
 
 
 def add_bands(axes: Axes, lines: list[Line]) -> list[Any]:
     handles: list[Any] = []
     for line in lines:
-        handles += axes.plot(line.x, line.y.value, marker="o" if line.x[0] == line.x[-1] else "", **pen(line))
+        handles += axes.plot(line.x, line.y.value, marker="o" if line.x[0] == line.x[-1] else "", **line_style(line))
     low, high = axes.get_ylim()
     alpha = 0.2 if len(lines) <= 3 else 0.1
     for line in lines:
         if line.y.low is not None:
-            axes.fill_between(line.x, line.y.low, line.y.high, color=pen(line)["color"], alpha=alpha, linewidth=0)
+            axes.fill_between(
+                line.x, line.y.low, line.y.high, color=line_style(line)["color"], alpha=alpha, linewidth=0
+            )
     bottom, top = axes.get_ylim()
     margin = 0.25 * (high - low)  # The band of two or three seeds can be so wide that it would flatten the curves.
     axes.set_ylim(max(bottom, low - margin), min(top, high + margin))
     return handles
 
 
-def add_bars(axes: Axes, lines: list[Line], bars: Bars, room: int) -> list[Any]:
-    """`room` is the number of letters that fit along the axis."""
+def add_bars(axes: Axes, lines: list[Line], bars: ErrorBars, letters_per_axis: int) -> list[Any]:
     handles = []
     for i, line in enumerate(lines):
         x = line.x.astype(float)
         if bars.ticks:  # Bars at the same tick would hide each other.
             x += 0.3 * (i - (len(lines) - 1) / 2) / len(lines) if bars.joined else np.linspace(-0.2, 0.2, len(x))
         errors = None if line.y.low is None else [line.y.value - line.y.low, line.y.high - line.y.value]
-        style = pen(line) if bars.joined else pen(line) | {"linestyle": ""}
-        drawn = axes.errorbar(x, line.y.value, errors, marker="o", markersize=3, elinewidth=0.8, **style)
+        options = line_style(line) if bars.joined else line_style(line) | {"linestyle": ""}
+        drawn = axes.errorbar(x, line.y.value, errors, marker="o", markersize=3, elinewidth=0.8, **options)
         handles.append(drawn.lines[0])
     if bars.logarithmic:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
     if bars.ticks:
-        crowded = len(bars.ticks) * (max(map(len, bars.ticks)) + 1) > room
+        crowded = len(bars.ticks) * (max(map(len, bars.ticks)) + 1) > letters_per_axis
         slant: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
         axes.set_xticks(range(len(bars.ticks)), [textwrap.fill(tick, 20) for tick in bars.ticks], **slant)
         axes.set_xlim(-0.4, len(bars.ticks) - 0.6)
@@ -117,28 +128,28 @@ def column_count(panels: int, size: tuple[float, float] | None) -> int:
     return max(range(1, panels + 1), key=lambda count: min(width / count / 1.4, height / math.ceil(panels / count)))
 
 
-def compose(panels: list[Panel], x_label: str, y_label: str, look: Look, bars: Bars | None) -> Figure:
-    columns = column_count(len(panels), look.size)
+def compose(panels: list[Panel], x_label: str, y_label: str, style: Style, bars: ErrorBars | None) -> Figure:
+    columns = column_count(len(panels), style.size)
     rows = math.ceil(len(panels) / columns)
-    width, height = look.size or ((5, 3) if len(panels) == 1 else (PAGE_WIDTH, 0.9 + 1.6 * rows))
-    names = {line.label: textwrap.fill(line.label, look.letters(width) - 6) for p in panels for line in p.lines}
-    legend_columns = max(1, min(len(names), look.letters(width) // (max(map(len, names.values())) + 7)))
+    width, height = style.size or ((5, 3) if len(panels) == 1 else (PAGE_WIDTH, 0.9 + 1.6 * rows))
+    names = {line.label: textwrap.fill(line.label, style.letters(width) - 6) for p in panels for line in p.lines}
+    legend_columns = max(1, min(len(names), style.letters(width) // (max(map(len, names.values())) + 7)))
     legend_rows = math.ceil(sum(name.count("\n") + 1 for name in names.values()) / legend_columns)
-    legend_height = 0 if look.size else look.font_size / 45 * max(legend_rows - 3, 0)
-    figure = Figure((width, height + legend_height), dpi=look.dpi, layout="constrained")
+    legend_height = 0 if style.size else style.font_size / 45 * max(legend_rows - 3, 0)
+    figure = Figure((width, height + legend_height), dpi=style.dpi, layout="constrained")
 
     # The legend belongs to the outer figure, or it would lie on top of the label that the panels share.
     inner = figure.add_subfigure(figure.add_gridspec()[0])
     handles: dict[tuple[int, str], Any] = {}
-    for place, panel in enumerate(panels, 1):
-        axes = inner.add_subplot(rows, columns, place)
-        room = look.letters(0.8 * width / columns)
-        drawn = add_bars(axes, panel.lines, bars, room) if bars else add_bands(axes, panel.lines)
+    for index, panel in enumerate(panels, 1):
+        axes = inner.add_subplot(rows, columns, index)
+        letters_per_axis = style.letters(0.8 * width / columns)
+        drawn = add_bars(axes, panel.lines, bars, letters_per_axis) if bars else add_bands(axes, panel.lines)
         handles |= {(line.number, names[line.label]): handle for line, handle in zip(panel.lines, drawn, strict=True)}
-        axes.set_title(textwrap.fill(panel.title, room))
+        axes.set_title(textwrap.fill(panel.title, letters_per_axis))
         if not bars and np.nanmax(panel.lines[0].x) >= 10_000:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    y_label = textwrap.fill(y_label, look.letters(0.7 * height))
+    y_label = textwrap.fill(y_label, style.letters(0.7 * height))
     if len(panels) == 1:
         axes.set(xlabel=x_label, ylabel=y_label)
     else:
@@ -150,25 +161,35 @@ def compose(panels: list[Panel], x_label: str, y_label: str, look: Look, bars: B
     return figure
 
 
-def draw_panels(
-    panels: list[Panel], x_label: str, y_label: str, stem: Path, look: Look = USUAL, bars: Bars | None = None
-) -> set[str]:
-    """Write the figure in each format. Return the characters that no font on this machine has."""
-    if not look.formats:
-        return set()
-    texts = [x_label, y_label, *(bars.ticks if bars else [])]
-    for panel in panels:
-        texts += [panel.title, *(line.label for line in panel.lines)]
-    families, missing = families_for("".join(texts))
-    style = STYLE | {"font.size": look.font_size, "font.family": families, "lines.linewidth": look.font_size / 6}
-    with matplotlib.rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = compose(panels, x_label, y_label, look, bars)
-        for extension in look.formats:
-            figure.savefig(f"{stem}.{extension}", metadata=UNDATED[extension])
-            figure.set_layout_engine("none")  # The layout takes most of the time, and is the same for all formats.
+def font_families() -> list[str]:
+    """The configured ones, then the fallbacks that are installed. Matplotlib would complain of each that is not."""
+    installed = {font.name for font in font_manager.fontManager.ttflist if font.weight in (400, "normal")}
+    return [*matplotlib.rcParams["font.family"], *(name for name in FALLBACK_FONTS if name in installed)]
+
+
+def missing_glyphs(text: str, families: list[str]) -> set[str]:
+    missing = {character for character in text if character.isprintable()}
+    for family in families:
+        font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
+        missing = {character for character in missing if not font.get_char_index(ord(character))}
     return missing
 
 
-def draw(lines: list[Line], title: str, x_label: str, y_label: str, stem: Path) -> None:
-    draw_panels([Panel(title, lines)], x_label, y_label, stem)
+def draw_panels(
+    panels: list[Panel], x_label: str, y_label: str, stem: Path, style: Style, bars: ErrorBars | None = None
+) -> set[str]:
+    """Write the figure in each format. Return the characters that none of its fonts has."""
+    if not style.formats:
+        return set()
+    families = font_families()
+    params = RC_PARAMS | {"font.size": style.font_size, "font.family": families, "lines.linewidth": style.font_size / 6}
+    with matplotlib.rc_context(params), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The caller warns once, for all figures.
+        figure = compose(panels, x_label, y_label, style, bars)
+        for extension in style.formats:
+            figure.savefig(f"{stem}.{extension}", metadata=METADATA[extension])
+            figure.set_layout_engine("none")  # The layout takes most of the time, and is the same for all formats.
+    texts = [x_label, y_label, *(bars.ticks if bars else [])]
+    for panel in panels:
+        texts += [panel.title, *(line.label for line in panel.lines)]
+    return missing_glyphs("".join(texts), families)

@@ -2,16 +2,32 @@
 
 import dataclasses
 import json
+import math
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from cleanrl_utils.analysis.runs import RUN_NAME, Run, describe_ours, reaches
-from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.analysis.runs import RUN_NAME, Run, nearly_reaches, our_settings, read_runs
+from cleanrl_utils.harness.checks import check_range
+from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.launch.folders import script_hash
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScoreArgs:
+    tag: str = "charts/episodic_return"  # the curve to compare
+    last: int | None = None  # the points averaged into a run's score; if not given, 100 of training episodes, else 1
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, math.inf, "last")
+
+    @property
+    def score_points(self) -> int:
+        return self.last or (100 if self.tag.startswith(("charts/episodic_", "info/")) else 1)
 
 
 @dataclasses.dataclass
@@ -51,7 +67,7 @@ def select(runs: list[Run], unfinished: bool, notes: list[str]) -> list[Run]:
     furthest = max(run.log.last_step for run in runs)
     chosen: dict[int, Run] = {}
     for run in sorted(runs, key=lambda run: (not run.finished, -run.log.last_step)):
-        finished = reaches(run.log.last_step, furthest) if run.finished is None else run.finished
+        finished = nearly_reaches(run.log.last_step, furthest) if run.finished is None else run.finished
         if not finished and not unfinished:
             notes.append(f"Left out {run.folder}: unfinished, at step {run.log.last_step:,}")
         elif run.seed in chosen:  # It is no new evidence, and would narrow the interval.
@@ -60,6 +76,9 @@ def select(runs: list[Run], unfinished: bool, notes: list[str]) -> list[Run]:
             chosen[run.seed] = run
             if not finished:
                 notes.append(f"Included {run.folder}: unfinished, at step {run.log.last_step:,}")
+            elif run.stopped_at is not None:
+                held = "From there on, its last level counts in the mean curve"
+                notes.append(f"Included {run.folder}: it stopped early, at step {run.stopped_at:,}. {held}")
             elif run.finished is None:
                 notes.append(f"Included {run.folder}: it records no settings, and is taken to have finished")
     return [chosen[seed] for seed in sorted(chosen)]
@@ -76,14 +95,13 @@ def group(runs: list[Run], unfinished: bool, notes: list[str]) -> list[Experimen
         started = {(run.env_id, run.seed) for own in by_env.values() for run in own}
         used = {(run.env_id, run.seed) for own in selected.values() for run in own}
         if used:
-            experiments.append(
-                Experiment(name, {env_id: own for env_id, own in selected.items() if own}, started - used)
-            )
+            non_empty = {env_id: own for env_id, own in selected.items() if own}
+            experiments.append(Experiment(name, non_empty, left_out=started - used))
     for experiment in experiments:
-        namesakes = [other.example for other in experiments if other.example.name == experiment.example.name]
-        details = differences(experiment.example, namesakes)
+        same_name = [other.example for other in experiments if other.example.name == experiment.example.name]
+        details = differences(experiment.example, same_name)
         if len(details) > 3:  # too long for a legend, and the results list them all
-            details = [f"variant {[run.folder for run in namesakes].index(experiment.example.folder) + 1}"]
+            details = [f"variant {[run.folder for run in same_name].index(experiment.example.folder) + 1}"]
         experiment.label += f" ({', '.join(details)})" if details else ""
     return experiments
 
@@ -93,13 +111,15 @@ def name_without_seed(folder: Path) -> str:
     return re.sub(r"__\d+__(1\d{9,}$)?(?=[0-9a-f]*$)", "__", folder.name)
 
 
-def note_unusable(experiments: list[Experiment], folders: list[Path], tag: str) -> None:
+def record_left_out(experiments: list[Experiment], folders: list[Path], tag: str) -> None:
     """Tell each experiment which of these were meant to be its runs, by their settings or else by their names."""
     siblings = {name_without_seed(run.folder): (e, run.env_id) for e in experiments for run in e.all_runs()}
     for folder in folders:
         try:
-            settings, _ = describe_ours(folder, tag)
-            env_id, name, seed = settings.pop("env_id"), settings.pop("exp_name"), settings.pop("seed")
+            settings = our_settings(folder, tag)
+            env_id = settings.pop("env_id")
+            name = settings.pop("exp_name")
+            seed = settings.pop("seed")
         except (UserError, OSError, KeyError):
             if (named := RUN_NAME.fullmatch(folder.name)) and name_without_seed(folder) in siblings:
                 experiment, env_id = siblings[name_without_seed(folder)]
@@ -110,7 +130,23 @@ def note_unusable(experiments: list[Experiment], folders: list[Path], tag: str) 
                 experiment.left_out.add((env_id, seed))
 
 
-def pick(experiments: list[Experiment], choice: str, flag: str = "--baseline") -> Experiment:
+def read_experiments(
+    roots: Sequence[Path], tag: str, last: int, unfinished: bool, notes: list[str]
+) -> list[Experiment]:
+    """The notes get each run that is left out, or that is included in spite of something."""
+    runs, unusable = read_runs(roots, tag, notes)
+    experiments = group(runs, unfinished, notes)
+    require(experiments, "\n".join([f"found no run to use in {', '.join(map(str, roots))}", *notes]))
+    record_left_out(experiments, unusable, tag)
+    for run in (run for experiment in experiments for run in experiment.all_runs()):
+        if len(run.log.values) < last:
+            notes.append(f"Included {run.folder}: its score spans all its training, just {len(run.log.values)} values")
+        for start, end in run.log.gaps:
+            notes.append(f"Included {run.folder}: its log has a gap from step {start:,} to {end:,}")
+    return experiments
+
+
+def pick(experiments: list[Experiment], choice: str, flag: str) -> Experiment:
     """The experiment with this label, or that ran this script file, or whose label alone has this as a part."""
     script = script_hash(Path(choice)) if os.path.isfile(choice) else None
     for matches in (
@@ -122,3 +158,12 @@ def pick(experiments: list[Experiment], choice: str, flag: str = "--baseline") -
             return matches[0]
     labels = "".join(f"\n  {experiment.label}" for experiment in experiments)
     raise UserError(f"{flag} {choice} does not single out one of the experiments:{labels}")
+
+
+def rename(experiments: list[Experiment], labels: Sequence[tuple[str, str]]) -> None:
+    """Each pair is a choice, as for `pick`, and the new label."""
+    chosen = [(pick(experiments, choice, "--label"), label) for choice, label in labels]
+    for experiment, label in chosen:
+        experiment.label = label
+    distinct = {experiment.label for experiment in experiments}
+    require(len(distinct) == len(experiments), "--label gives two experiments the same name")

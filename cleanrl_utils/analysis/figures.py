@@ -1,31 +1,57 @@
 """Which figures a comparison gets, and what is in each."""
 
+import dataclasses
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Annotated, Any, get_args
 
 import numpy as np
+from tyro.conf import UseAppendAction
+from tyro.constructors import PrimitiveConstructorSpec
 
-from cleanrl_utils.analysis.drawing import UNDATED, USUAL, Bars, Line, Look, Panel, draw_panels
+from cleanrl_utils.analysis import scales, stats
+from cleanrl_utils.analysis.comparison import Comparison, quantity
+from cleanrl_utils.analysis.drawing import ErrorBars, Format, Line, Panel, Style, draw_panels
 from cleanrl_utils.analysis.experiments import Experiment
-from cleanrl_utils.analysis.report import Report, quantity
+from cleanrl_utils.analysis.runs import Run
 from cleanrl_utils.analysis.sensitivity import sweeps
-from cleanrl_utils.analysis.stats import Estimate, curve, profile
+from cleanrl_utils.analysis.stats import Estimate, Series
 from cleanrl_utils.analysis.tables import write_csv
+from cleanrl_utils.harness.checks import check_range
 from cleanrl_utils.launch.folders import file_name
 
-SCORE_NAMES = {"range": "normalised score", "human": "human-normalised score", "none": "score"}
+TextPairs = UseAppendAction[tuple[tuple[str, str], ...]]  # a flag that takes two words, and may be repeated
+Size = Annotated[  # For an optional pair, tyro would take all the words that follow, the folders too.
+    tuple[float, float] | None,
+    PrimitiveConstructorSpec(
+        nargs=2,
+        metavar="WIDTH HEIGHT",
+        instance_from_str=lambda words: tuple(map(float, words)),
+        is_instance=lambda size: isinstance(size, tuple),
+        str_from_instance=lambda size: list(map(str, size or ())),
+    ),
+]
 
 
-class Options(NamedTuple):
-    look: Look = USUAL
-    grid_size: tuple[float, float] | None = None
-    window: float = 0.01  # the share of a run that is averaged
-    x_label: str = "steps"
-    y_label: str | None = None
-    titles: tuple[tuple[str, str], ...] = ()  # an environment, and its name in figures
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FigureArgs:
+    smooth: float = 1  # the percentage of a run that is averaged into each point
+    size: Size = None  # in inches, for one panel; if not given, 5 by 3
+    grid_size: Size = None  # the same for several panels; if not given, 6.75 wide
+    font_size: float = 9  # of all text, in points
+    dpi: float = 100  # of the PNG files
+    formats: tuple[Format, ...] = ("png", "pdf")  # with none, only the tables are written
+    x_label: str = "steps"  # under the curves against steps
+    y_label: str | None = None  # beside the curves; if not given, from --tag
+    title: TextPairs = ()  # an environment's id, and the title of its panels
 
-
-DEFAULTS = Options()
+    def __post_init__(self) -> None:
+        check_range(self, 0.1, 100, "smooth")
+        check_range(self, 4, 40, "font_size")
+        check_range(self, 30, 600, "dpi")
+        for name in ("size", "grid_size"):
+            for inches in getattr(self, name) or ():
+                check_range(SimpleNamespace(**{name: inches}), 1.5, 50, name)
 
 
 def legend_label(experiment: Experiment, env_ids: list[str]) -> str:
@@ -38,6 +64,7 @@ def legend_label(experiment: Experiment, env_ids: list[str]) -> str:
 
 
 def time_unit(seconds: float) -> tuple[str, int]:
+    """The name and the seconds of the unit that suits an axis of this length."""
     if seconds > 3 * 3600:
         return "hours", 3600
     return ("minutes", 60) if seconds > 3 * 60 else ("seconds", 1)
@@ -54,74 +81,88 @@ def file_names(env_ids: list[str]) -> dict[str, str]:
     return names
 
 
-class Gallery:
-    def __init__(self, report: Report, out: Path, options: Options = DEFAULTS) -> None:
-        self.report, self.out, self.options = report, out, options
-        self.y_label = options.y_label or quantity(report.tag)
-        self.unknown_characters: set[str] = set()
-
-    def draw(self, name: str, panels: list[Panel], x_label: str, y_label: str, bars: Bars | None = None) -> None:
-        look = self.options.look if len(panels) == 1 else self.options.look._replace(size=self.options.grid_size)
-        titles = dict(self.options.titles)
-        panels = [Panel(titles.get(panel.title, panel.title), panel.lines) for panel in panels]
-        self.unknown_characters |= draw_panels(panels, x_label, y_label, self.out / name, look, bars)
-
-    def by_steps(self, experiment: Experiment, env_id: str) -> tuple[np.ndarray, Estimate]:
-        logs = [run.log for run in experiment.runs[env_id]]
-        points = [(log.steps, log.values) for log in logs]
-        return curve(points, window=self.options.window, gaps=[log.gaps for log in logs])
-
-    def by_time(self, experiment: Experiment, env_id: str, unit: int) -> tuple[np.ndarray, Estimate]:
-        logs = [run.log for run in experiment.runs[env_id]]
-        whole = [log for log in logs if not log.gaps] or logs  # How long a gap lasted is not known.
-        return curve([(log.seconds / unit, log.values) for log in whole], hold=True, window=self.options.window)
-
-    def curves(self) -> None:
-        """Each environment against steps and against time, the grid of them all, and the numbers that they show."""
-        grid, rows = [], []
-        for env_id, name in file_names(self.report.env_ids).items():
-            present = {number: e for number, e in enumerate(self.report.experiments) if env_id in e.runs}
-            unit, length = time_unit(max(run.log.seconds[-1] for e in present.values() for run in e.runs[env_id]))
-            by_steps, by_time, in_grid = [], [], []
-            for number, experiment in present.items():
-                label = legend_label(experiment, [env_id])
-                stepped = Line(number, label, *self.by_steps(experiment, env_id))
-                timed = Line(number, label, *self.by_time(experiment, env_id, length))
-                by_steps.append(stepped)
-                by_time.append(timed)
-                in_grid.append(stepped._replace(label=legend_label(experiment, self.report.env_ids)))
-                rows += [[env_id, experiment.label, "steps", *point] for point in points_of(stepped)]
-                rows += [[env_id, experiment.label, unit, *point] for point in points_of(timed)]
-            self.draw(f"{name}-steps", [Panel(env_id, by_steps)], self.options.x_label, self.y_label)
-            self.draw(f"{name}-time", [Panel(env_id, by_time)], unit, self.y_label)
-            grid.append(Panel(env_id, in_grid))
-        if len(grid) > 1:
-            self.draw("grid", grid, self.options.x_label, self.y_label)
-        write_csv(self.out / "curves.csv", ["environment", "experiment", "unit", "x", "mean", "low", "high"], rows)
-
-    def profiles(self) -> None:
-        report = self.report
-        strata = [report.normalised(experiment, report.common) for experiment in report.experiments]
-        scores = np.concatenate([np.concatenate(own) for own in strata])
-        margin = 0.05 * (np.ptp(scores) or 1)
-        x = np.linspace(scores.min() - margin, scores.max() + margin, 200)
-        lines = [Line(number, e.label, x, profile(strata[number], x)) for number, e in enumerate(report.experiments)]
-        self.draw("profiles", [Panel("Performance profiles", lines)], SCORE_NAMES[report.scale], "share of runs above")
-
-    def draw_all(self) -> None:
-        for name in ("profiles", "grid"):  # This comparison may have none, and an earlier one's would pass for its own.
-            for extension in UNDATED:
-                (self.out / f"{name}.{extension}").unlink(missing_ok=True)
-        self.curves()
-        if self.report.common:
-            self.profiles()
-        for sweep in sweeps(self.report):
-            self.draw(f"sweep-{file_name(sweep.flag)}", sweep.panels, sweep.flag, f"final {self.y_label}", sweep.bars)
-        if self.unknown_characters:
-            print(f"warning: no font on this machine has {' '.join(sorted(self.unknown_characters))}: install one")
+def curve_by_steps(runs: list[Run], window: float) -> tuple[np.ndarray, Estimate]:
+    """A run that stopped early keeps its last level. To drop it there would leave a mean of the slower seeds only."""
+    series = [Series(run.log.steps, run.log.values, run.log.gaps, hold_last=run.stopped_at is not None) for run in runs]
+    return stats.curve(series, window)
 
 
-def points_of(line: Line) -> list[list[Any]]:
+def curve_by_time(runs: list[Run], window: float, unit_seconds: int) -> tuple[np.ndarray, Estimate]:
+    whole = [run for run in runs if not run.log.gaps] or runs  # How long a gap lasted is not known.
+    series = [Series(run.log.seconds / unit_seconds, run.log.values, hold_first=True, hold_last=True) for run in whole]
+    return stats.curve(series, window)
+
+
+def csv_points(line: Line) -> list[list[Any]]:
     """Rows of x, the mean and its interval. What is not drawn is None."""
     columns = [np.full(len(line.x), np.nan) if column is None else column for column in (line.x, *line.y)]
     return [[None if np.isnan(cell) else cell for cell in row] for row in np.transpose(columns).tolist()]
+
+
+class FigureWriter:
+    def __init__(self, comparison: Comparison, out: Path, args: FigureArgs) -> None:
+        self.comparison = comparison
+        self.out = out
+        self.args = args
+        self.y_label = args.y_label or quantity(comparison.tag)
+        self.missing_glyphs: set[str] = set()
+
+    def write(self, name: str, panels: list[Panel], x_label: str, y_label: str, bars: ErrorBars | None = None) -> None:
+        args = self.args
+        style = Style(args.size if len(panels) == 1 else args.grid_size, args.font_size, args.dpi, args.formats)
+        titles = dict(args.title)
+        panels = [Panel(titles.get(panel.title, panel.title), panel.lines) for panel in panels]
+        self.missing_glyphs |= draw_panels(panels, x_label, y_label, self.out / name, style, bars)
+
+    def write_curves(self) -> None:
+        """Each environment against steps and against time, the grid of them all, and the numbers that they show."""
+        window = self.args.smooth / 100
+        grid = []
+        rows = []
+        for env_id, name in file_names(self.comparison.env_ids).items():
+            present = {number: e for number, e in enumerate(self.comparison.experiments) if env_id in e.runs}
+            longest = max(run.log.seconds[-1] for experiment in present.values() for run in experiment.runs[env_id])
+            unit, unit_seconds = time_unit(longest)
+            step_panel = Panel(env_id, [])
+            time_panel = Panel(env_id, [])
+            grid_panel = Panel(env_id, [])
+            for number, experiment in present.items():
+                label = legend_label(experiment, [env_id])
+                by_steps = Line(number, label, *curve_by_steps(experiment.runs[env_id], window))
+                by_time = Line(number, label, *curve_by_time(experiment.runs[env_id], window, unit_seconds))
+                step_panel.lines.append(by_steps)
+                time_panel.lines.append(by_time)
+                grid_panel.lines.append(by_steps._replace(label=legend_label(experiment, self.comparison.env_ids)))
+                rows += [[env_id, experiment.label, "steps", *point] for point in csv_points(by_steps)]
+                rows += [[env_id, experiment.label, unit, *point] for point in csv_points(by_time)]
+            self.write(f"{name}-steps", [step_panel], self.args.x_label, self.y_label)
+            self.write(f"{name}-time", [time_panel], unit, self.y_label)
+            grid.append(grid_panel)
+        if len(grid) > 1:
+            self.write("grid", grid, self.args.x_label, self.y_label)
+        write_csv(self.out / "curves.csv", ["environment", "experiment", "unit", "x", "mean", "low", "high"], rows)
+
+    def write_profiles(self) -> None:
+        comparison = self.comparison
+        strata = [comparison.normalised(experiment, comparison.common_env_ids) for experiment in comparison.experiments]
+        scores = np.concatenate([np.concatenate(own) for own in strata])
+        margin = 0.05 * (np.ptp(scores) or 1)
+        x = np.linspace(scores.min() - margin, scores.max() + margin, 200)
+        lines = [Line(i, e.label, x, stats.profile(strata[i], x)) for i, e in enumerate(comparison.experiments)]
+        x_label = scales.AXIS_LABELS[comparison.normalisation]
+        self.write("profiles", [Panel("Performance profiles", lines)], x_label, "share of runs above")
+
+    def write_all(self) -> None:
+        for name in ("profiles", "grid"):  # This comparison may have none, and an earlier one's would pass for its own.
+            for extension in get_args(Format):
+                (self.out / f"{name}.{extension}").unlink(missing_ok=True)
+        self.write_curves()
+        if self.comparison.common_env_ids:
+            self.write_profiles()
+        for sweep in sweeps(self.comparison):
+            self.write(f"sweep-{file_name(sweep.flag)}", sweep.panels, sweep.flag, f"final {self.y_label}", sweep.bars)
+        if self.missing_glyphs:
+            print(
+                f"warning: the figures' fonts lack {' '.join(sorted(self.missing_glyphs))}. "
+                "Name a font that has them as font.family in a matplotlibrc file, or rename with --label and --title"
+            )

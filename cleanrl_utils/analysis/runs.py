@@ -1,36 +1,31 @@
-"""Find run folders, ours and CleanRL's, and read one tag from each."""
+"""Find run folders, ours and CleanRL's, and read the settings and one tag's curve from each."""
 
 import dataclasses
 import json
 import math
+import multiprocessing
 import os
 import re
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from cleanrl_utils.events import EVENTS, EventFile, read_file
+from cleanrl_utils.analysis.logs import Log, event_files, read_log
+from cleanrl_utils.events import EVENTS
 from cleanrl_utils.harness import config as configs
-from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.launch.folders import LOG, read_config, script_hash
+from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.launch.folders import LOG, script_hash
 
 RUN_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\w+")
 CLEANRL_BOOKKEEPING = re.compile(  # CleanRL's flags that do not shape training
     "track|wandb_.*|capture_video|save_model|upload_model|hf_entity|cuda|torch_deterministic"
 )
-
-
-class Log(NamedTuple):
-    """What a folder's event files hold."""
-
-    steps: np.ndarray  # of the chosen tag's points
-    seconds: np.ndarray  # of training so far, without the pauses between starts
-    values: np.ndarray
-    last_step: int  # of any tag
-    tags: set[str]
-    table: dict[str, str]  # CleanRL's flags
-    gaps: tuple[tuple[int, int], ...] = ()  # the steps between which a part of the log was lost
+BYTES_PER_READER = 5_000_000  # Reading less than this takes less time than starting a process.
 
 
 @dataclasses.dataclass
@@ -41,71 +36,37 @@ class Run:
     seed: int
     settings: dict[str, Any]  # all else that shaped the run
     finished: bool | None  # None if the folder cannot tell
+    stopped_at: int | None  # the step at which the script left its training loop, if that was before its budget
     log: Log
 
 
-def find(roots: list[Path]) -> list[Path]:
+def find_folders(roots: Sequence[Path]) -> list[Path]:
     """Every run folder in or under `roots`, once, even that of a launched run that wrote nothing."""
     found: dict[Path, Path] = {}
     for root in roots:
-        if not root.is_dir():
-            raise UserError(f"{root} is not a folder")
+        require(root.is_dir(), f"{root} is not a folder")
         for parent, subfolders, files in os.walk(root, followlinks=True):
             copies = [name for name in subfolders if name == "wandb" or name.startswith(configs.SET_ASIDE)]
             subfolders[:] = sorted(set(subfolders) - set(copies))
             folder = Path(parent)
-            stillborn = LOG in files and RUN_NAME.fullmatch(folder.name)
-            if stillborn or {"config.json", "script.py"} <= set(files) or any(folder.glob(EVENTS)):
+            was_launched = LOG in files and RUN_NAME.fullmatch(folder.name)
+            if was_launched or {"config.json", "script.py"} <= set(files) or any(folder.glob(EVENTS)):
                 found.setdefault(folder.resolve(), folder)
     return list(found.values())
 
 
-def logged_steps(file: EventFile) -> np.ndarray:
-    return np.unique(np.concatenate([scalars.steps for scalars in file.scalars.values()])).astype(int)
+def nearly_reaches(step: int, budget: float) -> bool:
+    """A run's last point may come an episode or a training phase before its end."""
+    return step >= 0.98 * budget
 
 
-def find_gaps(starts: list[np.ndarray]) -> tuple[tuple[int, int], ...]:
-    """Where one of a run's starts begins to log much later than the one before it ended."""
-    longest_pause = max((np.diff(steps).max() for steps in starts if len(steps) > 1), default=math.inf)
-    gaps, reached = [], 0
-    for steps in starts:
-        if steps[0] - reached > max(2 * longest_pause, 0.01 * starts[-1][-1]):
-            gaps.append((reached, int(steps[0])))
-        reached = max(reached, int(steps[-1]))
-    return tuple(gaps)
+def read_result(folder: Path) -> dict[str, Any] | None:
+    path = folder / "result.json"
+    return configs.read(path, json.loads) if path.exists() else None
 
 
-def read_log(folder: Path, tag: str) -> Log:
-    points, starts, earlier = [np.empty((3, 0))], [], 0.0
-    tags: set[str] = set()
-    table: dict[str, str] = {}
-    paths = sorted(folder.glob(EVENTS))
-    for path in paths:
-        file = read_file(path)
-        if file.damaged_after is not None and path == paths[-1]:  # Damage before a resume just leaves a gap.
-            raise UserError(f"{path.name} is half-written or damaged after byte {file.damaged_after}")
-        if own := file.scalars.get(tag):
-            points.append(np.array([own.steps, earlier + own.wall_times - file.opened, own.values]))
-        if file.scalars:
-            starts.append(logged_steps(file))
-        tags |= set(file.scalars)
-        table |= dict(re.findall(r"^\|(\w+)\|(.*)\|$", file.hyperparameters, re.MULTILINE)[1:])
-        earlier += file.closed - file.opened
-    steps, seconds, values = np.concatenate(points, axis=1)
-    last_step = max((int(own[-1]) for own in starts), default=0)
-    return Log(steps, seconds, values, last_step, tags, table, find_gaps(starts))
-
-
-def check_ending(folder: Path, log: Log) -> None:
-    """A finished run's score would come from the middle of its training if the end of its log were lost."""
-    if (folder / "result.json").exists():
-        steps = configs.read(folder / "result.json", json.loads).get("steps", 0)
-        if not reaches(log.last_step, steps):
-            raise UserError(f"it trained for {steps:,} steps, but its log ends at step {log.last_step:,}")
-
-
-def describe_ours(folder: Path, tag: str) -> tuple[dict[str, Any], bool]:
-    config = read_config(folder)
+def our_settings(folder: Path, tag: str) -> dict[str, Any]:
+    config = configs.read_config(folder)
     names = [*config["training_flags"], "exp_name"]
     if tag.startswith("eval/"):
         names += ["eval_episodes", "eval_frequency", "eval_max_steps"]
@@ -116,40 +77,83 @@ def describe_ours(folder: Path, tag: str) -> tuple[dict[str, Any], bool]:
         settings["checkpoint"] = config["parent"]["checkpoint"]
     if "extensions" in config:  # Its schedules were not those of a run that had the whole budget from the start.
         settings["extended"] = "+".join(f"{e['step']}/{e['earlier_total_timesteps']}" for e in config["extensions"])
-    return settings | {"script": script_hash(folder / "script.py")}, (folder / "result.json").exists()
+    return settings | {"script": script_hash(folder / "script.py")}
 
 
-def describe_cleanrls(folder: Path, log: Log) -> tuple[dict[str, Any], bool | None]:
+def cleanrl_settings(folder: Path, log: Log) -> dict[str, Any]:
     named = RUN_NAME.fullmatch(folder.resolve().name)
-    settings = (named.groupdict() if named else {}) | log.table
-    if not {"env_id", "exp_name", "seed"} <= set(settings):
-        raise UserError("it has no config.json, and is not named ENV__EXPERIMENT__SEED__TIME")
-    settings = {name: value for name, value in settings.items() if not CLEANRL_BOOKKEEPING.fullmatch(name)}
+    settings = (named.groupdict() if named else {}) | log.hyperparameters
+    is_known = {"env_id", "exp_name", "seed"} <= set(settings)
+    require(is_known, "it has no config.json, and is not named ENV__EXPERIMENT__SEED__TIME")
+    return {name: value for name, value in settings.items() if not CLEANRL_BOOKKEEPING.fullmatch(name)}
+
+
+def cleanrl_finished(settings: dict[str, Any], last_step: int) -> bool | None:
     if "total_timesteps" not in settings:
-        return settings, None
+        return None
     budget = float(settings["total_timesteps"])  # CleanRL rounds it down to whole batches.
-    return settings, reaches(log.last_step, budget) or budget - log.last_step < float(settings.get("batch_size", 0))
+    return nearly_reaches(last_step, budget) or budget - last_step < float(settings.get("batch_size", 0))
 
 
-def reaches(step: int, budget: float) -> bool:
-    """Whether a run that left no result has finished. Its last point may come an episode or a phase early."""
-    return step >= 0.98 * budget
+def read_run(folder: Path, tag: str) -> Run:
+    """Raises an error that says why, if the run cannot be used."""
+    own_files, _ = event_files(folder)
+    require(own_files, "it has no event file")
+    log = read_log(folder, tag)
+    if log.damage:
+        raise UserError(log.damage)
+    result = read_result(folder)
+    steps = result.get("steps", 0) if result else 0
+    if not nearly_reaches(log.last_step, steps):  # Its score would come from the middle of its training.
+        raise UserError(f"it trained for {steps:,} steps, but its log ends at step {log.last_step:,}")
+    if (folder / "config.json").exists() or (folder / "script.py").exists():
+        settings = our_settings(folder, tag)
+        finished: bool | None = result is not None
+    else:
+        settings = cleanrl_settings(folder, log)
+        finished = cleanrl_finished(settings, log.last_step)
+    tags = ", ".join(sorted(log.tags)) or "none"
+    require(len(log.values), f"it has no {tag} by step {log.last_step:,}. Its tags are: {tags}")
+    if not math.isfinite(log.values.sum()):
+        raise UserError(f"{tag} is not finite at step {log.steps[~np.isfinite(log.values)][0]:,.0f}")
+    return Run(
+        folder=folder,
+        env_id=settings.pop("env_id"),
+        name=settings.pop("exp_name"),
+        seed=int(settings.pop("seed")),
+        settings=settings,
+        finished=finished,
+        stopped_at=steps if result and result.get("stopped_early") else None,
+        log=log,
+    )
 
 
-def read(folder: Path, tag: str) -> Run | str:
-    """The run, or why it cannot be used."""
+def run_or_reason(folder: Path, tag: str) -> Run | str:
     try:
-        if not any(folder.glob(EVENTS)):
-            return "it has no event file"
-        log = read_log(folder, tag)
-        check_ending(folder, log)
-        is_ours = (folder / "config.json").exists() or (folder / "script.py").exists()
-        settings, finished = describe_ours(folder, tag) if is_ours else describe_cleanrls(folder, log)
-        env_id, name, seed = settings.pop("env_id"), settings.pop("exp_name"), int(settings.pop("seed"))
+        return read_run(folder, tag)
     except (UserError, OSError, ValueError) as error:
         return str(error)
-    if not len(log.values):
-        return f"it has no {tag} by step {log.last_step:,}. Its tags are: {', '.join(sorted(log.tags)) or 'none'}"
-    if not math.isfinite(log.values.sum()):
-        return f"{tag} is not finite at step {log.steps[~np.isfinite(log.values)][0]:,.0f}"
-    return Run(folder, env_id, name, seed, settings, finished, log)
+
+
+def read_in_parallel(folders: list[Path], tag: str) -> list[Run | str]:
+    size = sum(path.stat().st_size for folder in folders for path in folder.glob(EVENTS) if path.is_file())
+    readers = min(size // BYTES_PER_READER, os.cpu_count() or 1, 8)
+    if readers < 2:
+        return [run_or_reason(folder, tag) for folder in folders]
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    with ProcessPoolExecutor(readers, context) as pool:
+        return list(pool.map(partial(run_or_reason, tag=tag), folders))
+
+
+def read_runs(roots: Sequence[Path], tag: str, notes: list[str]) -> tuple[list[Run], list[Path]]:
+    """The runs under `roots`, and the folders that cannot be used. The notes get the reason for each of those."""
+    folders = find_folders(roots)
+    runs = []
+    unusable = []
+    for folder, run in zip(folders, read_in_parallel(folders, tag), strict=True):
+        if isinstance(run, Run):
+            runs.append(run)
+        else:
+            notes.append(f"Left out {folder}: {run}")
+            unusable.append(folder)
+    return runs, unusable

@@ -3,11 +3,15 @@
 import csv
 import re
 from pathlib import Path
+from typing import Literal
 
 from cleanrl_utils.analysis.experiments import Experiment
 from cleanrl_utils.analysis.stats import smooth
 from cleanrl_utils.harness.errors import UserError
 
+Normalisation = Literal["range", "human", "none"]
+
+AXIS_LABELS = {"range": "normalised score", "human": "human-normalised score", "none": "score"}
 MEANINGS = {
     "range": "0 is the lowest level of any run's curve in that environment, and 1 is the best final score there",
     "human": "0 is random play and 1 is human play",
@@ -29,12 +33,15 @@ def atari_scale(env_id: str) -> tuple[float, float]:
     raise UserError(f"--normalise human knows the 57 usual Atari games, and {env_id} is none of them")
 
 
-def scale(kind: str, env_id: str, experiments: list[Experiment], last: int) -> tuple[float, float]:
+def scale(kind: Normalisation, env_id: str, experiments: list[Experiment], last: int) -> tuple[float, float]:
     """The scores that count as 0 and as 1."""
-    if kind != "range":
-        return atari_scale(env_id) if kind == "human" else (0.0, 1.0)
+    if kind == "none":
+        return 0.0, 1.0
+    if kind == "human":
+        return atari_scale(env_id)
     experiments = [experiment for experiment in experiments if env_id in experiment.runs]
     scores = [score for experiment in experiments for score in experiment.scores(env_id, last)]
-    dips = [smooth(run.log.steps, run.log.values)[1].min() for e in experiments for run in e.runs[env_id]]
-    low, high = min(scores + dips), max(scores)
+    lowest_levels = [smooth(run.log.steps, run.log.values)[1].min() for e in experiments for run in e.runs[env_id]]
+    low = min(scores + lowest_levels)
+    high = max(scores)
     return low, high if high > low + 1e-9 * abs(low) else low + 1

@@ -5,22 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cleanrl_utils.analysis.drawing import COLOURS, Bars, Line, Panel
+from cleanrl_utils.analysis.comparison import Comparison
+from cleanrl_utils.analysis.drawing import COLOURS, ErrorBars, Line, Panel
 from cleanrl_utils.analysis.experiments import Experiment, differences
-from cleanrl_utils.analysis.report import Report
 from cleanrl_utils.analysis.stats import Estimate
 
 MAX_TICKS = 8  # More values than this, as a search gives, go on an axis of numbers.
-MIN_LOOSE = 4  # Fewer experiments that differ in several flags at once say nothing about any one of them.
+MIN_SCATTERED = 4  # Fewer experiments that differ in several flags at once say nothing about any one of them.
 
 
 class Sweep(NamedTuple):
     flag: str
     panels: list[Panel]
-    bars: Bars
+    bars: ErrorBars
 
 
-def families(experiments: list[Experiment]) -> list[list[Experiment]]:
+def by_script(experiments: list[Experiment]) -> list[list[Experiment]]:
     """The experiments of each name and script."""
     found = defaultdict(list)
     for experiment in experiments:
@@ -32,11 +32,11 @@ def value_of(experiment: Experiment, flag: str) -> str:
     return str(experiment.example.settings[flag])
 
 
-def varies(flag: str, family: list[Experiment]) -> bool:
-    return all(flag in e.example.settings for e in family) and len({value_of(e, flag) for e in family}) > 1
+def varies(flag: str, variants: list[Experiment]) -> bool:
+    return all(flag in e.example.settings for e in variants) and len({value_of(e, flag) for e in variants}) > 1
 
 
-def number_in(value: str) -> float:
+def as_number(value: str) -> float:
     try:
         return float(value)
     except ValueError:
@@ -45,39 +45,40 @@ def number_in(value: str) -> float:
 
 def series(flag: str, swept: list[list[Experiment]]) -> tuple[dict[str, list[Experiment]], bool]:
     """The experiments of each line by its label, and whether they differ in nothing but the flag."""
-    examples = [experiment.example for family in swept for experiment in family]
-    alike, by_name = defaultdict(list), defaultdict(list)
-    for experiment in (experiment for family in swept for experiment in family):
+    examples = [experiment.example for variants in swept for experiment in variants]
+    alike = defaultdict(list)
+    by_name = defaultdict(list)
+    for experiment in (experiment for variants in swept for experiment in variants):
         run = experiment.example
-        namesakes = [other for other in examples if other.name == run.name]
-        others = [detail for detail in differences(run, namesakes) if not detail.startswith(f"{flag}=")]
+        same_name = [other for other in examples if other.name == run.name]
+        others = [detail for detail in differences(run, same_name) if not detail.startswith(f"{flag}=")]
         alike[f"{run.name} ({', '.join(others)})" if others else run.name].append(experiment)
         by_name[run.name].append(experiment)
     is_grid = len(alike) <= 2 * len(COLOURS) and 2 * len(alike) <= len(examples)
     return (alike if is_grid else by_name), is_grid
 
 
-def axis(values: set[str], joined: bool) -> tuple[dict[str, float], Bars]:
-    """Where each value lies."""
-    ordered = sorted(values, key=lambda value: (number_in(value), value))
-    numbers = [number_in(value) for value in ordered]
+def axis(values: set[str], joined: bool) -> tuple[dict[str, float], ErrorBars]:
+    """Each value's position on the x axis, and how that axis is drawn."""
+    ordered = sorted(values, key=lambda value: (as_number(value), value))
+    numbers = [as_number(value) for value in ordered]
     if len(ordered) <= MAX_TICKS or not np.isfinite(numbers).all():
-        return {value: place for place, value in enumerate(ordered)}, Bars(ordered, joined=joined)
+        return {value: index for index, value in enumerate(ordered)}, ErrorBars(ordered, joined=joined)
     logarithmic = numbers[0] > 0 and numbers[-1] > 20 * numbers[0]
-    return dict(zip(ordered, numbers, strict=True)), Bars([], logarithmic, joined)
+    return dict(zip(ordered, numbers, strict=True)), ErrorBars([], logarithmic, joined)
 
 
-def sweep(report: Report, flag: str, swept: list[list[Experiment]]) -> Sweep:
+def sweep(comparison: Comparison, flag: str, swept: list[list[Experiment]]) -> Sweep:
     lines_of, joined = series(flag, swept)
-    places, bars = axis({value_of(experiment, flag) for family in swept for experiment in family}, joined)
-    scores = {(row.environment, row.experiment): row.score for row in report.within}
+    positions, bars = axis({value_of(experiment, flag) for variants in swept for experiment in variants}, joined)
+    scores = {(row.environment, row.experiment): row.score for row in comparison.within}
     panels = []
-    for env_id in report.env_ids:
+    for env_id in comparison.env_ids:
         lines = []
         for number, (label, experiments) in enumerate(lines_of.items()):
-            present = sorted((e for e in experiments if env_id in e.runs), key=lambda e: places[value_of(e, flag)])
+            present = sorted((e for e in experiments if env_id in e.runs), key=lambda e: positions[value_of(e, flag)])
             if present:
-                x = np.array([places[value_of(experiment, flag)] for experiment in present])
+                x = np.array([positions[value_of(experiment, flag)] for experiment in present])
                 y = np.array([scores[env_id, experiment.label] for experiment in present], float)  # None becomes NaN.
                 lines.append(Line(number, label, x, Estimate(*y.T)))
         if lines:
@@ -85,11 +86,11 @@ def sweep(report: Report, flag: str, swept: list[list[Experiment]]) -> Sweep:
     return Sweep(flag.replace("_", "-"), panels, bars)
 
 
-def sweeps(report: Report) -> list[Sweep]:
+def sweeps(comparison: Comparison) -> list[Sweep]:
     found = []
-    for flag in sorted({flag for experiment in report.experiments for flag in experiment.example.settings}):
-        if swept := [family for family in families(report.experiments) if varies(flag, family)]:
-            own = sweep(report, flag, swept)
-            if own.bars.joined or sum(map(len, swept)) >= MIN_LOOSE:
+    for flag in sorted({flag for experiment in comparison.experiments for flag in experiment.example.settings}):
+        if swept := [variants for variants in by_script(comparison.experiments) if varies(flag, variants)]:
+            own = sweep(comparison, flag, swept)
+            if own.bars.joined or sum(map(len, swept)) >= MIN_SCATTERED:
                 found.append(own)
     return found

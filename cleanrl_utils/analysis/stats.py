@@ -12,12 +12,11 @@ from scipy.special import betaincinv, stdtrit  # the quantiles of scipy.stats, w
 
 Strata = Sequence[np.ndarray]
 Statistic = Callable[[Strata], Any]
-Gaps = Sequence[tuple[float, float]]
 
 ALPHA = 0.05  # the share of intervals that may miss
 RESAMPLES = 2000
-POWER = 0.8  # the chance with which `seeds_needed` finds a difference
-MOST_SEEDS = 1000  # that it considers
+POWER = 0.8  # the probability with which `seeds_needed` finds a difference
+MAX_SEEDS = 1000  # the most that `seeds_needed` considers
 
 
 class Estimate(NamedTuple):
@@ -26,11 +25,21 @@ class Estimate(NamedTuple):
     high: Any = None
 
 
-class Noise(NamedTuple):
+class VarianceTerm(NamedTuple):
     """What one stratum adds to the uncertainty of a statistic."""
 
     variance: Any
-    freedom: Any  # the degrees of freedom of that variance
+    df: Any  # the degrees of freedom of that variance
+
+
+class Series(NamedTuple):
+    """One run's points."""
+
+    x: np.ndarray
+    y: np.ndarray
+    gaps: Sequence[tuple[float, float]] = ()  # the spans of x in which points were lost
+    hold_first: bool = False  # whether it counts at its first level before its first point
+    hold_last: bool = False  # whether it counts at its last level after its last point
 
 
 def mean(strata: Strata) -> Any:
@@ -46,7 +55,7 @@ def iqm(strata: Strata) -> Any:
     return 2 * np.sum(np.take_along_axis(scores, order, axis=-1) * np.diff(up_to, prepend=0.25), axis=-1)
 
 
-def spread(values: np.ndarray) -> Any:
+def exact_variance(values: np.ndarray) -> Any:
     """The variance along the first axis. Equal values give exactly 0."""
     return np.var(values - values[0], axis=0)
 
@@ -57,38 +66,39 @@ def jackknife(statistic: Statistic, strata: Strata) -> np.ndarray:
     for i, stratum in enumerate(strata):
         seeds = stratum.shape[-1]
         without = [statistic([*strata[:i], np.delete(stratum, seed, -1), *strata[i + 1 :]]) for seed in range(seeds)]
-        variances.append((seeds - 1) * spread(np.array(without)))
+        variances.append((seeds - 1) * exact_variance(np.array(without)))
     return np.array(variances)
 
 
 def bootstrap(statistic: Statistic, strata: Strata, resamples: int) -> Any:
     """The variance from redrawing the seeds within each stratum, less its bias."""
-    rng, values = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    values = []
     batch = max(1, 100_000 // sum(stratum.size for stratum in strata))
     for start in range(0, resamples, batch):
         count = min(batch, resamples - start)
         drawn = [s[..., rng.integers(s.shape[-1], size=(count, s.shape[-1]))] for s in strata]
         values.append(np.moveaxis(statistic(drawn), -1, 0))
     seeds = min(stratum.shape[-1] for stratum in strata)
-    return spread(np.concatenate(values)) * seeds / (seeds - 1)
+    return exact_variance(np.concatenate(values)) * seeds / (seeds - 1)
 
 
-def noises(statistic: Statistic, strata: Strata, resamples: int = RESAMPLES) -> list[Noise]:
+def variance_terms(statistic: Statistic, strata: Strata, resamples: int = RESAMPLES) -> list[VarianceTerm]:
     variances = jackknife(statistic, strata)
     if statistic is not mean:
         # The jackknife cannot see collapsed seeds that an interquartile mean only just trims away. The bootstrap can.
         total = variances.sum(axis=0)
         shares = np.divide(variances, total, out=np.full_like(variances, 1 / len(strata)), where=total > 0)
         variances = shares * np.maximum(total, bootstrap(statistic, strata, resamples))
-    return [Noise(variance, stratum.shape[-1] - 1) for variance, stratum in zip(variances, strata, strict=True)]
+    return [VarianceTerm(variance, stratum.shape[-1] - 1) for variance, stratum in zip(variances, strata, strict=True)]
 
 
-def reach(parts: list[Noise], probability: float) -> Any:
+def error_quantile(terms: list[VarianceTerm], probability: float) -> Any:
     """The quantile of the error that these add up to, by Welch and Satterthwaite."""
-    variance = sum(part.variance for part in parts)
+    variance = sum(term.variance for term in terms)
     with np.errstate(invalid="ignore"):
-        freedom = 1 / sum((part.variance / variance) ** 2 / part.freedom for part in parts)
-    return np.where(variance == 0, 0, stdtrit(freedom, probability) * np.sqrt(variance))[()]
+        df = 1 / sum((term.variance / variance) ** 2 / term.df for term in terms)
+    return np.where(variance == 0, 0, stdtrit(df, probability) * np.sqrt(variance))[()]
 
 
 def has_single_seed(strata: Strata) -> bool:
@@ -100,34 +110,35 @@ def estimate(statistic: Statistic, strata: Strata, resamples: int = RESAMPLES) -
     value = statistic(strata)
     if has_single_seed(strata):
         return Estimate(value)
-    half = reach(noises(statistic, strata, resamples), 1 - ALPHA / 2)
-    return Estimate(value, value - half, value + half)
+    half_width = error_quantile(variance_terms(statistic, strata, resamples), 1 - ALPHA / 2)
+    return Estimate(value, value - half_width, value + half_width)
 
 
-def gap(statistic: Statistic, ours: Strata, theirs: Strata) -> Any:
-    a, b = statistic(ours), statistic(theirs)
+def point_difference(statistic: Statistic, ours: Strata, theirs: Strata) -> Any:
+    a = statistic(ours)
+    b = statistic(theirs)
     return np.where(np.isclose(a, b, rtol=1e-12, atol=0), 0, a - b)[()]  # Rounding must not decide a tie.
 
 
 def difference(
     statistic: Statistic, ours: Strata, theirs: Strata, comparisons: int = 1, resamples: int = RESAMPLES
 ) -> Estimate:
-    """Ours less theirs. By Bonferroni's rule, the intervals of so many comparisons all hold with a chance of 95%."""
-    value = gap(statistic, ours, theirs)
+    """Ours minus theirs. By Bonferroni's rule, the intervals of so many comparisons all hold with probability 95%."""
+    value = point_difference(statistic, ours, theirs)
     if has_single_seed([*ours, *theirs]):
         return Estimate(value)
-    parts = noises(statistic, ours, resamples) + noises(statistic, theirs, resamples)
-    half = reach(parts, 1 - ALPHA / comparisons / 2)
-    return Estimate(value, value - half, value + half)
+    terms = variance_terms(statistic, ours, resamples) + variance_terms(statistic, theirs, resamples)
+    half_width = error_quantile(terms, 1 - ALPHA / comparisons / 2)
+    return Estimate(value, value - half_width, value + half_width)
 
 
 def seeds_needed(statistic: Statistic, ours: Strata, theirs: Strata, comparisons: int = 1) -> int | None:
     """With how many seeds on each side a true difference of the observed size would be found. None if too many."""
-    seeds = np.arange(2, MOST_SEEDS + 1)
-    observed = noises(statistic, ours) + noises(statistic, theirs)
-    parts = [Noise(part.variance * (part.freedom + 1) / seeds, seeds - 1) for part in observed]
-    detectable = reach(parts, 1 - ALPHA / comparisons / 2) + reach(parts, POWER)
-    enough = seeds[detectable < abs(gap(statistic, ours, theirs))]
+    seeds = np.arange(2, MAX_SEEDS + 1)
+    observed = variance_terms(statistic, ours) + variance_terms(statistic, theirs)
+    terms = [VarianceTerm(term.variance * (term.df + 1) / seeds, seeds - 1) for term in observed]
+    detectable = error_quantile(terms, 1 - ALPHA / comparisons / 2) + error_quantile(terms, POWER)
+    enough = seeds[detectable < abs(point_difference(statistic, ours, theirs))]
     return int(enough[0]) if len(enough) else None
 
 
@@ -136,17 +147,18 @@ def proportion(value: Any, seeds: list[int]) -> Estimate:
     if min(seeds) < 2:
         return Estimate(value)
     trials = len(seeds) ** 2 / sum(1 / count for count in seeds)  # as many coin flips as would be as uncertain
-    hits, misses = value * trials, (1 - value) * trials
+    hits = value * trials
+    misses = (1 - value) * trials
     low = np.where(hits > 0, betaincinv(hits, misses + 1, ALPHA / 2), 0)
     high = np.where(misses > 0, betaincinv(hits + 1, misses, 1 - ALPHA / 2), 1)
     return Estimate(value, low[()], high[()])
 
 
 def improvement(ours: Strata, theirs: Strata) -> Estimate:
-    """The chance that one of our runs beats one of theirs, in a random environment. A tie counts half."""
+    """The probability that one of our runs beats one of theirs, in a random environment. A tie counts half."""
     pairs = list(zip(ours, theirs, strict=True))
     signs = [np.sign(x[..., :, None] - y[..., None, :]).mean(axis=(-2, -1)) for x, y in pairs]
-    # All pairs of runs together are at least as telling as those that share no run.
+    # The interval counts only as many pairs as share no run, which makes it conservative.
     return proportion((1 + np.mean(signs, axis=0)) / 2, [min(x.shape[-1], y.shape[-1]) for x, y in pairs])
 
 
@@ -171,25 +183,28 @@ def smooth(x: np.ndarray, y: np.ndarray, window: float = 0.01) -> tuple[np.ndarr
     return x_sums[filled] / points[filled], levels
 
 
-def curve(
-    runs: list[tuple[np.ndarray, np.ndarray]], hold: bool = False, window: float = 0.01, gaps: Sequence[Gaps] = ()
-) -> tuple[np.ndarray, Estimate]:
-    """The mean of several runs' (x, y) points, over the span that at least half of them cover.
+def curve(runs: Sequence[Series], window: float = 0.01) -> tuple[np.ndarray, Estimate]:
+    """The mean of several runs, over the span that at least half of them cover.
 
-    A run does not count beyond its ends, nor within its `gaps`. With `hold`, its end levels extend instead.
+    A run does not count within its gaps, nor beyond an end that it does not hold.
     """
-    smoothed = [smooth(x, y, window) for x, y in runs]
-    starts, ends = sorted(x[0] for x, _ in smoothed), sorted(x[-1] for x, _ in smoothed)
-    first, last = (starts[0], ends[-1]) if hold else (starts[(len(runs) - 1) // 2], ends[len(runs) // 2])
+    smoothed = [smooth(run.x, run.y, window) for run in runs]
+    starts = np.array([x[0] for x, _ in smoothed])
+    ends = np.array([x[-1] for x, _ in smoothed])
+    starts[[run.hold_first for run in runs]] = starts.min()
+    ends[[run.hold_last for run in runs]] = ends.max()
+    first = np.sort(starts)[(len(runs) - 1) // 2]
+    last = np.sort(ends)[len(runs) // 2]
     grid = np.linspace(first, last, bin_count(window))
-    slack = np.inf if hold else 0.02 * last  # Episodes do not end on the same step in all runs.
+    slack = 0.02 * last  # Episodes do not end on the same step in all runs.
     levels = np.ma.array([np.interp(grid, x, y) for x, y in smoothed])
-    for i, (x, _) in enumerate(smoothed):
-        for start, end in [(-np.inf, x[0] - slack), (x[-1] + slack, np.inf), *(gaps[i] if gaps else [])]:
+    for i, run in enumerate(runs):
+        for start, end in [(-np.inf, starts[i] - slack), (ends[i] + slack, np.inf), *run.gaps]:
             levels[i, (start < grid) & (grid < end)] = np.ma.masked
-    value, seeds = levels.mean(axis=0).filled(np.nan), levels.count(axis=0)
+    value = levels.mean(axis=0).filled(np.nan)
     if len(runs) < 2:
         return grid, Estimate(value)
+    seeds = levels.count(axis=0)
     variance = (levels.var(axis=0, ddof=1) / seeds).filled(np.nan)
-    half = reach([Noise(variance, seeds - 1)], 1 - ALPHA / 2)
-    return grid, Estimate(value, value - half, value + half)
+    half_width = error_quantile([VarianceTerm(variance, seeds - 1)], 1 - ALPHA / 2)
+    return grid, Estimate(value, value - half_width, value + half_width)

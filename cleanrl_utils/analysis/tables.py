@@ -1,10 +1,26 @@
-"""Write Markdown and CSV in which names stay text."""
+"""Format numbers, and write Markdown and CSV in which a name is never read as markup or as a formula."""
 
 import csv
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+from cleanrl_utils.analysis.stats import Estimate
+
+
+def format_number(x: float) -> str:
+    if abs(x) >= 100:
+        return f"{x:,.1f}"
+    return f"{x:.4g}" if abs(x) >= 1 else f"{x:.3g}"
+
+
+def format_estimate(estimate: Estimate) -> str:
+    if estimate.value is None:
+        return ""
+    if estimate.low is None:
+        return f"{format_number(estimate.value)} [no interval: one seed]"
+    return f"{format_number(estimate.value)} [{format_number(estimate.low)}, {format_number(estimate.high)}]"
 
 
 def escape(text: str) -> str:
@@ -22,18 +38,18 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def table_of_markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def raw_markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """A table whose cells are Markdown already."""
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    return table_of_markdown(header, ([cell_text(cell) for cell in row] for row in rows))
+    return raw_markdown_table(header, ([cell_text(cell) for cell in row] for row in rows))
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    def defuse(cell: Any) -> Any:  # or a spreadsheet would run it as a formula
+    def quote_formula(cell: Any) -> Any:  # or a spreadsheet would run it as a formula
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
 
     with open(path, "w", newline="", encoding="utf-8", errors="replace") as file:
-        csv.writer(file).writerows([header, *([defuse(cell) for cell in row] for row in rows)])
+        csv.writer(file).writerows([header, *([quote_formula(cell) for cell in row] for row in rows)])

@@ -1,4 +1,4 @@
-"""Decide which seeds share a process. A script says whether it can do that, and how much memory it takes."""
+"""Decide which seeds share a process. A script says whether it can train them together, and how large each is."""
 
 import json
 import math
@@ -7,108 +7,103 @@ import re
 import subprocess
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 from cleanrl_utils.launch.jobs import Group, Job
-from cleanrl_utils.launch.status import Progress
+from cleanrl_utils.launch.status import Status
 
-MAX_SEEDS = 32  # in a process, unless the user asks for more. Each keeps some files open.
-PATIENCE = 120  # seconds for a script to answer
+# The limits of one process, unless --seeds-per-process is given.
+MAX_SEEDS = 32  # Each keeps some files open.
+MAX_BYTES = 256_000_000  # of all its seeds' training state and observations
+
+TIMEOUT = 120  # seconds for a script to answer
 FRACTION = re.compile(r"(--[\w-]+=)-?(0?\.\d+|[\d.]+e-\d+)")  # a swept value that cannot be the size of anything
 
 
-class Needs(NamedTuple):
-    base_bytes: int
-    bytes_per_seed: int
-
-
 def consecutive_seeds(jobs: list[Job]) -> list[list[Job]]:
-    """The longest stretches of runs that differ in nothing but a seed that counts up."""
-    stretches: dict[tuple, list[list[Job]]] = defaultdict(list)
+    """The longest sequences of runs that differ in nothing but a seed that counts up."""
+    by_command: dict[tuple, list[list[Job]]] = defaultdict(list)
     for job in sorted(jobs, key=lambda job: job.seed):
-        own = stretches[job.command, job.folder_pattern]
-        if own and own[-1][-1].seed == job.seed - 1:
-            own[-1].append(job)
+        sequences = by_command[job.command, job.folder_pattern]
+        if sequences and sequences[-1][-1].seed == job.seed - 1:
+            sequences[-1].append(job)
         else:
-            own.append([job])
-    return [stretch for own in stretches.values() for stretch in own]
+            sequences.append([job])
+    return [sequence for sequences in by_command.values() for sequence in sequences]
 
 
-def keep_busy(lengths: list[int], pieces: list[int], workers: int) -> list[int]:
-    """Cut stretches of these lengths into yet more pieces, the largest first, until each worker gets equally many."""
-    pieces = list(pieces)
-    while sum(pieces) % workers and pieces != lengths:
-        largest = max(range(len(lengths)), key=lambda i: lengths[i] / pieces[i])
-        pieces[largest] += 1
-    return pieces
+def balance(lengths: list[int], group_counts: list[int], workers: int) -> list[int]:
+    """Split sequences of these lengths into yet more groups, the largest first, until each worker gets equally many."""
+    group_counts = list(group_counts)
+    while sum(group_counts) % workers and group_counts != lengths:
+        largest = max(range(len(lengths)), key=lambda i: lengths[i] / group_counts[i])
+        group_counts[largest] += 1
+    return group_counts
 
 
-def cut(stretch: list[Job], pieces: int) -> list[Job]:
-    parts = [stretch[i * len(stretch) // pieces : (i + 1) * len(stretch) // pieces] for i in range(pieces)]
+def split(sequence: list[Job], count: int) -> list[Job]:
+    parts = [sequence[i * len(sequence) // count : (i + 1) * len(sequence) // count] for i in range(count)]
     return [Group.of(part) if len(part) > 1 else part[0] for part in parts]
 
 
 def uses_harness(job: Job) -> bool:
-    """Any other program would take the question for an order to train."""
     return any(b"cleanrl_utils.harness" in path.read_bytes() for path, _ in job.scripts if path.is_file())
 
 
-def ask(job: Job) -> Needs | None:
-    """What the command needs for many seeds, or None if it cannot train them together."""
-    if not uses_harness(job):
+def ask_bytes_per_seed(job: Job) -> int | None:
+    """The size of one seed's state, or None if the command cannot train seeds together."""
+    if not uses_harness(job):  # Any other program would ignore $CLEANRL_DESCRIBE, and start to train.
         return None
     variables = os.environ | {"CLEANRL_DESCRIBE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     words = [*job.command, "--num-seeds", "2"]
     try:
         answer = subprocess.run(
-            words, stdin=subprocess.DEVNULL, capture_output=True, env=variables, timeout=PATIENCE, check=True
+            words, stdin=subprocess.DEVNULL, capture_output=True, env=variables, timeout=TIMEOUT, check=True
         )
-        needs = json.loads(answer.stdout.splitlines()[-1])
-        return Needs(int(needs["base_bytes"]), int(needs["bytes_per_seed"]))
+        return int(json.loads(answer.stdout.splitlines()[-1])["bytes_per_seed"])
     except (subprocess.SubprocessError, OSError, ValueError, LookupError, TypeError):
         return None  # If the command is at fault, its runs will show why.
 
 
-def question(job: Job) -> tuple[str, ...]:
-    """Commands that differ only in such things as a learning rate have one answer."""
+def size_key(job: Job) -> tuple[str, ...]:
+    """What commands have in common if they differ only in such things as a learning rate, and so have one size."""
     return tuple(match[1] if (match := FRACTION.fullmatch(word)) else word for word in job.command)
 
 
 class Grouper:
-    """Puts jobs into groups of `size` seeds, or without a size, of as many as suit the memory and the workers."""
+    """Puts jobs into groups of `seeds_per_process`, or without that, of as many as suit the limits and the workers."""
 
-    def __init__(self, size: int | None, workers: int) -> None:
-        self.size, self.workers = size, workers
-        self.answers: dict[tuple[str, ...], Needs] = {}
+    def __init__(self, seeds_per_process: int | None, workers: int) -> None:
+        self.seeds_per_process = seeds_per_process
+        self.workers = workers
+        self.bytes_per_seed: dict[tuple[str, ...], int] = {}  # by `size_key`
 
-    def group(self, jobs: list[Job], memory: float, progress: Progress) -> list[Job]:
-        """`memory` is in bytes, for each process."""
-        if self.size == 1 or (self.size is None and len(jobs) <= self.workers):
+    def group(self, jobs: list[Job], status: Status) -> list[Job]:
+        is_automatic = self.seeds_per_process is None
+        if self.seeds_per_process == 1 or (is_automatic and len(jobs) <= self.workers):
             return jobs
-        stretches = consecutive_seeds(jobs)
-        self.ask_about([stretch[0] for stretch in stretches if len(stretch) > 1], progress)
-        lengths = [len(stretch) for stretch in stretches]
-        pieces = [math.ceil(len(stretch) / self.most_seeds(stretch[0], memory)) for stretch in stretches]
-        if self.size is None:
-            pieces = keep_busy(lengths, pieces, self.workers)
-        groups = [group for stretch, count in zip(stretches, pieces, strict=True) for group in cut(stretch, count)]
+        sequences = consecutive_seeds(jobs)
+        self.ask_scripts([sequence[0] for sequence in sequences if len(sequence) > 1], status)
+        counts = [math.ceil(len(sequence) / self.max_seeds(sequence[0])) for sequence in sequences]
+        if is_automatic:
+            counts = balance([len(sequence) for sequence in sequences], counts, self.workers)
+        groups = [group for sequence, count in zip(sequences, counts, strict=True) for group in split(sequence, count)]
         if len(groups) < len(jobs):
-            progress.tell(f"Seeds train together. Processes to start: {len(groups)}")
-        elif self.size:
-            progress.tell("--seeds-per-process: no seeds can share a process, so each gets its own")
-        place = {job: number for number, job in enumerate(jobs)}
+            status.print_detail(f"Seeds train together. Processes to start: {len(groups)}")
+        elif not is_automatic:
+            status.print_detail("--seeds-per-process: no seeds can share a process, so each gets its own")
+        position = {job: index for index, job in enumerate(jobs)}
         # The small ones come last, to fill the gaps.
-        return sorted(groups, key=lambda group: (-len(group.members), place[group.members[0]]))
+        return sorted(groups, key=lambda group: (-len(group.members), position[group.members[0]]))
 
-    def ask_about(self, jobs: list[Job], progress: Progress) -> None:
-        unknown = {question(job): job for job in jobs if question(job) not in self.answers}
+    def ask_scripts(self, jobs: list[Job], status: Status) -> None:
+        unknown = {size_key(job): job for job in jobs if size_key(job) not in self.bytes_per_seed}
         with ThreadPoolExecutor(min(self.workers, os.cpu_count() or 1, 8)) as pool:
-            answers = pool.map(lambda job: None if progress.signals else ask(job), unknown.values())
-        self.answers |= {key: needs for key, needs in zip(unknown, answers, strict=True) if needs}
+            sizes = pool.map(lambda job: None if status.signals else ask_bytes_per_seed(job), unknown.values())
+        self.bytes_per_seed |= {key: size for key, size in zip(unknown, sizes, strict=True) if size is not None}
 
-    def most_seeds(self, job: Job, memory: float) -> int:
-        needs = self.answers.get(question(job))
-        if needs is None:
+    def max_seeds(self, job: Job) -> int:
+        size = self.bytes_per_seed.get(size_key(job))
+        if size is None:
             return 1
-        fitting = int(memory - needs.base_bytes) // max(needs.bytes_per_seed, 1)
-        return self.size or max(1, min(fitting, MAX_SEEDS))
+        fitting = MAX_BYTES // max(size, 1)
+        return self.seeds_per_process or max(1, min(fitting, MAX_SEEDS))

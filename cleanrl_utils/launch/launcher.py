@@ -1,38 +1,61 @@
 """Where and how jobs run: the flags and the checks that the launcher and the tuner share."""
 
-import argparse
+import dataclasses
+import math
 import os
+import re
 import shlex
 import shutil
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from cleanrl_utils import capacity
-from cleanrl_utils.capacity import output_of
-from cleanrl_utils.cli import at_least
+from cleanrl_utils.harness.checks import check_range
 from cleanrl_utils.harness.errors import require
-from cleanrl_utils.launch import jobs, local
+from cleanrl_utils.launch import local
+from cleanrl_utils.launch.commands import named_scripts, output_of
 from cleanrl_utils.launch.grouping import Grouper
-from cleanrl_utils.launch.status import Progress
+from cleanrl_utils.launch.status import Status
 
 MAX_RUNS = 100_000
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--seeds-per-process", type=at_least(1), metavar="N", help="trained together; 1 for none (as many as fit)")
-    add("--auto-tag", action=argparse.BooleanOptionalAction, default=True, help="add the commit to $WANDB_TAGS (on)")
-    add = parser.add_argument_group("Slurm", "Any of these sends the runs to Slurm, as one job array.").add_argument
-    add("--slurm-partition", metavar="NAME", help="the partition (the cluster's default)")
-    add("--slurm-time", type=at_least(2), metavar="MINUTES", help="after which a job is requeued and resumes (60)")
-    add("--slurm-cpus-per-task", type=at_least(1), metavar="N", help="cores for each process (1)")
-    add("--slurm-gpus-per-task", type=at_least(0), metavar="N", help="GPUs for each process (0)")
-    add("--slurm-mem", metavar="SIZE", help="memory for each process, such as 8G (the cluster's default)")
-    add("--slurm-account", metavar="NAME", help="the account to charge")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LaunchArgs:
+    env_ids: tuple[str, ...]  # the environments
+    num_seeds: int = 3  # runs of each command in each environment
+    start_seed: int = 1  # the first seed
+    workers: int = 0  # processes at a time; 0 prints the runs and starts none
+    seeds_per_process: int | None = None  # seeds that train together; if not given, up to 32 with up to 256 MB of state
+    auto_tag: bool = True  # add the git commit to $WANDB_TAGS
+    slurm_partition: str | None = None  # if not given, the cluster's default
+    slurm_time: int | None = None  # minutes, after which a job is requeued and resumes; if not given, 60
+    slurm_cpus_per_task: int | None = None  # cores for each process; if not given, 1
+    slurm_gpus_per_task: int | None = None  # GPUs for each process
+    slurm_mem: str | None = None  # RAM for each process, such as 8G; if not given, the cluster's default
+    slurm_account: str | None = None  # the account to charge
+
+    def __post_init__(self) -> None:
+        require(self.env_ids, "--env-ids takes at least one environment")
+        check_range(self, 0, math.inf, "start_seed", "workers", "slurm_gpus_per_task")
+        check_range(self, 1, math.inf, "num_seeds", "seeds_per_process", "slurm_cpus_per_task")
+        check_range(self, 2, math.inf, "slurm_time")
+        is_size = self.slurm_mem is None or re.fullmatch(r"\d+[KMGT]?B?", self.slurm_mem.upper())
+        require(is_size, f"--slurm-mem takes a whole number and a unit, such as 8G or 500M, and not {self.slurm_mem}")
+
+    @property
+    def seeds(self) -> range:
+        return range(self.start_seed, self.start_seed + self.num_seeds)
+
+    @property
+    def slurm_options(self) -> dict[str, Any]:
+        """The Slurm flags that were given, under submitit's names."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return {name.removeprefix("slurm_"): value for name, value in given.items() if name.startswith("slurm_")}
 
 
-def check_size(runs: int) -> None:
+def check_run_count(runs: int) -> None:
     require(runs <= MAX_RUNS, f"that makes {runs:,} runs, and the limit is {MAX_RUNS:,}: ask for fewer at a time")
 
 
@@ -47,30 +70,27 @@ def git_tag() -> str:
 class Launcher:
     """Checks that these commands can be run as the flags ask, and then runs jobs made from them."""
 
-    def __init__(self, args: argparse.Namespace, commands: list[list[str]], slurm_logs: Path) -> None:
+    def __init__(self, args: LaunchArgs, commands: list[list[str]], slurm_logs: Path) -> None:
         require(sys.platform != "win32", "starting runs needs Linux or macOS, for their signals and locks: use WSL")
-        self.workers, self.slurm_logs = args.workers, slurm_logs
-        self.grouper = Grouper(args.seeds_per_process, args.workers)
-        given = {name: value for name, value in vars(args).items() if value is not None}
-        self.slurm_options = {name.removeprefix("slurm_"): given[name] for name in given if name.startswith("slurm_")}
-        if self.slurm_options:
+        if args.slurm_options:
             require(shutil.which("sbatch"), "the --slurm flags need Slurm, and sbatch is not on this machine's PATH")
         for words in commands:
-            advice = "Put each command in quotes, and write variables as: env NAME=1 ..."
-            require(self.slurm_options or shutil.which(words[0]), f"cannot run {words[0]}. {advice}")
-            if not jobs.named_scripts(words):
+            fix = "Put each command in quotes, and write variables as: env NAME=1 ..."
+            require(args.slurm_options or shutil.which(words[0]), f"cannot run {words[0]}. {fix}")
+            if not named_scripts(words):
                 print(f"warning: found no script in `{shlex.join(words)}`, so an edit will not start new runs")
         if args.auto_tag and (tag := git_tag()):
             os.environ["WANDB_TAGS"] = ",".join(filter(None, [os.getenv("WANDB_TAGS"), tag]))
+        self.args = args
+        self.slurm_logs = slurm_logs
+        self.grouper = Grouper(args.seeds_per_process, args.workers)
 
-    def run(self, progress: Progress) -> None:
-        if not progress.todo:
+    def run(self, status: Status) -> None:
+        if not status.todo:
             return
-        if self.slurm_options:
+        if self.args.slurm_options:
             from cleanrl_utils.launch import slurm  # submitit takes a while to import
 
-            group = partial(self.grouper.group, memory=capacity.slurm_memory(self.slurm_options), progress=progress)
-            slurm.run(progress, self.workers, self.slurm_logs, self.slurm_options, group)
+            slurm.run(status, self.grouper, self.args.workers, self.slurm_logs, self.args.slurm_options)
         else:
-            memory = capacity.local_memory(self.workers, local.visible_gpus())
-            local.run(progress, self.workers, self.grouper.group(progress.todo, memory, progress))
+            local.run(status, self.grouper.group(status.todo, status), self.args.workers)

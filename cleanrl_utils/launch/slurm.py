@@ -5,7 +5,6 @@ import signal
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ import submitit
 from submitit.core.utils import FailedJobError
 
 from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.launch.grouping import Grouper
 from cleanrl_utils.launch.jobs import Group, Job
-from cleanrl_utils.launch.status import Progress
-from cleanrl_utils.launch.supervisor import GRACE, Process, is_running
+from cleanrl_utils.launch.status import Status
+from cleanrl_utils.launch.supervisor import GRACE, Supervisor, is_running
 
 MAX_TIMEOUTS = 20  # A command that cannot resume would otherwise be requeued for ever.
 SLURM_ID = "slurm_id"  # the file in a run folder that names its latest job
@@ -26,16 +26,17 @@ class Task:
     """What runs on the node."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.interrupted = job, False
-        self.process: Process | None = None
+        self.job = job
+        self.interrupted = False
+        self.supervisor: Supervisor | None = None
 
     def __call__(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: self.interrupt())
-        while not self.process and not self.interrupted:
+        while not self.supervisor and not self.interrupted:
             with suppress(BlockingIOError):
-                self.process = Process(self.job, {})
+                self.supervisor = Supervisor(self.job, {})
             time.sleep(0.5)
-        while self.process and not self.process.has_ended():
+        while self.supervisor and not self.supervisor.has_ended():
             time.sleep(0.5)
         while self.interrupted and not self.job.finished:
             signal.pause()  # Slurm will requeue or kill us. To exit now would tell it that the job is over.
@@ -44,13 +45,13 @@ class Task:
 
     def interrupt(self) -> None:
         self.interrupted = True
-        if self.process:
-            self.process.stop()
+        if self.supervisor:
+            self.supervisor.stop()
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
         """submitit calls this when Slurm warns of the end, and requeues what it returns."""
         self.interrupt()
-        while self.process and is_running(self.job) and time.monotonic() < self.process.deadline:
+        while self.supervisor and is_running(self.job) and time.monotonic() < self.supervisor.deadline:
             time.sleep(0.1)
         return submitit.helpers.DelayedSubmission(Task(self.job))
 
@@ -93,7 +94,8 @@ def submit(jobs: list[Job], folder: Path, workers: int, options: dict[str, Any])
 
 def still_queued(jobs: list[Job]) -> dict[str, Job]:
     """What an earlier launch submitted of these runs, and Slurm still has, by id."""
-    states, found = queue_states(), defaultdict(list)
+    states = queue_states()
+    found = defaultdict(list)
     for job in jobs:
         mark = job.folder / SLURM_ID
         if mark.exists() and mark.read_text() in states:
@@ -101,42 +103,36 @@ def still_queued(jobs: list[Job]) -> dict[str, Job]:
     return {slurm_id: Group.of(members) for slurm_id, members in found.items()}
 
 
-def run(
-    progress: Progress,
-    workers: int,
-    folder: Path,
-    options: dict[str, Any],
-    group: Callable[[list[Job]], list[Job]] = list,
-) -> None:
-    """`group` turns the runs that have to be submitted into Slurm's jobs."""
-    watched = still_queued(progress.todo)
+def run(status: Status, grouper: Grouper, workers: int, folder: Path, options: dict[str, Any]) -> None:
+    """Submit the runs that Slurm does not have already, and wait for all. Its own logs go to `folder`."""
+    watched = still_queued(status.todo)
     queued = {member for job in watched.values() for member in job.members}
-    missing = [job for job in progress.todo if job not in queued]
-    new = group(missing) if missing else []
-    if new and not progress.signals:
+    missing = [job for job in status.todo if job not in queued]
+    new = grouper.group(missing, status) if missing else []
+    if new and not status.signals:
         watched |= zip(submit(new, folder, workers, options), new, strict=True)
-    progress.say(
+    status.print(
         f"Slurm has {len(watched)} jobs, {len(new)} of them new. Ctrl-C cancels them. Its logs are in {folder}"
     )
-    watch(watched, progress)
+    watch(watched, status)
 
 
-def watch(watched: dict[str, Job], progress: Progress) -> None:
+def watch(watched: dict[str, Job], status: Status) -> None:
     """Report on these jobs until they have ended, and cancel those that are no longer wanted."""
     cancelled: set[str] = set()
     began = time.monotonic()
     while watched:
-        unwanted = {slurm_id for slurm_id, job in watched.items() if progress.signals or progress.is_dropped(job)}
+        unwanted = {slurm_id for slurm_id, job in watched.items() if status.signals or status.is_cancelled(job)}
         if unwanted - cancelled and subprocess.run(["scancel", *unwanted - cancelled]).returncode == 0:
             cancelled |= unwanted
-        if len(progress.signals) > 1:
+        if len(status.signals) > 1:
             return
         time.sleep(min(0.5 + (time.monotonic() - began) / 30, 5))  # Short jobs are seen soon, long ones cheaply.
         try:
             states = queue_states()
         except UserError as error:  # A busy controller is no reason to give up on jobs that run for days.
-            progress.say(f"warning: {error}")
+            status.print(f"warning: {error}")
             continue
         for slurm_id in [slurm_id for slurm_id in watched if slurm_id not in states]:
-            progress.ended(watched.pop(slurm_id), f"Slurm job {slurm_id}")
-        progress.show(sum(len(job.members) for slurm_id, job in watched.items() if states[slurm_id] == "RUNNING"))
+            status.record_end(watched.pop(slurm_id), f"Slurm job {slurm_id}")
+        status.refresh(sum(len(job.members) for slurm_id, job in watched.items() if states[slurm_id] == "RUNNING"))

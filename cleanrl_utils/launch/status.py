@@ -1,4 +1,4 @@
-"""What a launch shows, and whether the user has asked it to stop."""
+"""The status of a launch: which runs have ended, what it prints, and whether the user has asked it to stop."""
 
 import signal
 import sys
@@ -10,61 +10,63 @@ from tqdm import tqdm
 from cleanrl_utils.launch.jobs import Job
 
 
-class Progress(ExitStack):
+class Status(ExitStack):
     def __init__(self, jobs: list[Job], quiet: bool = False) -> None:
         """`quiet` leaves out the lines about single runs."""
         super().__init__()
         self.quiet = quiet
-        self.jobs, self.todo = jobs, [job for job in jobs if not job.finished]
+        self.jobs = jobs
+        self.todo = [job for job in jobs if not job.finished]
         self.failed: dict[Job, Job] = {}  # each with the job whose log has its output
-        self.dropped: set[Job] = set()  # no longer wanted: these are stopped, or never started
+        self.cancelled: set[Job] = set()  # no longer wanted: these are stopped, or never started
         self.signals: list[int] = []
         self.done = len(jobs) - len(self.todo)
-        self.tell(f"{len(jobs)} runs: {self.done} finished already, {len(self.todo)} to do")
+        self.print_detail(f"{len(jobs)} runs: {self.done} finished already, {len(self.todo)} to do")
         bar = tqdm(total=len(jobs), initial=self.done, unit="run", smoothing=0, disable=None, leave=not quiet)
         self.bar = self.enter_context(bar)
         for number in (signal.SIGINT, signal.SIGTERM):
-            self.callback(signal.signal, number, signal.signal(number, lambda n, _: self.signals.append(n)))
+            previous = signal.signal(number, lambda received, _: self.signals.append(received))
+            self.callback(signal.signal, number, previous)
 
-    def say(self, text: str) -> None:
+    def print(self, text: str) -> None:
         tqdm.write(text)
         sys.stdout.flush()
 
-    def tell(self, text: str) -> None:
+    def print_detail(self, text: str) -> None:
         if not self.quiet:
-            self.say(text)
+            self.print(text)
 
-    def show(self, running: int) -> None:
+    def refresh(self, running: int) -> None:
         self.bar.set_postfix_str("stopping" if self.signals else f"{running} running, {len(self.failed)} failed")
 
-    def is_dropped(self, job: Job) -> bool:
-        return self.dropped.issuperset(job.members)
+    def is_cancelled(self, job: Job) -> bool:
+        return self.cancelled.issuperset(job.members)
 
-    def ended(self, job: Job, how: str) -> None:
+    def record_end(self, job: Job, how: str) -> None:
         """The job's process is over. In a group, some seeds may have finished and others not."""
-        stopped = self.signals or self.is_dropped(job)
+        stopped = self.signals or self.is_cancelled(job)
         for member in job.members:
             if stopped and not member.finished:
-                self.tell(f"stopped {member.folder}")
+                self.print_detail(f"stopped {member.folder}")
                 continue
             self.done += 1
             self.bar.update()
             if member.finished:
-                self.tell(f"[{self.done}/{len(self.jobs)}] finished {member.folder}")
+                self.print_detail(f"[{self.done}/{len(self.jobs)}] finished {member.folder}")
             else:
                 self.failed[member] = job
-                self.tell(f"[{self.done}/{len(self.jobs)}] FAILED {member.folder} ({how})")
+                self.print_detail(f"[{self.done}/{len(self.jobs)}] FAILED {member.folder} ({how})")
         if not stopped and not job.finished:
-            self.tell(indent("\n".join(job.last_lines()), "    "))
+            self.print_detail(indent("\n".join(job.last_lines()), "    "))
 
-    def conclude(self) -> int:
-        """Sum up, and return the exit status."""
+    def summarise(self) -> int:
+        """Print how many runs have finished, and return the exit status."""
         self.bar.close()
         left = [job for job in self.jobs if not job.finished]
         advice = " Repeat the command to resume the rest." if left else ""
-        self.say(f"{len(self.jobs) - len(left)} of {len(self.jobs)} runs have finished.{advice}")
+        self.print(f"{len(self.jobs) - len(left)} of {len(self.jobs)} runs have finished.{advice}")
         for job in self.failed:
-            self.say(f"failed: {job.log}")
+            self.print(f"failed: {job.log}")
         if self.signals:
             return 128 + self.signals[0]
         return 1 if left else 0

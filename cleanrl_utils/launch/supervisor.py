@@ -1,4 +1,4 @@
-"""A job's command while it runs. It cannot outlive whoever started it, nor run twice at once."""
+"""Supervise a job's process, so that it neither outlives the launcher nor runs twice at once."""
 
 import math
 import os
@@ -40,12 +40,12 @@ def is_running(job: Job) -> bool:
 
 
 def shell(script: str, *arguments: str) -> list[str]:
-    """Arguments stay text. Slurm warns of its time limit with SIGUSR2, which would kill without a checkpoint."""
+    """The words that run `script`. It ignores SIGUSR2, Slurm's warning, which would kill it without a checkpoint."""
     return ["sh", "-c", f"trap '' USR2; {script}", "sh", *arguments]
 
 
-def announce(job: Job, logs: list[TextIO]) -> list[str]:
-    """Say in the logs of the job's members what is about to run, and return the words that run it."""
+def prepare_command(job: Job, logs: list[TextIO]) -> list[str]:
+    """Write the command to the logs of the job's members, and return the words that run it."""
     if job.finished:  # by another launch, since this one began
         return ["true"]
     for log in logs:
@@ -62,16 +62,17 @@ def announce(job: Job, logs: list[TextIO]) -> list[str]:
     return shell(f'"$@" || exit; {mark}', *job.words)
 
 
-class Process:
+class Supervisor:
     """Starts the job, or raises BlockingIOError if it is running elsewhere."""
 
     def __init__(self, job: Job, variables: dict[str, str]) -> None:
-        self.job, self.deadline = job, math.inf
+        self.job = job
+        self.deadline = math.inf
         with ExitStack() as stack:
             logs = [stack.enter_context(open_log(member)) for member in job.members]
-            command = announce(job, logs)
-            # The guard ends its process group once our end of its pipe closes, which even our SIGKILL brings about.
-            self.guard = subprocess.Popen(shell("read _; kill -TERM 0"), stdin=subprocess.PIPE, process_group=0)
+            command = prepare_command(job, logs)
+            # The watchdog ends its process group once our end of its pipe closes, as it does even if we are killed.
+            self.watchdog = subprocess.Popen(shell("read _; kill -TERM 0"), stdin=subprocess.PIPE, process_group=0)
             self.child = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -79,23 +80,23 @@ class Process:
                 stderr=logs[0],
                 pass_fds=[log.fileno() for log in logs],  # and with them, the locks
                 env=os.environ | variables | {"CLEANRL_RUN_DIR": str(job.run_dir.absolute()), "PYTHONUNBUFFERED": "1"},
-                process_group=self.guard.pid,
+                process_group=self.watchdog.pid,
             )
 
     def stop(self, grace: float = GRACE) -> None:
         """Ask the command and all that it started to checkpoint and end."""
-        assert self.guard.stdin
-        self.guard.stdin.close()
+        assert self.watchdog.stdin
+        self.watchdog.stdin.close()
         self.deadline = min(self.deadline, time.monotonic() + grace)
 
     def has_ended(self) -> bool:
-        """To be called until it is true."""
+        """Poll this until it is true: it also kills what is left once the grace period is over."""
         if self.child.poll() is not None:
             self.stop()  # whatever it left behind, which may be writing a checkpoint
         if (self.child.poll() is None or is_running(self.job)) and time.monotonic() < self.deadline:
             return False
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.guard.pid, signal.SIGKILL)
-        self.guard.wait()
+            os.killpg(self.watchdog.pid, signal.SIGKILL)
+        self.watchdog.wait()
         self.child.wait()
         return True

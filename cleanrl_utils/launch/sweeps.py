@@ -2,15 +2,17 @@
 
 import math
 import re
+from collections.abc import Sequence
 from itertools import product
 
 from cleanrl_utils.harness.errors import require
-from cleanrl_utils.launch.jobs import SET_BY_LAUNCHER, flag_in
+from cleanrl_utils.launch.commands import SET_BY_LAUNCHER, flag_in
 
 
 def split_values(text: str) -> list[str]:
     """At the commas, except those inside the brackets of JSON."""
-    values, depth = [""], 0
+    values = [""]
+    depth = 0
     for character in text:
         depth += (character in "[{") - (character in "]}")
         if character == "," and depth <= 0:
@@ -20,14 +22,16 @@ def split_values(text: str) -> list[str]:
     return [value.strip() for value in values]
 
 
-def read_lists(option: str, words: list[str], commands: list[list[str]]) -> dict[str, list[str]]:
+def read_lists(option: str, words: Sequence[str], commands: list[list[str]]) -> dict[str, list[str]]:
     """The values of each flag, by its name without the leading dashes. `option` is for the messages."""
     fixed = {flag_in(word).replace("--no-", "--", 1) for command in commands for word in command}
     lists: dict[str, list[str]] = {}
     for word in words:
         name, equals, text = word.partition("=")
-        name, values = name.replace("_", "-"), split_values(text)
-        where, flag = f"{option} {word}", f"--{name}"
+        name = name.replace("_", "-")
+        values = split_values(text)
+        where = f"{option} {word}"
+        flag = f"--{name}"
         require(equals and re.fullmatch(r"\w[\w.-]*", name), f"{where}: write FLAG=VALUE,VALUE without spaces")
         require(flag not in SET_BY_LAUNCHER, f"{where}: {SET_BY_LAUNCHER.get(flag)} sets {flag}")
         require(flag not in fixed, f"{where}: --command sets {flag} already")

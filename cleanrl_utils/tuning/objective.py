@@ -1,13 +1,14 @@
 """A trial's score over its environments and seeds, at each stage of its training."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cleanrl_utils.analysis.experiments import Experiment
+from cleanrl_utils.analysis.logs import read_log
 from cleanrl_utils.analysis.stats import smooth
-from cleanrl_utils.events import read_scalars
 from cleanrl_utils.harness.config import read_config
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.launch.jobs import Job
@@ -20,7 +21,7 @@ class Scale(NamedTuple):
     unit: float  # how much more counts as 1
 
 
-def read_targets(words: list[str], env_ids: list[str]) -> dict[str, Scale]:
+def read_targets(words: Sequence[str], env_ids: Sequence[str]) -> dict[str, Scale]:
     scales = {}
     for word in words:
         env_id, _, ends = word.rpartition("=")
@@ -35,8 +36,8 @@ def read_targets(words: list[str], env_ids: list[str]) -> dict[str, Scale]:
 
 
 def scale_from(defaults: Experiment, env_id: str, last: int) -> Scale:
-    """The unit is the size of the defaults' curves, and not their rise, which is 0 where they learn nothing."""
-    require(env_id in defaults.runs, f"the command as it stands has no score in {env_id}: mend that first")
+    """The unit is the largest absolute level of the defaults' curves. Their rise would be 0 if they learn nothing."""
+    require(env_id in defaults.runs, f"the command as it stands has no score in {env_id}: fix that first")
     size = max(np.abs(smooth(run.log.steps, run.log.values)[1]).max() for run in defaults.runs[env_id])
     return Scale(defaults.scores(env_id, last).mean(), size or 1.0)
 
@@ -47,22 +48,25 @@ class Objective(NamedTuple):
     scales: dict[str, Scale]  # by environment, in the order in which they are run
 
     def run_scores(self, job: Job) -> list[float]:
-        """At each stage that the run has passed. NaN where it had logged no value yet."""
+        """At each stage that the run has passed, or NaN where it had logged no value yet.
+
+        A finished run has passed them all. If it stopped early, its last values stand for the later stages.
+        """
         finished = job.finished  # Asked first, so that the log that is read is not older than the answer.
-        scalars = read_scalars(job.folder)
-        if not scalars:
+        log = read_log(job.folder, self.tag)
+        if not log.tags:
             return [math.nan] * STAGES if finished else []
         budget = read_config(job.folder)["flags"]["total_timesteps"]
-        reached = math.inf if finished else max(points.steps.max() for points in scalars.values())
-        marks = [budget * stage / STAGES for stage in range(1, STAGES)] + [math.inf]
-        points, scores = scalars.get(self.tag), []
-        for mark in (mark for mark in marks if mark <= reached):
-            values = points.values[points.steps <= mark] if points else np.empty(0)
-            scores.append(values[-self.last :].mean() if len(values) else math.nan)
+        stage_ends = [budget * stage / STAGES for stage in range(1, STAGES)] + [math.inf]
+        scores = []
+        for end in stage_ends:
+            if finished or end <= log.last_step:
+                values = log.values[log.steps <= end]
+                scores.append(values[-self.last :].mean() if len(values) else math.nan)
         return scores
 
     def scores(self, jobs: dict[str, list[Job]]) -> list[float]:
-        """The trial's, at each stage of one environment after the other: the mean over the environments so far."""
+        """The trial's score at each stage, through one environment after another: the mean over those so far."""
         found: list[float] = []
         finals: list[float] = []
         for env_id, scale in self.scales.items():

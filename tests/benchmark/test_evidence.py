@@ -4,45 +4,60 @@ import dataclasses
 import importlib
 import json
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
 import envpool
 import numpy as np
 import pytest
+from logs import add_run
 from scripts import ROOT, SCRIPTS, curves, name, parse, quick
 
 from benchmark import flag_tables, publish, record, scores
 from benchmark.tasks import TASKS
 from cleanrl import ppo
-from cleanrl_utils import benchmark
+from cleanrl_utils import benchmark, cli, plot
 from cleanrl_utils.harness.atari import EnvPoolGames
 from cleanrl_utils.harness.errors import UserError
 
 
-def test_every_command_parses_and_names_real_environments(tmp_path):
-    for folder in ("cleanrl", "benchmark"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    """The flags of each script in each environment that the benchmark's commands launch. All must parse."""
+    folder = tmp_path_factory.mktemp("commands")
+    for part in ("cleanrl", "benchmark"):
+        (folder / part).symlink_to(ROOT / part)
     show = 'python() { printf "%s\\t" "$@"; echo; }; . "$0"'
-    tried, ids = set(), set(envpool.list_all_envs())
+    found = {}
     for path in (ROOT / "benchmark/commands").glob("*.sh"):
-        output = subprocess.check_output(["bash", "-c", show, path, "--workers", "7"], cwd=tmp_path, text=True)
-        for line in (line for line in output.splitlines() if line.startswith("-m\tcleanrl_utils.benchmark\t")):
-            launch = benchmark.parse_args(line.split("\t")[2:-1])
-            assert launch.workers == 7
-            for _, file, *flags in map(shlex.split, launch.command):
-                assert (tmp_path / file).exists()
-                script = importlib.import_module(f"cleanrl.{Path(file).stem.removesuffix('_no_bootstrap')}")
-                args = parse(script, [*flags, "--seed", "1"])
-                for env_id in launch.env_ids:
-                    in_envpool = (
-                        env_id.replace("NoFrameskip-v4", "-v5") if issubclass(script.Envs, EnvPoolGames) else env_id
-                    )
-                    if in_envpool not in ids and (script, env_id) not in tried:
-                        script.Envs(dataclasses.replace(args, env_id=env_id), [1]).pool.close()
-                    tried.add((script, env_id))
-    assert {script for script, _ in tried} == set(SCRIPTS)
-    assert sum(name(script) == "ppo_atari_envpool_xla_jax" for script, _ in tried) == 57
+        output = subprocess.check_output(["bash", "-c", show, path, "--workers", "7"], cwd=folder, text=True)
+        for words in (line.split("\t")[:-1] for line in output.splitlines()):
+            if words[:2] == ["-m", "cleanrl_utils.plot"]:
+                cli.parse(plot.Args, words[2:])
+            elif words[:2] == ["-m", "cleanrl_utils.benchmark"]:
+                launch = cli.parse(benchmark.Args, words[2:])
+                assert launch.workers == 7
+                for _, file, *flags in map(shlex.split, launch.command):
+                    assert (folder / file).exists()
+                    script = importlib.import_module(f"cleanrl.{Path(file).stem.removesuffix('_no_bootstrap')}")
+                    args = parse(script, [*flags, "--seed", "1"])
+                    found = {(script, env_id): args for env_id in launch.env_ids} | found
+    return found
+
+
+def test_the_commands_parse_and_cover_every_script_and_atari_game(launched):
+    assert {script for script, _ in launched} == set(SCRIPTS)
+    assert sum(name(script) == "ppo_atari_envpool_xla_jax" for script, _ in launched) == 57
+
+
+@pytest.mark.slow
+def test_the_commands_name_real_environments(launched):
+    ids = set(envpool.list_all_envs())
+    for (script, env_id), args in launched.items():
+        in_envpool = env_id.replace("NoFrameskip-v4", "-v5") if issubclass(script.Envs, EnvPoolGames) else env_id
+        if in_envpool not in ids:
+            script.Envs(dataclasses.replace(args, env_id=env_id), [1]).pool.close()
 
 
 def test_the_speed_benchmarks_commands_parse():
@@ -52,8 +67,15 @@ def test_the_speed_benchmarks_commands_parse():
             parse(importlib.import_module(f"cleanrl.{Path(file).stem}"), flags)
 
 
-def test_a_run_is_recorded_once_and_variants_need_names(tmp_path):
-    ppo.train(quick(ppo, tmp_path / "runs/a", total_timesteps=4096, eval_episodes=2))
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    ppo.train(quick(ppo, folder, total_timesteps=4096, eval_episodes=2))
+    return folder
+
+
+def test_a_run_is_recorded_once(trained, tmp_path):
+    shutil.copytree(trained, tmp_path / "runs/a")
     for _ in range(2):
         record.record([tmp_path / "runs"], tmp_path)
     (row,), returns = record.load("ppo", tmp_path), curves(tmp_path / "runs/a")["charts/episodic_return"][:, 1]
@@ -61,13 +83,18 @@ def test_a_run_is_recorded_once_and_variants_need_names(tmp_path):
     assert row[:3] == ("CartPole-v1", 4096, 1)
     assert [float(row.score), float(row.evaluation)] == pytest.approx([returns[-100:].mean(), evaluation], rel=1e-5)
     assert row.points()[1].mean() == pytest.approx(returns.mean(), rel=0.25)
-    ppo.train(quick(ppo, tmp_path / "runs/b", total_timesteps=4096, gamma=0.5))
+
+
+def test_variants_need_names(tmp_path):
+    add_run(tmp_path, 1), add_run(tmp_path, 1, gamma=0.5)
+    for result in tmp_path.glob("runs/*/result.json"):
+        result.write_text('{"eval_returns": []}')
     with pytest.raises(UserError, match="two variants are named ppo"):
         record.record([tmp_path / "runs"], tmp_path)
 
 
-def test_a_stopped_run_is_recorded_only_on_request(tmp_path):
-    ppo.train(quick(ppo, tmp_path / "runs/a", total_timesteps=4096, eval_episodes=2))
+def test_a_stopped_run_is_recorded_only_on_request(trained, tmp_path):
+    shutil.copytree(trained, tmp_path / "runs/a")
     (tmp_path / "runs/a/result.json").unlink()
     record.record([tmp_path / "runs"], tmp_path)
     assert not record.load("ppo", tmp_path)

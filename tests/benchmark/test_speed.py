@@ -21,6 +21,7 @@ def test_a_goal_may_be_relative_to_another_of_our_scripts():
     assert speed.table("dqn", rows).splitlines()[3].endswith("0.33x dqn.py, 1,000 MB: missed |")
 
 
+@pytest.mark.slow
 def test_it_measures_our_scripts_and_sums_their_seeds(tmp_path, monkeypatch):
     monkeypatch.setitem(speed.TASKS, "small", Task("Small", 4096, 1024, script("ppo", "--num-seeds 2", "2 seeds"), {}))
     monkeypatch.setattr(speed, "steps_per_second", lambda clock, warm_up: len(clock))

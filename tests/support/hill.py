@@ -20,15 +20,18 @@ parser.add_argument("--num-seeds", type=int, default=1)
 parser.add_argument("--rate", type=float, default=1e-4)
 parser.add_argument("--width", type=int, default=1)
 parser.add_argument("--slow-width", type=int, help="such a run scores badly, and halfway waits for the file `open`")
+parser.add_argument("--early-width", type=int, help="such a run scores 1 more, and stops early at step 30")
 args = parser.parse_args()
 if args.width < 1:
     sys.exit("error: --width must be at least 1")
 if os.getenv("CLEANRL_DESCRIBE"):
-    print(json.dumps({"base_bytes": 1, "bytes_per_seed": 1}))
+    print(json.dumps({"bytes_per_seed": 1}))
     sys.exit()
 
 from google_crc32c import value as crc32c  # noqa: E402
 from tensorboard.compat.proto.event_pb2 import Event  # noqa: E402
+
+stops_early = args.width == args.early_width
 
 
 def checked(data):
@@ -39,9 +42,9 @@ def checked(data):
 
 def log(folder, seed, steps):
     slow = args.width == args.slow_width
-    height = 10 - abs(math.log10(args.rate) + 2) - 5 * slow + random.Random(seed).gauss(0, 0.05)
+    height = 10 - abs(math.log10(args.rate) + 2) - 5 * slow + stops_early + random.Random(seed).gauss(0, 0.05)
     score = height * (1000 if args.env_id == "Large" else 1)
-    with open(folder / "events.out.tfevents.1", "wb") as file:
+    with open(folder / "events.out.tfevents.1.0", "wb") as file:
         for step in range(1, steps + 1):
             summary = {"value": [{"tag": "charts/episodic_return", "simple_value": score}]}
             record = Event(wall_time=step, step=step, summary=summary).SerializeToString()
@@ -56,7 +59,7 @@ for seed, folder in folders.items():
     (folder / "config.partial").write_text(json.dumps({"format": 2, "flags": flags, "training_flags": training}))
     (folder / "config.partial").replace(folder / "config.json")
     (folder / "script.py").write_text("")
-    log(folder, seed, 50)
+    log(folder, seed, 30 if stops_early else 50)
     with open(folder / "starts", "a") as starts:
         print(json.dumps(flags | {"pid": os.getpid()}), file=starts)
 if args.rate > 1:
@@ -64,5 +67,6 @@ if args.rate > 1:
 while args.width == args.slow_width and not os.path.exists("open"):
     time.sleep(0.02)
 for seed, folder in folders.items():
-    log(folder, seed, 100)
-    (folder / "result.json").write_text(json.dumps({"steps": 100}))
+    result = {"steps": 30, "stopped_early": True} if stops_early else {"steps": 100}
+    log(folder, seed, result["steps"])
+    (folder / "result.json").write_text(json.dumps(result))

@@ -38,7 +38,7 @@ def survivors(cwd):
     return [record["pid"] for record in starts(cwd) if alive(record["pid"])]
 
 
-def grouping_stand_in(cwd, bytes_per_seed=100_000):
+def grouping_stand_in(cwd, bytes_per_seed=1000):
     """The command for a copy of the stand-in that passes for one of our scripts, and so is asked about its seeds."""
     (cwd / "ours.py").write_text((ROOT / "tests/support/stand_in.py").read_text() + "# cleanrl_utils.harness\n")
     return f"{shlex.quote(sys.executable)} ours.py --bytes-per-seed {bytes_per_seed}"

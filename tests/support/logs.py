@@ -9,9 +9,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 TAG = "charts/episodic_return"
 
 
-def write_events(folder, values, tag=TAG, first_step=1, clock=1000.0, table=None):
+def write_events(folder, values, tag=TAG, first_step=1, clock=1000.0, table=None, suffix=""):
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / f"events.out.tfevents.{clock}", "wb") as file:
+    with open(folder / f"events.out.tfevents.{clock}{suffix}", "wb") as file:
         events = [Event(wall_time=clock, file_version="brain.Event:2")]
         if table:
             text = "|param|value|\n|-|-|\n" + "\n".join(f"|{name}|{value}|" for name, value in table.items())
@@ -23,14 +23,14 @@ def write_events(folder, values, tag=TAG, first_step=1, clock=1000.0, table=None
             RecordWriter(file).write(event.SerializeToString())
 
 
-def add_run(root, score, seed=1, env_id="A", name="ppo", script="text", finished=True, tag=TAG, **flags):
-    """A run in `root`/runs that scores 0 for 20 episodes, then `score` for 100."""
+def add_run(root, score, seed=1, env_id="A", name="ppo", script="text", finished=True, tag=TAG, stop=None, **flags):
+    """A run in `root`/runs that scores 0 for 20 episodes, then `score` for 100, or until it stops early."""
     folder = root / "runs" / str(len(list(root.glob("runs/*"))))
-    write_events(folder, [0] * 20 + [score] * 100, tag)
+    write_events(folder, ([0] * 20 + [score] * 100)[:stop], tag)
     flags = {"env_id": env_id, "seed": seed, "gamma": 0.99} | flags
     config = {"format": 1, "flags": flags | {"exp_name": name, "run_dir": str(folder)}, "training_flags": [*flags]}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "script.py").write_text(script)
     if finished:
-        (folder / "result.json").write_text("{}")
+        (folder / "result.json").write_text(json.dumps({"steps": stop, "stopped_early": True} if stop else {}))
     return folder

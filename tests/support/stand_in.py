@@ -24,7 +24,7 @@ if os.getenv("CLEANRL_DESCRIBE"):
         print(sys.argv, file=questions)
     if not args.bytes_per_seed:
         sys.exit("error: this script trains one seed at a time")
-    print("some other line", json.dumps({"base_bytes": 100_000, "bytes_per_seed": args.bytes_per_seed}), sep="\n")
+    print("some other line", json.dumps({"bytes_per_seed": args.bytes_per_seed}), sep="\n")
     sys.exit()
 
 seeds = range(args.seed, args.seed + args.num_seeds)

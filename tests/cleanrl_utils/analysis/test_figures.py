@@ -8,7 +8,9 @@ import pytest
 from logs import add_run, write_events
 from matplotlib.figure import Figure
 
-from cleanrl_utils import fonts, plot
+from cleanrl_utils import plot
+from cleanrl_utils.analysis.drawing import Line, Panel, Style, draw_panels
+from cleanrl_utils.analysis.stats import Estimate
 from cleanrl_utils.harness.errors import UserError
 
 
@@ -41,9 +43,9 @@ def test_each_figure_is_written_with_both_experiments_in_it(tmp_path):
         add_run(tmp_path, 1, env_id=env_id), add_run(tmp_path, 2, env_id=env_id, gamma=0.9)
     plot.main([str(tmp_path / "runs"), "--out", str(tmp_path / "out")])
     for stem in ("A-steps", "A-time", "B-steps", "B-time", "profiles", "grid"):
-        picture = imageio.imread(tmp_path / f"out/{stem}.png")
-        assert picture.shape[:2] == ((250, 675) if stem == "grid" else (300, 500))
-        assert all((picture[..., :3] == colour).all(-1).any() for colour in ([0, 0x72, 0xB2], [0xD5, 0x5E, 0]))
+        image = imageio.imread(tmp_path / f"out/{stem}.png")
+        assert image.shape[:2] == ((250, 675) if stem == "grid" else (300, 500))
+        assert all((image[..., :3] == colour).all(-1).any() for colour in ([0, 0x72, 0xB2], [0xD5, 0x5E, 0]))
         assert (tmp_path / f"out/{stem}.pdf").read_bytes().startswith(b"%PDF")
     assert (tmp_path / "out/sweep-gamma.png").exists()
 
@@ -103,6 +105,16 @@ def test_a_lost_part_of_one_log_is_named_and_leaves_the_curve_whole(tmp_path, fi
     assert f"Included {damaged}: its log has a gap from step 39 to 81" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("stops", [(None, None, 50), (None, 40, 50)])
+def test_seeds_that_stopped_early_neither_shorten_the_curve_nor_drop_out_of_it(tmp_path, figures, stops):
+    for seed, (score, stop) in enumerate(zip([1, 1, 4], stops, strict=True)):
+        add_run(tmp_path, score, seed, stop=stop)
+    figures()
+    x, mean, _ = drawn(tmp_path)
+    assert x[-1] == pytest.approx(120, abs=1)
+    assert np.interp([30, 80, 120], x, mean) == pytest.approx([2, 2, 2])
+
+
 def test_a_sweep_has_a_line_with_intervals_for_each_value_of_the_other_flag(tmp_path, figures):
     for seed in (0, 1):
         for rate, score in [(0.001, 30), (1e-05, 10), (0.0001, 20)]:
@@ -130,20 +142,16 @@ def test_two_experiments_that_differ_in_two_flags_are_no_sweep(tmp_path, figures
     assert not [name for name in figures() if name.startswith("sweep")]
 
 
-def test_a_character_is_taken_from_any_font_that_has_it(tmp_path, figures):
+def test_a_character_that_the_main_font_lacks_is_drawn_with_a_fallback(tmp_path, caplog):
     name = "\N{MATHEMATICAL SCRIPT CAPITAL A}\N{HIRAGANA LETTER NO}"  # Matplotlib's STIX has both.
-    add_run(tmp_path, 1, name=name)
-    (text,) = figures()["A-steps"].legends[0].get_texts()
-    missing = set(name)
-    for family in text.get_fontfamily():
-        missing = fonts.lacking(
-            fonts.font_manager.findfont(fonts.font_manager.FontProperties(family=[family])), missing
-        )
-    assert not missing
-    assert not any("Last Resort" in family for family in text.get_fontfamily())
+    panels = [Panel(name, [Line(0, "a", np.arange(2), Estimate(np.arange(2)))])]
+    assert not draw_panels(panels, "x", "y", tmp_path / "figure", Style(formats=("svg",)))
+    assert "LastResort" not in (tmp_path / "figure.svg").read_text()  # the font of boxes
+    assert not caplog.records
 
 
-def test_a_character_that_no_font_has_is_named(tmp_path, figures, capsys):
+def test_a_character_that_no_font_has_is_named_once(tmp_path, capsys, recwarn):
     add_run(tmp_path, 1, name="\N{TANGUT COMPONENT-001}")
-    figures()
-    assert "no font on this machine has \N{TANGUT COMPONENT-001}" in capsys.readouterr().out
+    plot.main([str(tmp_path / "runs"), "--out", str(tmp_path), "--formats", "svg"])
+    assert capsys.readouterr().out.count("fonts lack \N{TANGUT COMPONENT-001}.") == 1
+    assert not [warning for warning in recwarn if "Glyph" in str(warning.message)]

@@ -1,46 +1,16 @@
 """The plotter, on real event files with known contents."""
 
-import csv
 import json
 import re
 import shutil
-from functools import partial
 
 import numpy as np
 import pytest
-from logs import TAG, add_run, write_events
-from markdown_it import MarkdownIt
+from logs import TAG, write_events
 from scipy.stats import ttest_ind
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.plugins.scalar.summary_v2 import scalar_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
 
-from cleanrl_utils import events, plot
 from cleanrl_utils.analysis import runs
 from cleanrl_utils.harness.errors import UserError
-
-
-@pytest.fixture
-def add(tmp_path):
-    return partial(add_run, tmp_path)
-
-
-@pytest.fixture
-def compare(tmp_path):
-    """Runs the plotter, and returns results.csv by (environment, experiment), and the text that results.md shows."""
-
-    def compare(*flags, formats=()):
-        plot.main([str(tmp_path / "runs"), *map(str, flags), "--out", str(tmp_path / "out"), "--formats", *formats])
-        with open(tmp_path / "out/results.csv", newline="", encoding="utf-8") as file:
-            rows = {(row["environment"], row["experiment"]): row for row in csv.DictReader(file)}
-        blocks = (
-            MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse((tmp_path / "out/results.md").read_text())
-        )
-        tokens = [token for block in blocks for token in block.children or []]
-        assert {token.type for token in tokens} <= {"text", "code_inline"}
-        return rows, "\n".join(token.content for token in tokens)
-
-    return compare
 
 
 def numbers(row, names):
@@ -111,17 +81,35 @@ def test_the_verdict_objects_to_other_budgets(add, compare):
     assert objection in compare("--baseline", "ppo")[1]
 
 
+def test_a_run_that_stopped_early_is_scored_and_named(add, compare):
+    add(2), (stopped := add(6, 2, stop=60))
+    rows, text = compare("--last", 10)
+    assert numbers(rows["A", "ppo"], "seeds score") == [2, 4]
+    assert f"Included {stopped}: it stopped early, at step 60." in text
+
+
+def test_the_verdict_objects_to_an_early_stop_within_the_same_budget(add, compare):
+    for seed, stop in [(1, None), (2, 60)]:
+        add(1, seed, total_timesteps=120), add(2, seed, name="idea", total_timesteps=120, stop=stop)
+    assert "because the steps that they took differ (60 to 120 and 120 steps)." in compare("--baseline", "ppo")[1]
+
+
+def test_other_budgets_are_fair_if_the_runs_took_the_same_steps(add, compare):
+    add(1, total_timesteps=120), add(2, name="idea", total_timesteps=500, stop=120)
+    assert "unfair" not in compare()[1]
+
+
 def test_the_verdict_objects_to_runs_that_were_left_out(add, compare, tmp_path):
     add(1), add(1, finished=False), add(1, 2, name="another", finished=False)  # Neither costs a seed of these two.
     add(2, name="idea").rename(tmp_path / "runs/A__idea__1__abcdef0123")
     add(2, 2, name="idea", finished=False), add(np.nan, 3, name="idea")
-    (stillborn := tmp_path / "runs/A__idea__4__abcdef0123").mkdir()
-    (stillborn / "log.txt").touch()
+    (empty := tmp_path / "runs/A__idea__4__abcdef0123").mkdir()
+    (empty / "log.txt").touch()
     assert "; the comparison is unfair, because it leaves out 3 runs of idea." in compare()[1]
 
 
 def test_large_logs_are_read_side_by_side(add, compare, monkeypatch):
-    monkeypatch.setattr(plot, "BYTES_PER_READER", 1)
+    monkeypatch.setattr(runs, "BYTES_PER_READER", 1)
     add(1), add(5, 2), add(2, name="idea")
     assert [row["score"] for (env_id, _), row in compare()[0].items() if env_id == "A"] == ["2.0", "3.0"]
 
@@ -170,13 +158,13 @@ def test_every_run_that_is_left_out_is_named(add, compare, tmp_path, capsys):
         add(np.nan, 5): f"{TAG} is not finite at step 21",
         (damaged := add(9, 6)): f"{damaged}/config.json is missing or damaged",
         (short := add(9, 8)): "it trained for 500 steps, but its log ends at step 120",
-        (stillborn := tmp_path / "runs/A__ppo__7__abc"): "it has no event file",
+        (empty := tmp_path / "runs/A__ppo__7__abc"): "it has no event file",
     }
     (file,) = cut.glob("events*")
     file.write_bytes(file.read_bytes()[:-5])
     (damaged / "config.json").write_text("{")
     (short / "result.json").write_text('{"steps": 500}')
-    stillborn.mkdir(), (stillborn / "log.txt").touch()
+    empty.mkdir(), (empty / "log.txt").touch()
     rows, text = compare(tmp_path / "runs/0")
     assert numbers(rows["A", "ppo"], "seeds score") == [1, 1]
     printed = capsys.readouterr().out
@@ -229,32 +217,6 @@ def test_names_stay_text(add, compare, tmp_path):
     assert {name for _, name in rows} == {"'=1+1", *names[1:]}
     assert set(names) <= set(text.splitlines())
     assert len(list(tmp_path.glob("out/*-steps.png"))) == 2
-
-
-def test_time_leaves_out_the_pause_before_a_resume(add):
-    folder = add(1)
-    write_events(folder, [1, 1], first_step=121, clock=9000.0)
-    assert runs.read(folder, TAG).log.seconds[-4:].tolist() == [119, 120, 121, 122]
-
-
-def test_scalars_written_as_tensors_are_read(tmp_path):
-    with open(tmp_path / "events.out.tfevents.1", "wb") as file:
-        RecordWriter(file).write(Event(step=3, summary=scalar_pb(TAG, 2.5)).SerializeToString())
-    assert runs.read_log(tmp_path, TAG).values.tolist() == [2.5]
-
-
-def test_every_tag_is_read_over_all_starts(tmp_path):
-    write_events(tmp_path, [5, 6]), write_events(tmp_path, [7], first_step=3, clock=2000.0)
-    write_events(tmp_path, [8], tag="other", clock=3000.0)
-    found = {tag: np.array(scalars).tolist() for tag, scalars in events.read_scalars(tmp_path).items()}
-    assert found == {TAG: [[1, 2, 3], [1001, 1002, 2001], [5, 6, 7]], "other": [[1], [3001], [8]]}
-
-
-def test_reading_stops_at_a_flipped_bit(tmp_path):
-    write_events(tmp_path, [5, 6, 7])
-    (file,) = tmp_path.iterdir()
-    file.write_bytes(file.read_bytes().replace(np.float32(6).tobytes(), np.float32(4).tobytes()))
-    assert events.read_scalars(tmp_path)[TAG].values.tolist() == [5]
 
 
 def test_both_formats_plot_together(add, compare):

@@ -61,7 +61,7 @@ def test_the_interval_of_a_share_is_clopper_and_pearsons(above):
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 10])
-def test_the_chance_of_improvement_seldom_excludes_a_half_by_luck(seeds):
+def test_the_probability_of_improvement_seldom_excludes_a_half_by_luck(seeds):
     ours, theirs = np.random.default_rng(0).normal(size=(2, 2000, seeds))
     found = stats.improvement([ours], [theirs])
     assert np.mean((found.low > 0.5) | (found.high < 0.5)) <= 0.05
@@ -92,12 +92,12 @@ def test_a_profile_is_the_share_of_runs_above():
 def test_a_curves_interval_is_over_seeds_and_not_over_points():
     x = np.arange(10_000.0)
     noise = np.where(x % 2, 50, -50)
-    _, (value, low, high) = stats.curve([(x, level + noise) for level in (0, 0, 0, 100, 100)])
+    _, (value, low, high) = stats.curve([stats.Series(x, level + noise) for level in (0, 0, 0, 100, 100)])
     np.testing.assert_allclose([value, low, high], np.broadcast_to([[40], [-28], [108]], (3, 100)), atol=1)
 
 
 def level_run(start, end, level):
-    return np.arange(start, end + 1.0), np.full(end + 1 - start, level)
+    return stats.Series(np.arange(start, end + 1.0), np.full(end + 1 - start, level))
 
 
 def test_a_run_counts_only_where_it_has_points():
@@ -106,7 +106,13 @@ def test_a_run_counts_only_where_it_has_points():
     assert np.interp([10, 50, 90], x, y.value).tolist() == [0, 1, 0]
 
 
+def test_a_run_that_holds_its_first_level_counts_from_the_start():
+    x, y = stats.curve([level_run(0, 100, 0.0), level_run(50, 100, 4.0)._replace(hold_first=True)])
+    assert np.interp(10, x, y.value) == 2
+
+
 def test_one_long_run_does_not_lengthen_the_curve_unless_the_others_hold():
     runs = [level_run(0, 50, 0.0), level_run(0, 50, 0.0), level_run(0, 100, 3.0)]
-    (x, _), (held_x, held_y) = stats.curve(runs), stats.curve(runs, hold=True)
+    x, _ = stats.curve(runs)
+    held_x, held_y = stats.curve([run._replace(hold_last=True) for run in runs])
     assert (x[-1], held_x[-1], held_y.value[-1]) == pytest.approx((50, 100, 1), abs=0.5)

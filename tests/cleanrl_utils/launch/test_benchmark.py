@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -17,7 +16,6 @@ from scripts import ROOT, finish, start, wait_for
 
 from cleanrl_utils import benchmark
 from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.launch import jobs
 from cleanrl_utils.launch.local import share
 
 GATED = f"{STAND_IN} --gate open"
@@ -59,78 +57,10 @@ def test_only_new_seeds_commands_and_texts_are_run(tmp_path, copy):
     assert total() == 10
 
 
-@pytest.mark.parametrize(
-    ("command", "file"),
-    [
-        ("python idea.py", "idea.py"),
-        ("python3 idea", "idea"),
-        ("python -m idea", "idea.py"),
-        ("python -m idea", "idea/__main__.py"),
-        ("env PYTHONPATH=src python -m mine.idea", "src/mine/idea.py"),
-        ("env A=1 ./idea", "idea"),
-        ("idea --fast", "bin/idea"),
-    ],
-)
-def test_a_scripts_text_is_found_however_it_is_started(tmp_path, monkeypatch, command, file):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    Path(file).parent.mkdir(parents=True, exist_ok=True)
-    Path(file).touch(0o755)
-    names = []
-    for text in ("one", "two"):
-        Path(file).write_text(text if "python" in command else f"#!/bin/sh\n{text}")
-        names.append(jobs.plan([command.split()], ["A"], range(1), Path("runs"))[0].folder.name)
-    assert names[0] != names[1]
-    assert names[0].startswith("A__idea__0__")
-
-
 def test_a_wrapper_cannot_hide_that_one_of_our_scripts_did_not_finish(tmp_path):
     output = finish(launch(tmp_path, command="""sh -c 'touch "$CLEANRL_RUN_DIR/script.py"'"""), 1)
     assert "0 of 3 runs have finished" in output
     assert "warning: found no script" in output
-
-
-def test_folder_names_stay_as_released():
-    (job,) = jobs.plan([["train", "--fast"]], ["ALE/Pong-v5"], range(3, 4), Path("runs"))
-    assert str(job.folder) == "runs/ALE_Pong-v5__train__3__e734418263"
-
-
-def folder_of(command):
-    (job,) = jobs.plan([command.split()], ["A"], range(1, 2), Path("runs"))
-    return job.folder
-
-
-@pytest.mark.parametrize(("file", "first_line"), [("idea.sh", ""), ("idea", "#!/bin/sh")])
-def test_a_shell_script_is_known_by_its_text_even_if_it_parses_as_python(tmp_path, monkeypatch, file, first_line):
-    monkeypatch.chdir(tmp_path)
-    Path(file).write_text(f"{first_line}\n'./train_one'")
-    before = folder_of(f"sh {file}")
-    Path(file).write_text(f"{first_line}\n'./train_two'")
-    assert folder_of(f"sh {file}") != before
-
-
-@pytest.mark.parametrize(
-    ("text", "finished", "found"),
-    [
-        ("x = 1 # teh\n", False, True),
-        ("x = 1 # the\n", True, True),
-        ("x = 1 # the\n", False, False),
-        ("x = 2", True, False),
-    ],
-)
-def test_folders_that_the_first_release_named_are_found(tmp_path, monkeypatch, text, finished, found):
-    monkeypatch.chdir(tmp_path)
-    released = Path("runs/A__idea__1__09eb80e34b")
-    released.mkdir(parents=True)
-    (released / "script.py").write_text("x = 1 # teh\n")
-    if finished:
-        (released / "result.json").write_text("{}")
-    Path("idea.py").write_text(text)
-    assert (folder_of("python idea.py") == released) == found
-
-
-def test_a_count_may_be_a_power_of_ten():
-    assert benchmark.parse_args(["--env-ids", "A", "--command", "true", "--num-seeds", "1e3"]).num_seeds == 1000
 
 
 def test_a_script_edited_while_runs_are_queued_is_not_run_under_the_old_name(tmp_path, copy):
@@ -204,7 +134,8 @@ def test_swept_values_stay_text(tmp_path):
 
 def test_on_windows_the_tools_import_and_list_runs_but_start_none(tmp_path):
     pretend = """
-import concurrent.futures.process, matplotlib.figure, psutil, scipy.special, tqdm  # They have their own ways there.
+# These pick their code by the platform, and must see the real one.
+import asyncio, concurrent.futures.process, matplotlib.figure, scipy.special, tqdm
 import os, sys
 sys.platform, sys.modules["fcntl"] = "win32", None
 del os.killpg, os.sched_getaffinity
@@ -259,7 +190,7 @@ def test_auto_tag_names_the_commit_if_there_is_one(tmp_path):
     assert tags("untagged") == f"mine,no-tag-1-g{git('rev-parse --short HEAD')}"
     git("tag v1")
     assert tags("tagged") == "mine,v1"
-    assert tags("off", "--auto-tag", "False") == tags("off too", "--auto_tag=false") == "mine"
+    assert tags("off", "--no-auto-tag") == "mine"
 
 
 @pytest.mark.parametrize(
@@ -269,6 +200,7 @@ def test_auto_tag_names_the_commit_if_there_is_one(tmp_path):
         ("--command 'true --seed=3'", "leave --seed out"),
         ("--command 'true --num_seeds 3'", "leave --num-seeds out"),
         ("--command true --num-seeds 1e9", "1,000,000,000 runs, and the limit is 100,000"),
+        ("--command true --slurm-mem lots", "such as 8G or 500M, and not lots"),
         ("--command true --sweep gamma 0.9", "write FLAG=VALUE,VALUE"),
         ("--command true --sweep gamma=0.9, 0.99", "a value is empty"),
         ("--command true --sweep gamma=1,1", "a value is repeated"),

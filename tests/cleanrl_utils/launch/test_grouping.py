@@ -1,18 +1,14 @@
 """The launcher's seeds in shared processes."""
 
-import os
 import signal
 
-import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from launches import STAND_IN, grouping_stand_in, groups, launch, starts
 from scripts import finish, wait_for
 
-from cleanrl_utils import capacity
-from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.launch.grouping import keep_busy
+from cleanrl_utils.launch.grouping import balance
 
 
 @pytest.fixture
@@ -36,11 +32,20 @@ def test_seeds_share_processes_as_the_workers_and_the_flag_allow(tmp_path, comma
     assert groups(tmp_path) == expected
 
 
-def test_each_worker_stays_within_its_share_of_the_memory(tmp_path):
-    a_third_of_a_share = int(capacity.local_memory(2, []) / 3.5)
-    assert a_third_of_a_share < psutil.virtual_memory().total / 7
-    finish(launch(tmp_path, "--num-seeds", 12, command=grouping_stand_in(tmp_path, a_third_of_a_share)))
-    assert [len(group) for group in groups(tmp_path)] == [3, 3, 3, 3]
+@pytest.mark.parametrize(
+    ("megabytes", "flags", "sizes"),
+    [
+        (64, ["--num-seeds", 8], [4, 4]),
+        (65, ["--num-seeds", 8], [2, 3, 3]),
+        (300, ["--num-seeds", 2], [1, 1]),
+        (1, ["--num-seeds", 32], [32]),
+        (1, ["--num-seeds", 33], [16, 17]),
+        (300, ["--num-seeds", 33, "--seeds-per-process", 33], [33]),
+    ],
+)
+def test_a_process_takes_32_seeds_and_256_megabytes_unless_the_flag_says_more(tmp_path, megabytes, flags, sizes):
+    finish(launch(tmp_path, *flags, command=grouping_stand_in(tmp_path, megabytes * 10**6), workers=1))
+    assert [len(group) for group in groups(tmp_path)] == sizes
 
 
 def test_a_script_that_cannot_group_runs_its_seeds_singly(tmp_path):
@@ -96,47 +101,7 @@ def test_another_launch_waits_for_any_seed_of_a_running_group(tmp_path, command)
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=6), st.integers(1, 9))
 def test_every_worker_gets_as_many_groups_as_the_others_while_seeds_last(lengths, workers):
-    pieces = keep_busy(lengths, [1] * len(lengths), workers)
-    assert all(count <= length for count, length in zip(pieces, lengths, strict=True))
-    assert sum(pieces) % workers == 0 or pieces == lengths
-    assert sum(pieces) < len(lengths) + workers
-
-
-@pytest.fixture
-def program(tmp_path, monkeypatch):
-    """Puts a shell script first on the PATH."""
-
-    def program(name, text):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{text}")
-        (tmp_path / name).chmod(0o755)
-        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-
-    return program
-
-
-def test_workers_divide_the_free_memory_of_the_fullest_gpu(program):
-    program("nvidia-smi", "echo 80; echo 40")
-    assert capacity.local_memory(3, ["0", "1"]) == capacity.USABLE * 20 * 2**20
-
-
-def test_the_limits_of_enclosing_cgroups_count(tmp_path):
-    (tmp_path / "job/step").mkdir(parents=True)
-    (tmp_path / "job/step/memory.max").write_text("max\n")
-    (tmp_path / "job/memory.max").write_text("4000\n")
-    (tmp_path / "membership").write_text("0::/job/step\n")
-    assert capacity.cgroup_limits(tmp_path, tmp_path / "membership") == [4000]
-
-
-@pytest.mark.parametrize(
-    ("options", "megabytes"),
-    [({"mem": "8G"}, 8192), ({"mem": "500"}, 500), ({"cpus_per_task": 2}, 600), ({"partition": "big"}, 9000)],
-)
-def test_slurms_memory_is_the_flags_or_the_partitions_or_the_clusters(program, options, megabytes):
-    partitions = "PartitionName=big Default=NO DefMemPerNode=9000\nPartitionName=a Default=YES DefMemPerNode=UNLIMITED"
-    program("scontrol", f'if [ "$2" = config ]; then echo "DefMemPerCPU   = 300"; else echo "{partitions}"; fi')
-    assert capacity.slurm_memory(options) == capacity.USABLE * megabytes * 2**20
-
-
-def test_a_size_that_slurm_would_not_take_is_named():
-    with pytest.raises(UserError, match="such as 8G or 500M, and not lots"):
-        capacity.slurm_memory({"mem": "lots"})
+    counts = balance(lengths, [1] * len(lengths), workers)
+    assert all(count <= length for count, length in zip(counts, lengths, strict=True))
+    assert sum(counts) % workers == 0 or counts == lengths
+    assert sum(counts) < len(lengths) + workers

@@ -61,8 +61,8 @@ def test_an_array_obeys_its_flags_reports_failures_and_is_found_again(slurm, tmp
     assert [(record["env_id"], record["seed"]) for record in starts(tmp_path)] == [("a/b $(c)", s) for s in (1, 2, 3)]
 
 
-def test_groups_fit_the_memory_that_is_asked_for_and_are_found_again(slurm, tmp_path):
-    command = grouping_stand_in(tmp_path, 300_000) + " --gate open --fail-seed 4"
+def test_groups_are_submitted_as_one_job_each_and_are_found_again(slurm, tmp_path):
+    command = grouping_stand_in(tmp_path, 100_000_000) + " --gate open --fail-seed 4"
     again = partial(slurm.launch, "--slurm-mem", "1M", "--num-seeds", 4, command=command, workers=1)
     first = again()
     wait_for(lambda: len(starts(tmp_path)) == 2, first)

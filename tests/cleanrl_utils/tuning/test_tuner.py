@@ -17,10 +17,9 @@ from optuna.distributions import FloatDistribution
 from scripts import ROOT, wait_for
 
 from cleanrl_utils import tuner
-from cleanrl_utils.analysis import figures as gallery
+from cleanrl_utils.analysis import figures
 from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.search_space import as_text, distribution
-from cleanrl_utils.tuning.study import Study
+from cleanrl_utils.tuning.study import Study, as_text, read_distribution
 
 
 def words(flags, command=HILL):
@@ -32,7 +31,7 @@ def tune(folder, flags, command=HILL, draw=False):
     with chdir(folder), redirect_stdout(io.StringIO()) as output, pytest.MonkeyPatch.context() as patch:
         patch.setenv("WANDB_TAGS", "")
         if not draw:
-            patch.setattr(gallery, "draw_panels", lambda *_: set())
+            patch.setattr(figures, "draw_panels", lambda *_: set())
         tuner.main(words(flags, command))
     with open(folder / "out/trials.csv") as file:
         return output.getvalue(), list(csv.DictReader(file))
@@ -106,6 +105,13 @@ def test_flags_that_were_drawn_before_are_not_run_again(tmp_path):
     assert [float(t["score"]) for t in trials if t["outcome"] == "complete"] == pytest.approx([2], abs=0.05)
 
 
+def test_a_trial_that_stops_early_is_scored_by_its_last_values(tmp_path):
+    output, trials = tune(tmp_path, "--env-ids A --search width=2,3 --target-scores A=0:1", f"{HILL} --early-width 3")
+    assert [float(trial["score"]) for trial in trials] == pytest.approx([8, 9], abs=0.15)
+    assert output.endswith("--width=3\n")
+    assert "it stopped early, at step 30" in output
+
+
 def test_an_edit_during_the_search_stops_it(tmp_path):
     shutil.copy(ROOT / "tests/support/hill.py", tmp_path / "mine.py")
     command = f"{shlex.quote(sys.executable)} mine.py --slow-width 2"
@@ -117,7 +123,7 @@ def test_an_edit_during_the_search_stops_it(tmp_path):
 
 
 def test_the_search_closes_in_on_the_best_value_across_restarts():
-    storage, space = optuna.storages.InMemoryStorage(), {"x": distribution("x", ["uniform:0:100"])}
+    storage, space = optuna.storages.InMemoryStorage(), {"x": read_distribution("x", ["uniform:0:100"])}
     drawn = []
     for _ in range(50):
         study = Study(storage, "test", space)
@@ -129,7 +135,7 @@ def test_the_search_closes_in_on_the_best_value_across_restarts():
 
 
 def test_a_trial_that_was_cut_off_between_its_draws_is_completed():
-    space = {"a": distribution("a", ["log:1e-3:1"]), "b": distribution("b", ["logint:1:64"])}
+    space = {"a": read_distribution("a", ["log:1e-3:1"]), "b": read_distribution("b", ["logint:1:64"])}
     study = Study(optuna.storages.InMemoryStorage(), "test", space)
     half = study.study.ask({"a": space["a"]})
     (trial,) = study.next_trials(1)

@@ -1,4 +1,4 @@
-# Masks, pictures and memory. Run it from the checkout, which has the wrappers.
+# Masks, images and recurrent state. Run it from the checkout, which has the wrappers.
 set -e
 
 taxi="cleanrl/ppo_masked.py --total-timesteps 3e5"

@@ -23,9 +23,9 @@ class Square(gym.Env):
 
     def show(self) -> np.ndarray:
         self.side = self.np_random.integers(2)
-        picture = np.zeros((84, 84, 3), np.uint8)
-        picture[30:50, 10 + 44 * self.side :][:, :20] = 255
-        return picture
+        image = np.zeros((84, 84, 3), np.uint8)
+        image[30:50, 10 + 44 * self.side :][:, :20] = 255
+        return image
 
 
 class Slow(gym.Wrapper):

@@ -17,6 +17,7 @@ class Log(NamedTuple):
     seconds: np.ndarray  # of training so far, without the pauses between starts
     values: np.ndarray
     last_step: int  # of any tag
+    longest_pause: int  # the most steps between two points of any tags, within one start
     tags: set[str]
     hyperparameters: dict[str, str]  # the table that CleanRL logs
     gaps: tuple[tuple[int, int], ...]  # the steps between which a part of the log was lost
@@ -36,13 +37,18 @@ def logged_steps(file: EventFile) -> np.ndarray:
     return np.unique(np.concatenate([scalars.steps for scalars in file.scalars.values()])).astype(int)
 
 
+def longest_pause(steps_by_start: list[np.ndarray]) -> int:
+    """0 if no start has two points."""
+    return max((int(np.diff(steps).max()) for steps in steps_by_start if len(steps) > 1), default=0)
+
+
 def find_gaps(steps_by_start: list[np.ndarray]) -> tuple[tuple[int, int], ...]:
     """Where one of a run's starts begins to log much later than the one before it ended."""
-    longest_pause = max((np.diff(steps).max() for steps in steps_by_start if len(steps) > 1), default=math.inf)
+    usual = longest_pause(steps_by_start) or math.inf
     gaps = []
     reached = 0
     for steps in steps_by_start:
-        if steps[0] - reached > max(2 * longest_pause, 0.01 * steps_by_start[-1][-1]):
+        if steps[0] - reached > max(2 * usual, 0.01 * steps_by_start[-1][-1]):
             gaps.append((reached, int(steps[0])))
         reached = max(reached, int(steps[-1]))
     return tuple(gaps)
@@ -90,6 +96,7 @@ def read_log(folder: Path, tag: str) -> Log:
         seconds=points[1],
         values=points[2],
         last_step=max((int(steps[-1]) for steps in steps_by_start), default=0),
+        longest_pause=longest_pause(steps_by_start),
         tags={name for file in starts + user_files for name in file.scalars},
         hyperparameters=hyperparameters,
         gaps=find_gaps(steps_by_start),

@@ -40,17 +40,31 @@ class Run:
     log: Log
 
 
+def is_our_run(folder: Path) -> bool:
+    return (folder / "config.json").exists() and (folder / "script.py").exists()
+
+
+def is_run(folder: Path) -> bool:
+    """Ours, a launched one even if it wrote nothing, or any other with event files."""
+    if is_our_run(folder):
+        return True
+    has_events = any(folder.glob(EVENTS))
+    if RUN_NAME.fullmatch(folder.name):
+        return has_events or (folder / LOG).exists()
+    # A user's TensorBoard writer makes subfolders in a run's folder, as for `add_scalars`.
+    return has_events and not any(map(is_our_run, folder.resolve().parents))
+
+
 def find_folders(roots: Sequence[Path]) -> list[Path]:
-    """Every run folder in or under `roots`, once, even that of a launched run that wrote nothing."""
+    """Every run folder in or under `roots`, once."""
     found: dict[Path, Path] = {}
     for root in roots:
         require(root.is_dir(), f"{root} is not a folder")
-        for parent, subfolders, files in os.walk(root, followlinks=True):
+        for parent, subfolders, _ in os.walk(root, followlinks=True):
             copies = [name for name in subfolders if name == "wandb" or name.startswith(configs.SET_ASIDE)]
             subfolders[:] = sorted(set(subfolders) - set(copies))
             folder = Path(parent)
-            was_launched = LOG in files and RUN_NAME.fullmatch(folder.name)
-            if was_launched or {"config.json", "script.py"} <= set(files) or any(folder.glob(EVENTS)):
+            if is_run(folder):
                 found.setdefault(folder.resolve(), folder)
     return list(found.values())
 
@@ -104,7 +118,9 @@ def read_run(folder: Path, tag: str) -> Run:
         raise UserError(log.damage)
     result = read_result(folder)
     steps = result.get("steps", 0) if result else 0
-    if not nearly_reaches(log.last_step, steps):  # Its score would come from the middle of its training.
+    stopped_early = bool(result and result.get("stopped_early"))
+    unlogged = log.longest_pause if stopped_early else 0  # A script may leave its loop before it logs that iteration.
+    if not nearly_reaches(log.last_step + unlogged, steps):  # Its score would come from the middle of its training.
         raise UserError(f"it trained for {steps:,} steps, but its log ends at step {log.last_step:,}")
     if (folder / "config.json").exists() or (folder / "script.py").exists():
         settings = our_settings(folder, tag)
@@ -123,7 +139,7 @@ def read_run(folder: Path, tag: str) -> Run:
         seed=int(settings.pop("seed")),
         settings=settings,
         finished=finished,
-        stopped_at=steps if result and result.get("stopped_early") else None,
+        stopped_at=steps if stopped_early else None,
         log=log,
     )
 

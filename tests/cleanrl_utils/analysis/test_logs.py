@@ -3,7 +3,9 @@
 import numpy as np
 from logs import TAG, write_events
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.histogram.summary_v2 import histogram_pb
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from cleanrl_utils import events
@@ -44,6 +46,27 @@ def test_a_users_tag_is_plotted_even_if_their_file_is_half_written(add, compare)
     (file,) = folder.glob(f"*{USERS}")
     file.write_bytes(file.read_bytes()[:-5])
     assert compare("--tag", "mine")[0]["A", "ppo"]["score"] == "4.0"
+
+
+def test_a_users_histograms_images_and_text_are_passed_over(add, compare):
+    folder = add(1)
+    summaries = [
+        {"value": [{"tag": "weights", "histo": {"num": 3, "bucket_limit": [0, 1], "bucket": [1, 2]}}]},
+        {"value": [{"tag": "frame", "image": {"height": 1, "width": 1, "encoded_image_string": b"\x89PNG"}}]},
+        histogram_pb(TAG, np.arange(9.0)),
+        text_pb("hyperparameters", "mine"),
+    ]
+    with open(folder / f"events.out.tfevents.1001{USERS}", "wb") as file:
+        for summary in summaries:
+            RecordWriter(file).write(Event(wall_time=1001, step=500, summary=summary).SerializeToString())
+    rows, text = compare()
+    assert rows["A", "ppo"]["score"] == "1.0"
+    assert "Notes" not in text
+
+
+def test_the_subfolder_of_a_users_writer_is_no_run(add, compare):
+    write_events(add(1) / "mine/losses_actor", [3], suffix=USERS)
+    assert "Left out" not in compare()[1]
 
 
 def test_a_users_later_file_does_not_hide_that_ours_is_half_written(add):

@@ -88,6 +88,13 @@ def test_a_run_that_stopped_early_is_scored_and_named(add, compare):
     assert f"Included {stopped}: it stopped early, at step 60." in text
 
 
+@pytest.mark.parametrize(("steps", "verb"), [(31, "Included"), (40, "Left out")])
+def test_an_early_stop_may_come_one_iteration_after_the_last_point(add, compare, steps, verb):
+    add(2), (stopped := add(6, 2, stop=30))
+    (stopped / "result.json").write_text(json.dumps({"steps": steps, "stopped_early": True}))
+    assert f"{verb} {stopped}: it " in compare("--last", 10)[1]
+
+
 def test_the_verdict_objects_to_an_early_stop_within_the_same_budget(add, compare):
     for seed, stop in [(1, None), (2, 60)]:
         add(1, seed, total_timesteps=120), add(2, seed, name="idea", total_timesteps=120, stop=stop)

@@ -37,6 +37,15 @@ def test_folder_names_stay_as_released():
     assert str(job.folder) == "runs/ALE_Pong-v5__train__3__e734418263"
 
 
+def test_a_swept_scripts_folder_is_named_as_release_0_2_0_named_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("idea.py").write_text("x = 1  # a comment\n")
+    (job,) = jobs.plan(
+        [["python", "idea.py", "--fast"]], ["ALE/Pong-v5"], range(1, 2), Path("runs"), [{"rate": "1e-3"}]
+    )
+    assert job.folder.name == "ALE_Pong-v5__idea__rate=1e-3__1__51986e7e31"
+
+
 def folder_of(command):
     (job,) = jobs.plan([command.split()], ["A"], range(1, 2), Path("runs"), [{}])
     return job.folder

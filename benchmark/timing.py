@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from cleanrl_utils.events import read_scalars
+from cleanrl_utils.harness.storage.events import read_scalars
 
 
 def timed(command: list[str], **variables: str) -> tuple[float, float, str]:

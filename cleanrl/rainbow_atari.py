@@ -379,16 +379,17 @@ class PrioritisedBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds, which leaves out the replay buffer."""
+    """What a checkpoint holds, except for the replay buffer."""
 
     q: Weights
     key: Array  # never changes: each iteration folds its first step into it
-    buffer: Any = None  # a PrioritisedBuffer within an iteration, and None in the checkpoint
+    buffer: PrioritisedBuffer
 
     @staticmethod
     def initial(args: Args, network: nn.Module, obs: Array) -> "TrainState":
         key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
-        return TrainState(q=Weights.initial(network.init(init_key, obs)), key=key)
+        q = Weights.initial(network.init(init_key, obs))
+        return TrainState(q=q, key=key, buffer=PrioritisedBuffer.empty(args, obs))
 
 
 def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
@@ -477,11 +478,10 @@ def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, 
 
 def train(args: Args) -> TrainState:
     """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
-    with TrainingRun(args, Envs, act) as run:
+    with TrainingRun(args, Envs, act, save_buffer=False) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
         state, env_state = run.once(initialise, args, network, envs)
-        buffer = None if args.eval_only else PrioritisedBuffer.empty(args, envs.first_obs)
         state = run.start(state, envs)
         first_step = run.step
         # The state is donated, so that the buffer is changed in place and not copied.
@@ -489,9 +489,7 @@ def train(args: Args) -> TrainState:
         for _ in run.iterations(args.num_steps * args.num_envs, shorten_last=True):
             if run.step == first_step > 0:
                 say(f"Refilling the replay buffer: no updates until step {run.step + args.learning_starts}.")
-            state, env_state, episodes, metrics = compiled(state._replace(buffer=buffer), env_state, run.step)
-            buffer = state.buffer
-            state = state._replace(buffer=None)
+            state, env_state, episodes, metrics = compiled(state, env_state, run.step)
             run.record(state, episodes, metrics)
     return state
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import tyro
 
-from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.spelling import flag, respell_flags
+from cleanrl_utils.harness.errors import UserError, flag
+from cleanrl_utils.harness.flags import respell_flags
 
 Args = TypeVar("Args")
 

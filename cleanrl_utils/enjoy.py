@@ -15,12 +15,12 @@ from pathlib import Path
 import tyro
 
 from cleanrl_utils import cli
-from cleanrl_utils.folders import file_name
 from cleanrl_utils.harness.checks import check_range
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.storage.config import read_config
 from cleanrl_utils.harness.storage.hub import HUB, locate_run
 from cleanrl_utils.harness.storage.older_formats import NOT_IN_FORMAT_1, todays_script
+from cleanrl_utils.launch.folders import file_name
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,8 +37,8 @@ from scripts import (
 from cleanrl import dqn, ppo, ppo_continuous_action
 from cleanrl_utils import load_policy, plot
 from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.restoring import restore_state
-from cleanrl_utils.released.hashes import todays_script
+from cleanrl_utils.harness.storage.older_formats import todays_script
+from cleanrl_utils.harness.storage.restoring import restore_state
 
 ARCHIVE = ROOT / "tests/data/release-0.1.0.tar.xz"
 

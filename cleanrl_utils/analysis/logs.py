@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cleanrl_utils.events import EVENTS, EventFile, read_file
+from cleanrl_utils.harness.storage.events import EVENTS, EventFile, read_file
 
 HARNESS_FILE = re.compile(r"events\.out\.tfevents\.\d+\.\d{1,7}")
 

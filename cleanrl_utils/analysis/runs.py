@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from cleanrl_utils.analysis.logs import Log, event_files, read_log
-from cleanrl_utils.events import EVENTS
-from cleanrl_utils.harness import config as configs
 from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.storage import config as configs
+from cleanrl_utils.harness.storage.events import EVENTS
 from cleanrl_utils.launch.folders import LOG, script_hash
 
 RUN_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\w+")

@@ -12,10 +12,12 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
+from cleanrl_utils.harness.device import use_cpu_tricks
+
 
 def conv(x: Array, kernel: Array, bias: Array, stride: int) -> Array:
     """A convolution without padding. On a CPU, the plain gradient is over 10 times slower in a compiled loop."""
-    if jax.default_backend() != "cpu":
+    if not use_cpu_tricks():
         return convolve(x, kernel, stride) + bias
     is_grid = stride == 1 and max(x.shape[1:]) < 16
     return (convolve_patches(x, kernel) if is_grid else cpu_convolve(x, kernel, stride)) + bias
@@ -32,7 +34,7 @@ def convolve_patches(x: Array, kernel: Array) -> Array:
 
 def conv3x3(x: Array, kernel: Array, bias: Array) -> Array:
     """`conv` for a 3 x 3 kernel, with stride 1 and 1 pixel of padding on each side."""
-    return (cpu_conv3x3(x, kernel) if jax.default_backend() == "cpu" else convolve(x, kernel, 1, "SAME")) + bias
+    return (cpu_conv3x3(x, kernel) if use_cpu_tricks() else convolve(x, kernel, 1, "SAME")) + bias
 
 
 def convolve(x: Array, kernel: Array, stride: int, padding: Any = "VALID", dilation: int = 1) -> Array:
@@ -104,7 +106,7 @@ def max_pool(x: Array) -> Array:
 
 def materialise(tree: Any) -> Any:
     """The same arrays, kept from being fused on a CPU, which cannot vectorise a loop with padding fused into it."""
-    return lax.optimization_barrier(tree) if jax.default_backend() == "cpu" else tree
+    return lax.optimization_barrier(tree) if use_cpu_tricks() else tree
 
 
 def pool_with_argmax(x: Array) -> tuple[Array, Array]:
@@ -138,11 +140,11 @@ max_pool.defvjp(pool_with_argmax, pool_gradient)
 
 def in_chunks(f: Callable[[Array], Array], batch: Array) -> Array:
     """`f(batch)` for an `f` that treats each sample alone. On a CPU, small parts stay in the cache."""
-    parts = min(math.ceil(len(batch) / 32), 8) if jax.default_backend() == "cpu" else 1
+    parts = min(math.ceil(len(batch) / 32), 8) if use_cpu_tricks() else 1
     return jnp.concatenate([f(part) for part in jnp.array_split(batch, parts)])
 
 
 def in_halves(f: Callable[[Array], Array], batch: Array) -> Array:
     """`f(batch)` for an `f` that treats each sample alone. A CPU's cores share two halves better than one whole."""
-    parts = 2 if jax.default_backend() == "cpu" and len(batch) >= 32 else 1
+    parts = 2 if use_cpu_tricks() and len(batch) >= 32 else 1
     return jnp.concatenate([f(part) for part in jnp.array_split(batch, parts)])

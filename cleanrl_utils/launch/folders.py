@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
-from cleanrl_utils.harness.identity import code_hash
+from cleanrl_utils.harness.storage.source import code_hash
 
 LOG = "log.txt"  # what the command printed
 FINISHED = "finished"  # marks a command that succeeded, if it is none of our scripts

@@ -9,8 +9,8 @@ import numpy as np
 from cleanrl_utils.analysis.experiments import Experiment
 from cleanrl_utils.analysis.logs import read_log
 from cleanrl_utils.analysis.stats import smooth
-from cleanrl_utils.harness.config import read_config
 from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.storage.config import read_config
 from cleanrl_utils.launch.jobs import Job
 
 STAGES = 4  # of each run, at which a trial can be pruned

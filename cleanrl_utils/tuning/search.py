@@ -18,8 +18,8 @@ from cleanrl_utils.analysis.experiments import Experiment, read_experiments
 from cleanrl_utils.analysis.figures import FigureArgs
 from cleanrl_utils.analysis.report import write_report
 from cleanrl_utils.analysis.tables import format_number
-from cleanrl_utils.harness.config import read_config
 from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.storage.config import read_config
 from cleanrl_utils.launch import jobs
 from cleanrl_utils.launch.folders import digest
 from cleanrl_utils.launch.jobs import Job

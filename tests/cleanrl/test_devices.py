@@ -18,7 +18,8 @@ from cleanrl import ppo_atari_multigpu as multi
 REPORT_WEIGHTS = """
 import sys, jax
 from cleanrl import ppo_atari_multigpu as multi
-from cleanrl_utils.harness import checkpoints, flags
+from cleanrl_utils.harness import flags
+from cleanrl_utils.harness.storage import checkpoints
 weights = jax.tree.leaves(multi.train(flags.parse_flags(multi.Args, sys.argv[1:])).params)
 for device in range(jax.local_device_count()):
     print("weights", sum(checkpoints.checksums([x.addressable_data(device) for x in weights])))

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cleanrl import ppo
-from cleanrl_utils.harness.seeds import env_seeds
+from cleanrl_utils.harness.training.seeds import env_seeds
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 

@@ -29,7 +29,7 @@ from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl import ppo_continuous_action as continuous
 from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.seeds import env_seeds
+from cleanrl_utils.harness.training.seeds import env_seeds
 
 NO_KNOWN_VALUES = {
     "ppo_lstm": "An LSTM tells the final B from the B that it trains on. test_lstm.py has an exact test.",

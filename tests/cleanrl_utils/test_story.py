@@ -12,7 +12,7 @@ from scripts import ROOT, contents, curves, finish, quick, wait_for
 
 from cleanrl import ppo
 from cleanrl_utils import enjoy
-from cleanrl_utils.cli import UserError
+from cleanrl_utils.harness.errors import UserError
 
 
 @pytest.mark.slow

@@ -19,17 +19,15 @@ import pytest
 from flax import serialization
 
 from cleanrl import ppo
-from cleanrl_utils.events import read_scalars
-from cleanrl_utils.harness.evaluation import Player
 from cleanrl_utils.harness.flags import parse_flags
 from cleanrl_utils.harness.run import TrainingRun
-from cleanrl_utils.harness.seeds import for_each_seed
-from cleanrl_utils.released.hashes import RELEASED_SCRIPTS
+from cleanrl_utils.harness.storage.events import read_scalars
+from cleanrl_utils.harness.training.evaluation import Evaluator
+from cleanrl_utils.harness.training.seeds import for_each_seed
 
 ROOT = Path(__file__).parents[2]
 PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
 SCRIPTS = [importlib.import_module(f"cleanrl.{path.stem}") for path in PATHS]
-RELEASED = [script for script in SCRIPTS if Path(script.__file__).stem in RELEASED_SCRIPTS.values()]
 
 
 def name(script):
@@ -119,7 +117,7 @@ def parse(script, words):
 
 
 def evaluate(script, args, state, step):
-    return Player(script.Envs, script.act).evaluate(args, state, step).returns.ravel().tolist()
+    return Evaluator(script.Envs, script.act).evaluate(args, state, step).returns.ravel().tolist()
 
 
 def edited_copy(script, folder, edits):

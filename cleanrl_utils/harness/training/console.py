@@ -33,9 +33,7 @@ def say_resuming(args: RunArgs, folder: RunFolder, step: int) -> None:
         earlier = training_flags(folder.path)["total_timesteps"]
         before, after = (1 - step / total for total in (earlier, args.total_timesteps))
         say(f"The budget grows from {earlier:,} to {args.total_timesteps:,} steps, and schedules follow it from here.")
-        say(
-            f"So a learning rate that is annealed to 0 jumps from {before:.0%} to {after:.0%} of its first value."
-        )
+        say(f"So a learning rate that is annealed to 0 jumps from {before:.0%} to {after:.0%} of its first value.")
 
 
 def say_stopped(args: RunArgs, place: Path, step: int, saved_step: int) -> None:

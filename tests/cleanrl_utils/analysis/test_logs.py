@@ -8,8 +8,8 @@ from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from cleanrl_utils import events
 from cleanrl_utils.analysis.logs import read_log
+from cleanrl_utils.harness.storage import events
 
 USERS = ".host.4242.0"  # how TensorBoard's writers end a file's name
 

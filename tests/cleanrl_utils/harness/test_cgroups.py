@@ -1,4 +1,4 @@
-from cleanrl_utils.harness.allowance import cgroup_limits
+from cleanrl_utils.harness.system.ram import cgroup_limits
 
 
 def test_the_limits_of_enclosing_cgroups_count(tmp_path):

@@ -10,15 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scripts import ROOT, quick
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventWriterLoader
 
 from cleanrl import ppo
 from cleanrl_utils.harness.envs import Timestep
-from cleanrl_utils.harness.evaluation import Player
-from cleanrl_utils.harness.events import EventFile
-from cleanrl_utils.harness.identity import code_hash
 from cleanrl_utils.harness.loops import every, for_range, scan_until
-from cleanrl_utils.harness.run import read_metrics
+from cleanrl_utils.harness.storage.events import EventWriter
+from cleanrl_utils.harness.storage.source import code_hash
+from cleanrl_utils.harness.training.evaluation import Evaluator
+from cleanrl_utils.harness.training.summaries import read_metrics
 
 MODULES = {path.stem: ast.parse(path.read_text()) for path in (ROOT / "cleanrl_utils/harness").glob("*.py")}
 
@@ -69,10 +69,10 @@ def test_the_name_of_code_stays_as_released():
 @given(st.lists(st.tuples(st.integers(0, 2**40), st.floats(width=32, allow_nan=False)), max_size=5))
 def test_tensorboard_reads_what_the_event_file_was_given(tmp_path_factory, points):
     folder = tmp_path_factory.mktemp("events")
-    events = EventFile(folder)
+    events = EventWriter(folder)
     with events.file:
         events.write_scalars(("a", "é"), [step for step, _ in points], [[x, -x] for _, x in points])
-    loaded = LegacyEventFileLoader(str(next(folder.iterdir()))).Load()
+    loaded = LegacyEventWriterLoader(str(next(folder.iterdir()))).Load()
     found = [(event.step, value.tag, value.simple_value) for event in loaded for value in event.summary.value]
     assert found == [row for step, x in points for row in [(step, "a", x), (step, "é", -x)]]
 
@@ -103,5 +103,5 @@ def test_a_field_added_to_the_timestep_leaves_the_evaluation_right(tmp_path):
             return handle, Richer(*timestep, alive=~timestep.episode_over)
 
     args = quick(ppo, tmp_path, env_id="probes:Count-v0", env_kwargs={"length": 9}, eval_episodes=2)
-    player = Player(Envs, lambda args, envs, state, obs, key: jax.random.randint(key, (len(obs),), 0, 2))
-    np.testing.assert_array_equal(player.evaluate(args, None).returns, [[9, 9]])
+    evaluator = Evaluator(Envs, lambda args, envs, state, obs, key: jax.random.randint(key, (len(obs),), 0, 2))
+    np.testing.assert_array_equal(evaluator.evaluate(args, None).returns, [[9, 9]])

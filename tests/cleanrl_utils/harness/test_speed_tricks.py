@@ -9,8 +9,9 @@ import pytest
 from scripts import assert_close, play
 
 from cleanrl import ppo
-from cleanrl_utils.harness import convolutions, cores
+from cleanrl_utils.harness import convolutions
 from cleanrl_utils.harness.shuffling import permutation
+from cleanrl_utils.harness.system import cores
 
 
 @pytest.mark.parametrize("size", [1, 512, 2048])

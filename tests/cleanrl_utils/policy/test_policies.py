@@ -11,7 +11,7 @@ import cleanrl_utils
 from cleanrl import dqn, ppo, ppo_cnn, ppo_continuous_action, ppo_lstm, ppo_masked, sac_continuous_action
 from cleanrl_utils import export, load_policy
 from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.seeds import env_seeds
+from cleanrl_utils.harness.training.seeds import env_seeds
 
 CASES = {
     "normaliser": (ppo_continuous_action, "Pendulum-v1", {"g": 9.0}),

@@ -17,7 +17,7 @@ from cleanrl import sac_continuous_action as sac
 from cleanrl import td3_continuous_action as td3
 from cleanrl_utils import plot
 from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.seeds import env_seeds
+from cleanrl_utils.harness.training.seeds import env_seeds
 
 
 def train(script, folder, env, kwargs=None, **flags):

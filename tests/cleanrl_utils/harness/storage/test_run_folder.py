@@ -29,10 +29,10 @@ from scripts import (
 )
 
 from cleanrl import dqn, ppo
-from cleanrl_utils.events import read_file
-from cleanrl_utils.harness import folder as folders
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.storage import folder as folders
+from cleanrl_utils.harness.storage.events import read_file
 
 
 @pytest.fixture(scope="module")

@@ -32,13 +32,15 @@ from scripts import (
 )
 
 from cleanrl import dqn, dqn_atari, ppg_procgen, ppo
-from cleanrl_utils import runs
-from cleanrl_utils.harness import allowance, memory, packing
-from cleanrl_utils.harness.checkpoints import read_checkpoint, write_checkpoint
+from cleanrl_utils.analysis import runs
+from cleanrl_utils.harness import memory
 from cleanrl_utils.harness.command import main
 from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.restoring import restore_state
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.storage import packing
+from cleanrl_utils.harness.storage.checkpoints import read_checkpoint, write_checkpoint
+from cleanrl_utils.harness.storage.restoring import restore_state
+from cleanrl_utils.harness.system import ram
 
 SMALL = {"hidden_sizes": (8,), "env_id": "probes:Count-v0"}  # Its programs come from the compilation cache.
 
@@ -191,11 +193,11 @@ def test_the_memory_check_heeds_every_limit(monkeypatch, limit, name):
     memory.check_buffer_fits(dqn.Args(), 10**9)
     earlier = resource.getrlimit(resource.RLIMIT_AS)
     if limit == "cgroup":
-        monkeypatch.setattr(allowance, "cgroup_limits", lambda: [10**9])
+        monkeypatch.setattr(ram, "cgroup_limits", lambda: [10**9])
     elif limit == "slurm":
         monkeypatch.setenv("SLURM_MEM_PER_CPU", "1000")
     else:
-        resource.setrlimit(resource.RLIMIT_AS, (allowance.psutil.Process().memory_info().vms + 10**9, earlier[1]))
+        resource.setrlimit(resource.RLIMIT_AS, (ram.psutil.Process().memory_info().vms + 10**9, earlier[1]))
     try:
         with pytest.raises(UserError, match=f"{name}.*lower --buffer-size"):
             memory.check_buffer_fits(dqn.Args(), 10**9)

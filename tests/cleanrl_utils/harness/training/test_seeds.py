@@ -40,7 +40,7 @@ from cleanrl import (
 )
 from cleanrl_utils.harness.command import main
 from cleanrl_utils.harness.errors import Diverged, UserError
-from cleanrl_utils.harness.seeds import env_seeds
+from cleanrl_utils.harness.training.seeds import env_seeds
 
 ONE_SEED_ONLY = [dqn_atari, ppg_procgen, ppo_atari_envpool, ppo_atari_multigpu, ppo_pettingzoo_ma_atari]
 ONE_SEED_ONLY += [c51_atari, rainbow_atari, sac_atari, ppo_rnd_envpool]

@@ -15,7 +15,7 @@ from cleanrl import dqn, ppo, ppo_continuous_action, sac_continuous_action
 from cleanrl_utils import plot
 from cleanrl_utils.harness.command import main
 from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.restoring import inherit_state
+from cleanrl_utils.harness.storage.parents import inherit_state
 
 EVALUATION = {"eval_episodes": 3, "eval_frequency": 32, "eval_max_steps": 60, "keep_checkpoints": True}
 

@@ -68,12 +68,13 @@ class TrainedPolicy:
 
     def reset(self, starting: Any = None) -> None:
         """Call it before an episode's first observation. For a batch, `starting` may mark the rows that are such."""
-        if starting is None or self.recurrent_state is None:
+        blank_memory = self.agent.evaluator.blank_memory
+        if starting is None or self.recurrent_state is None or blank_memory is None:
             self.recurrent_state = None
             return
         rows = np.asarray(starting, bool).reshape(-1)
         self.recurrent_state_for(len(rows))
-        blank = self.agent.evaluator.blank_memory(len(rows))
+        blank = blank_memory(len(rows))
         self.recurrent_state = jax.tree.map(
             lambda new, old: jnp.where(rows, new.T, old.T).T, blank, self.recurrent_state
         )

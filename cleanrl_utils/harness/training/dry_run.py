@@ -66,7 +66,7 @@ def run_without_buffer(f: Callable[[], Any]) -> Any:
     shapes, structure = jax.tree.flatten_with_path(jax.eval_shape(f))
     wanted = [i for i, (keys, _) in enumerate(shapes) if not is_in_buffer(keys)]
     arrays = run_once(lambda: {i: x for i, x in enumerate(jax.tree.leaves(f())) if i in wanted})
-    return structure.unflatten(arrays.get(i, shape) for i, (_, shape) in enumerate(shapes))
+    return jax.tree.unflatten(structure, [arrays.get(i, shape) for i, (_, shape) in enumerate(shapes)])
 
 
 def without_placeholders(state: Any) -> Any:

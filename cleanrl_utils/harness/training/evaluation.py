@@ -73,7 +73,7 @@ class Evaluator(NamedTuple):
         num_rounds = math.ceil(args.eval_episodes / (at_once or args.eval_episodes))
         spare = -args.eval_episodes % num_rounds  # These fill up the last round, and do not count.
         rounds = np.split(np.pad(seeds, [(0, 0), (0, spare)], "edge"), num_rounds, axis=1)
-        parts = []
+        parts: list[Scores] = []
         with seeded_globals(args.seed, occasion, 1), ExitStack() as pools:
             opened = None
             for round_seeds in rounds:

@@ -41,7 +41,7 @@ def mark_stacked(tree: Any, num_seeds: int) -> Any:
 
 
 def is_stacked(x: Any, num_seeds: int) -> bool:
-    return id(x) in STACKED and STACKED[id(x)]() is x and len(x) == num_seeds
+    return id(x) in STACKED and STACKED[id(x)]() is x and np.shape(x)[0] == num_seeds
 
 
 def has_stacked(tree: Any, num_seeds: int) -> bool:
@@ -69,7 +69,7 @@ def for_each_seed(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
             is_split += [looks_stacked(argument, num_seeds) and has_axes(x) for x in jax.tree.leaves(argument)]
 
         def for_one(index: Array, rows: dict[int, Array]) -> Any:
-            own = structure.unflatten(rows.get(i, x) for i, x in enumerate(leaves))
+            own = jax.tree.unflatten(structure, [rows.get(i, x) for i, x in enumerate(leaves)])
             own_named = dict(zip(named, own[len(arguments) :], strict=True))
             return f(*(seeds_view(x, index, num_seeds) for x in fixed), *own[: len(arguments)], **own_named)
 

@@ -102,7 +102,7 @@ class RunWriter(ExitStack):
             def has_diverged() -> bool:
                 return bool(not_finite(self.agent_fields(logger, state)) - self.first_not_finite)
 
-            own_episodes = structure.unflatten(x[logger.index] for x in rows)
+            own_episodes = jax.tree.unflatten(structure, [x[logger.index] for x in rows])
             logger.record(step, own_episodes, by_seed[logger.index], has_diverged)
 
         self.for_each(write)

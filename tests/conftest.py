@@ -5,8 +5,8 @@ import tempfile
 import hypothesis
 import jax
 import pytest
-from images import show_as_pictures, shrink_the_network
-from scripts import SCRIPTS, is_continuous, name, quick, sees_pictures
+from images import show_as_images, shrink_the_network
+from scripts import SCRIPTS, is_continuous, name, quick, sees_images
 
 CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
 
@@ -74,8 +74,8 @@ def probe(script, tmp_path, monkeypatch):
 
     def make(name, kwargs=None, real_network=False, **flags):
         env_id, kwargs = f"probes:{'Continuous' * is_continuous(script)}{name}-v0", kwargs or {}
-        if sees_pictures(script):
-            show_as_pictures(script, monkeypatch)
+        if sees_images(script):
+            show_as_images(script, monkeypatch)
             if not real_network:
                 shrink_the_network(script, monkeypatch)
             return quick(script, tmp_path, env_kwargs={"probe": env_id, "kwargs": kwargs}, **flags)

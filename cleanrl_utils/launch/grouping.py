@@ -5,6 +5,7 @@ import math
 import os
 import re
 import subprocess
+import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,15 +54,16 @@ def ask_bytes_per_seed(job: Job) -> int | None:
     """The size of one seed's state, or None if the command cannot train seeds together."""
     if not uses_harness(job):  # Any other program would ignore $CLEANRL_DESCRIBE, and start to train.
         return None
-    variables = os.environ | {"CLEANRL_DESCRIBE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     words = [*job.command, "--num-seeds", "2"]
-    try:
-        answer = subprocess.run(
-            words, stdin=subprocess.DEVNULL, capture_output=True, env=variables, timeout=TIMEOUT, check=True
-        )
-        return int(json.loads(answer.stdout.splitlines()[-1])["bytes_per_seed"])
-    except (subprocess.SubprocessError, OSError, ValueError, LookupError, TypeError):
-        return None  # If the command is at fault, its runs will show why.
+    with tempfile.TemporaryDirectory() as folder:  # The script may write to `run.dir` before it calls `run.start`.
+        variables = os.environ | {"CLEANRL_DESCRIBE": "1", "CLEANRL_RUN_DIR": folder, "JAX_PLATFORMS": "cpu"}
+        try:
+            answer = subprocess.run(
+                words, stdin=subprocess.DEVNULL, capture_output=True, env=variables, timeout=TIMEOUT, check=True
+            )
+            return int(json.loads(answer.stdout.splitlines()[-1])["bytes_per_seed"])
+        except (subprocess.SubprocessError, OSError, ValueError, LookupError, TypeError):
+            return None  # If the command is at fault, its runs will show why.
 
 
 def size_key(job: Job) -> tuple[str, ...]:

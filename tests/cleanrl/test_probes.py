@@ -18,7 +18,7 @@ from scripts import (
     quick,
     quick_flags,
     result,
-    sees_pictures,
+    sees_images,
     start,
 )
 from selection import distinct, each_slow_except
@@ -38,7 +38,7 @@ NO_KNOWN_VALUES = {
 VALUE_TAGS = {"losses/values", "losses/q_values", "losses/qf1_values"}
 WITH_VALUES = [script for script in SCRIPTS if name(script) not in NO_KNOWN_VALUES]
 RECURRENT = [script for script in SCRIPTS if hasattr(script, "LSTMState")]
-DISCRETE = [script for script in SCRIPTS if not sees_pictures(script) and not is_continuous(script)]
+DISCRETE = [script for script in SCRIPTS if not sees_images(script) and not is_continuous(script)]
 OFF_POLICY_CONTROL = [script for script in SCRIPTS if has_replay(script) and is_continuous(script)]
 # In a short run these go on exploring, so only their greedy policy shows what they have learned.
 ATARI_EXPLORERS = [
@@ -62,7 +62,7 @@ def mean_value_of_a_and_b(script, probe, folder, terminate):
     flags |= {"prioritized_replay_alpha": 0.0, "update_frequency": 1}
     flags |= {"dual_network": True}  # or PPG's auxiliary head would keep rescaling the features that its critic reads
     if not has_replay(script):
-        flags |= {"total_timesteps": 64 * 300, "learning_rate": 3e-3 if sees_pictures(script) else 1e-2}
+        flags |= {"total_timesteps": 64 * 300, "learning_rate": 3e-3 if sees_images(script) else 1e-2}
     if script is crossq:  # Its alpha cannot be turned off, and takes longer to fall.
         flags |= {"learning_rate": 1e-2, "hidden_sizes": (32,), "policy_frequency": 1}
     script.train(probe("AB", {"terminate": terminate}, **fast_learning(script, **flags)))
@@ -124,8 +124,8 @@ def cue_score(script, probe, folder, delay, **flags):
 @each(distinct(OTHERS, r"nn\.Module\)|grad"))
 @pytest.mark.slow
 def test_a_cue_is_followed(script, probe, tmp_path, optimised):
-    flags = {"learning_rate": 5e-4} if sees_pictures(script) else {}
-    flags |= {"total_timesteps": 64 * 60} if sees_pictures(script) and not has_replay(script) else {}
+    flags = {"learning_rate": 5e-4} if sees_images(script) else {}
+    flags |= {"total_timesteps": 64 * 60} if sees_images(script) and not has_replay(script) else {}
     assert cue_score(script, probe, tmp_path, 0, **flags) == pytest.approx(1, abs=0.08)
 
 

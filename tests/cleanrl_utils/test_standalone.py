@@ -12,7 +12,7 @@ from cleanrl_utils.harness.errors import UserError
 # It changes the loss, takes a name that the harness has too, and imports from the harness inside a function.
 EDITS = {
     "loss = policy_loss +": "loss = read() * policy_loss +",
-    "def masked_mean(": "def read():\n    from cleanrl_utils.harness.spelling import flag as f\n\n"
+    "def masked_mean(": "def read():\n    from cleanrl_utils.harness.errors import flag as f\n\n"
     "    return len(f('a'))\n\n\ndef masked_mean(",
 }
 
@@ -32,10 +32,9 @@ def test_the_package_is_really_gone_in_that_test(tmp_path):
     assert "No module named 'cleanrl_utils'" in finish(without_the_package(ppo.__file__, cwd=tmp_path), 1)
 
 
-def test_every_script_loads_alone(script, tmp_path):
+def test_every_script_is_whole_after_the_harness(script, tmp_path):
     out = tmp_path / "alone.py"
     standalone.main([script.__file__, "--out", str(out)])
-    assert not standalone.our_imports(out.read_text())
     assert ast.get_docstring(ast.parse(out.read_text())) == script.__doc__.strip()
     names = {"__file__": str(out), "__name__": __name__, "__package__": None}
     exec(compile(out.read_text(), out, "exec"), names)

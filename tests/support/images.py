@@ -92,7 +92,7 @@ def shrink_the_network(script, monkeypatch):
     monkeypatch.setattr(script, "nature_cnn", small_cnn, raising=False)
 
 
-def show_as_pictures(script, monkeypatch):
+def show_as_images(script, monkeypatch):
     """Puts the probe that `env_kwargs` names in place of whichever emulator the script opens."""
     simulator = partial(painted_simulator, script)
     monkeypatch.setattr(procgen if is_procgen(script) else atari, "envpool_simulator", simulator)

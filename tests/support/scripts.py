@@ -42,7 +42,7 @@ def is_procgen(script):
     return hasattr(script, "procgen_simulator")
 
 
-def sees_pictures(script):
+def sees_images(script):
     return is_atari(script) or is_procgen(script)
 
 

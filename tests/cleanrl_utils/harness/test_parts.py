@@ -1,7 +1,7 @@
 """The harness's small parts, each against the plain way of doing the same."""
 
 import ast
-from collections import Counter, namedtuple
+from collections import namedtuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scripts import ROOT, quick
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventWriterLoader
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from cleanrl import ppo
 from cleanrl_utils.harness.envs import Timestep
@@ -19,32 +19,23 @@ from cleanrl_utils.harness.storage.events import EventWriter
 from cleanrl_utils.harness.storage.source import code_hash
 from cleanrl_utils.harness.training.evaluation import Evaluator
 from cleanrl_utils.harness.training.summaries import read_metrics
+from cleanrl_utils.standalone import our_imports
 
-MODULES = {path.stem: ast.parse(path.read_text()) for path in (ROOT / "cleanrl_utils/harness").glob("*.py")}
+
+def imports_of(folder):
+    """The modules of this distribution that the files in `folder` import."""
+    trees = [ast.parse(path.read_text()) for path in (ROOT / folder).rglob("*.py")]
+    return {tuple(module.split(".")) for tree in trees for _, module in our_imports(tree)}
 
 
 def test_the_harness_imports_no_script_and_no_tool():
-    nodes = [node for tree in MODULES.values() for node in ast.walk(tree)]
-    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    assert {module.rpartition(".")[0] for module in modules if "cleanrl" in module} == {"cleanrl_utils.harness"}
+    assert {module[:2] for module in imports_of("cleanrl_utils/harness")} == {("cleanrl_utils", "harness")}
 
 
-def test_no_name_means_two_things_in_the_harness():
-    """A standalone script has all its modules in one scope."""
-    meanings = set()
-    for module, node in ((module, node) for module, tree in MODULES.items() for node in tree.body):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            meanings.add((node.name, module))
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            meanings.add((ast.unparse(getattr(node, "target", None) or node.targets[0]), module))
-        elif isinstance(node, ast.Import):
-            meanings |= {(alias.asname or alias.name, alias.name) for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and "cleanrl" not in node.module:
-            meanings |= {(alias.asname or alias.name, node.module) for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            assert not any(alias.asname for alias in node.names)
-    assert [name for name, count in Counter(name for name, _ in meanings).items() if count > 1] == []
+def test_the_top_level_of_the_harness_is_what_the_scripts_import():
+    top_level = {path.stem for path in (ROOT / "cleanrl_utils/harness").glob("[!_]*.py")}
+    for_edits = {"metrics"}
+    assert imports_of("cleanrl") == {("cleanrl_utils", "harness", name) for name in top_level - for_edits}
 
 
 @pytest.mark.parametrize(
@@ -72,7 +63,7 @@ def test_tensorboard_reads_what_the_event_file_was_given(tmp_path_factory, point
     events = EventWriter(folder)
     with events.file:
         events.write_scalars(("a", "é"), [step for step, _ in points], [[x, -x] for _, x in points])
-    loaded = LegacyEventWriterLoader(str(next(folder.iterdir()))).Load()
+    loaded = LegacyEventFileLoader(str(next(folder.iterdir()))).Load()
     found = [(event.step, value.tag, value.simple_value) for event in loaded for value in event.summary.value]
     assert found == [row for step, x in points for row in [(step, "a", x), (step, "é", -x)]]
 

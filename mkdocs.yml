@@ -19,6 +19,7 @@ nav:
   - Script, harness and tools: design.md
   - Guides:
       - Test an idea: idea.md
+      - What the harness expects: editing.md
       - Environments: environments.md
       - Runs and flags: runs.md
       - Many seeds: seeds.md

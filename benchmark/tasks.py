@@ -147,8 +147,8 @@ TASKS = {
         script("ppo_lstm", "--total-timesteps 40960", goal=3),
         {"sb3": "stable_baselines.py sb3_contrib cartpole_lstm --threads 1"},
     ),
-    "pictures": Task(
-        "PPO, pictures of 84 x 84 x 3",
+    "images": Task(
+        "PPO, images of 84 x 84 x 3",
         4_096,
         2_048,
         script("ppo_cnn", f"--env-id {BENCH_ENVS}:Square-v0", goal=1.3),

@@ -12,6 +12,7 @@ import pytest
 from scripts import ROOT, checkpoint, curves, import_file, quick, result, same
 
 from cleanrl import ppo
+from cleanrl_utils import load_policy
 
 pytestmark = pytest.mark.slow
 
@@ -30,15 +31,28 @@ def follow(guide, folder, smaller=None):
     return subprocess.check_output(["bash", "-ec", commands], cwd=folder, env=env, text=True)
 
 
-def test_the_recipes_for_own_environments(tmp_path):
-    follow("environments.md", tmp_path)
-    runs = tmp_path / "runs"
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Those of "Environments"."""
+    folder = tmp_path_factory.mktemp("environments")
+    follow("environments.md", folder)
+    return folder / "runs"
+
+
+def test_the_recipes_for_own_environments(runs):
     assert result(runs / "corridor")["final_return"] > -12  # The best is -8, and random play earns about -60.
     assert curves(runs / "hurried")["charts/episodic_length"][:, 1].max() == 30
     assert curves(runs / "success")["info/is_success"][-100:, 1].mean() > 0.9  # Random play gets there 6 times in 10.
     assert json.loads((runs / "camera/spaces.json").read_text())["observation"]["shape"] == [48, 48]
     assert result(runs / "slow")["steps"] == 4096
-    assert any((tmp_path / "results").glob("*.png"))
+    assert any((runs.parent / "results").glob("*.png"))
+
+
+def test_the_curriculum_lengthens_the_corridor_and_the_evaluation_has_all_of_it(runs):
+    lengths = curves(runs / "longer")["charts/episodic_length"][:, 1]
+    assert (lengths[:50].min(), lengths[-50:].min()) == (2, 8)
+    assert max(result(runs / "longer")["eval_returns"]) == -8
+    assert result(runs / "poles")["steps"] == 19_968
 
 
 def test_the_way_from_a_run_folder_to_an_onnx_file_that_plays(tmp_path):
@@ -89,3 +103,10 @@ def test_the_second_patch_learns_from_its_bonus(idea, tmp_path):
     patched = import_file(folder / "ppo_bonus.py")
     plain = ppo.train(quick(ppo, tmp_path / "a", env_id="FrozenLake-v1"))
     assert not same(plain.params, patched.train(quick(patched, tmp_path / "b", env_id="FrozenLake-v1")).params)
+
+
+def test_the_third_patch_trains_a_network_in_nnx_that_loads(idea):
+    folder, _ = idea
+    weights = checkpoint(folder / "nnx/seed-2")["state"]["params"]
+    assert set(weights) == {"actor", "critic"}
+    assert load_policy(folder / "nnx/seed-2")(np.zeros(4)) in (0, 1)

@@ -1,14 +1,13 @@
 """The two promises: programs written against a release keep working, and its run folders keep opening.
 
-data/release-0.1.0.tar.xz has that release's `cleanrl` and `cleanrl_utils`, and three small run folders that it made.
+Each archive in data/ has a release's scripts, some small run folders that it made, and in checkpoint_shapes.json the
+flags of a short run of each script, with the type and shape of each array in that run's checkpoint.
 """
 
 import csv
-import inspect
 import json
 import shutil
 import tarfile
-from functools import partial
 
 import jax
 import numpy as np
@@ -16,66 +15,115 @@ import pytest
 from flax import serialization
 from launches import tool
 from scripts import (
-    RELEASED,
     ROOT,
+    SCRIPTS,
     checkpoint,
     contents,
     curves,
-    each,
     finish,
     import_file,
-    is_procgen,
     name,
-    offered,
     parse,
     quick,
+    quick_flags,
     result,
     same,
     start,
+    trace_only,
 )
 
-from cleanrl import dqn, ppo, ppo_continuous_action
-from cleanrl_utils import load_policy, plot
+from cleanrl import dqn, ppo, ppo_procgen
+from cleanrl_utils import export, load_policy, plot
 from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.storage.older_formats import todays_script
+from cleanrl_utils.harness.storage.pytrees import named_leaves, to_fields
 from cleanrl_utils.harness.storage.restoring import restore_state
 
-ARCHIVE = ROOT / "tests/data/release-0.1.0.tar.xz"
+ARCHIVES = {version: ROOT / f"tests/data/release-{version}.tar.xz" for version in ("0.1.0", "0.2.0")}
+TODAY = {name(script): script for script in SCRIPTS}
+each_release = pytest.mark.parametrize("version", ARCHIVES)
+
+
+def stored_shapes(version):
+    with tarfile.open(ARCHIVES[version]) as archive:
+        return json.load(archive.extractfile("checkpoint_shapes.json"))
+
+
+SHAPES = {version: stored_shapes(version) for version in ARCHIVES}
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(folder, filter="data")
+def releases(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("releases")
+    for version, path in ARCHIVES.items():
+        with tarfile.open(path) as archive:
+            archive.extractall(folder / version, filter="data")
     return folder
 
 
 @pytest.fixture
-def runs(release, tmp_path):
-    return shutil.copytree(release / "runs", tmp_path / "runs")
+def runs(releases, version, tmp_path):
+    return shutil.copytree(releases / version / "runs", tmp_path / "runs")
 
 
-def released(release, module):
-    return import_file(release / f"{module}.py")
+def typed_flags(folder):
+    """Those of the quick flags that this run was given."""
+    flags = json.loads((folder / "config.json").read_text())["flags"]
+    names = ["seed", "num_envs", "num_steps", "total_timesteps", "num_minibatches", "update_epochs", "hidden_sizes"]
+    return [word for flag in names if flag in flags for word in (f"--{flag}", *np.ravel(flags[flag]))]
 
 
-def test_format_1_resumes_with_its_own_script(runs):
+# ---- Users' copies of the scripts ----
+
+
+@pytest.mark.parametrize("stem", SHAPES["0.2.0"])
+def test_a_copy_of_a_released_script_builds_and_traces_its_iteration(releases, stem, tmp_path, monkeypatch):
+    copy = import_file(releases / f"0.2.0/cleanrl/{stem}.py")
+    traces = trace_only(copy, monkeypatch)
+    copy.train(quick(copy, tmp_path, eval_episodes=1))
+    assert traces
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stem", ["ppo", "sac_continuous_action", "dqn_atari"])
+def test_a_copy_of_a_released_script_trains_as_todays_does(releases, stem, tmp_path):
+    copy = releases / f"0.2.0/cleanrl/{stem}.py"
+    finish(start(copy, *quick_flags(TODAY[stem]), "--run-dir", "copy", cwd=tmp_path))
+    TODAY[stem].train(quick(TODAY[stem], tmp_path / "today"))
+    assert same(checkpoint(tmp_path / "copy")["state"], checkpoint(tmp_path / "today")["state"])
+
+
+def test_a_copy_of_a_released_script_resumes_its_run_on_todays_harness(releases, tmp_path):
+    folder = shutil.copytree(releases / "0.2.0/runs/ppo_stopped", tmp_path / "run")
+    copy = import_file(releases / "0.2.0/cleanrl/ppo.py")
+    copy.train(parse(copy, [*typed_flags(folder), "--eval-episodes", 0, "--run-dir", folder]))
+    assert curves(folder)["charts/SPS"][:, 0].tolist() == [32, 64, 96, 128]
+    assert any(folder.glob("cleanrl_utils/until-step-64-*/harness/run.py"))
+
+
+# ---- Run folders ----
+
+
+@each_release
+def test_a_run_resumes_with_its_own_script(runs):
     folder = runs / "ppo_stopped"
-    flags = "--num-envs 2 --num-steps 16 --total-timesteps 128 --num-minibatches 2 --update-epochs 1".split()
+    flags = [*typed_flags(folder), "--eval-episodes", 0, "--run-dir", folder]
     with pytest.raises(UserError, match=f"differs from {folder}/script.py: use that"):
-        ppo.train(parse(ppo, [*flags, "--run-dir", folder]))
-    finish(start(folder / "script.py", *flags, "--eval-episodes", 0, "--run-dir", folder, cwd=runs))
+        ppo.train(parse(ppo, flags))
+    finish(start(folder / "script.py", *flags, cwd=runs))
     assert curves(folder)["charts/SPS"][:, 0].tolist() == [32, 64, 96, 128]
 
 
-def test_format_1_replays(runs):
+@each_release
+def test_a_run_replays(runs):
     output = finish(tool("enjoy", runs / "ppo_finished", "--episodes", 2, cwd=runs))
     assert f"of {result(runs / 'ppo_finished')['eval_returns']}" in output
 
 
+@each_release
 @pytest.mark.parametrize(("script", "run"), [(ppo, "ppo_finished"), (dqn, "dqn_stopped")], ids=["ppo", "dqn"])
-def test_format_1_evaluates_with_todays_script_and_opens_whole(script, runs, run, capsys):
+def test_a_run_evaluates_with_todays_script_and_opens_whole(script, runs, run, capsys):
     before = contents(runs)
     flags = ["--eval-only", "--eval-episodes", 2, "--eval-max-steps", 30, "--run-dir", runs / run]
     state = script.train(parse(script, flags))
@@ -84,57 +132,101 @@ def test_format_1_evaluates_with_todays_script_and_opens_whole(script, runs, run
     assert contents(runs) == before
 
 
-@each(RELEASED)
-def test_every_scripts_released_state_opens_whole(script, release, tmp_path):
-    old = released(release, f"cleanrl/{name(script)}")
-    args = quick(script, tmp_path, **offered(script, {"separate_optimisers": True}))
-    envs = script.Envs(args, [1, 2])
-    network = script.make_network(args, envs)
-    today = jax.eval_shape(partial(script.initialise, args, network, envs))
-    names = ["first_phasic_state", "first_state", "initialise_lstm", "initialise", "begin"]
-    first = next(getattr(old, function) for function in names if hasattr(old, function))
-    then = jax.eval_shape(
-        partial(first, args, old_network(old, network), envs.first_obs if is_procgen(script) else envs)
-    )
-    if not is_procgen(script):
-        today, then = today[0], then[0]
-    if script is ppo_continuous_action:
-        then = then._replace(normaliser=jax.eval_shape(partial(old.Normaliser.initial, 17)))
-    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), serialization.to_state_dict(then))
-    restored = restore_state(today, [zeros], tmp_path)
-    assert jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), restored) == today
+class Started(Exception):
+    pass
 
 
-def old_network(old, network):
-    fields = {field: value for field, value in vars(network).items() if field in inspect.get_annotations(type(network))}
-    fields.pop("hidden_sizes", None)
-    return getattr(old, type(network).__name__)(**fields)
+def first_state(script, flags, monkeypatch):
+    """With zeros for all its values."""
+
+    def stop(run, state, envs):
+        envs.pool.close()
+        raise Started(state)
+
+    trace_only(script, monkeypatch)
+    monkeypatch.setattr(TrainingRun, "start", stop)
+    with pytest.raises(Started) as started:
+        script.train(script.Args(**{flag: tuple(x) if isinstance(x, list) else x for flag, x in flags.items()}))
+    return started.value.args[0]
 
 
-def test_format_1_plots_beside_format_2(runs, tmp_path):
-    ppo.train(quick(ppo, runs / "new", exp_name="today", total_timesteps=512))
-    assert [json.loads((runs / run / "config.json").read_text())["format"] for run in ("ppo_finished", "new")] == [1, 2]
-    plot.main([str(runs), "--out", str(tmp_path / "out")])
+@pytest.mark.parametrize(("version", "stem"), [(version, stem) for version in SHAPES for stem in SHAPES[version]])
+def test_every_released_checkpoint_opens_whole_in_todays_script(version, stem, tmp_path, monkeypatch):
+    stored = SHAPES[version][stem]
+    ones = jax.tree.map(lambda x: np.ones(x[1:], x[0]), stored["state"], is_leaf=lambda x: isinstance(x, list))
+    restored = restore_state(first_state(TODAY[stem], stored["flags"], monkeypatch), [ones], tmp_path)
+    filled = [x for x in named_leaves(to_fields(restored)).values() if np.all(x == 1)]
+    assert len(filled) == len(jax.tree.leaves(ones))
+
+
+def test_a_released_procgen_network_gives_the_same_outputs_in_todays_modules(releases, tmp_path):
+    old = import_file(releases / "0.2.0/cleanrl/ppo_procgen.py").Agent(15)
+    obs = np.random.default_rng(0).integers(256, size=(1, 64, 64, 3), dtype=np.uint8)
+    rng = np.random.default_rng(1)
+    shapes = jax.eval_shape(old.init, jax.random.key(0), obs)
+    params = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.05, x.shape)), shapes)
+    today = ppo_procgen.Agent(15)
+    like = jax.eval_shape(today.init, jax.random.key(0), obs)
+    like = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
+    restored = restore_state(like, [to_fields(params)], tmp_path)
+    (old_policy, old_value), (policy, value) = jax.jit(old.apply)(params, obs), jax.jit(today.apply)(restored, obs)
+    np.testing.assert_allclose(np.c_[policy.logits, value], np.c_[old_policy.logits, old_value], rtol=1e-4, atol=1e-6)
+
+
+def test_runs_of_every_release_plot_together(releases, tmp_path):
+    ppo.train(quick(ppo, tmp_path / "new", exp_name="today", total_timesteps=512))
+    folders = [releases / "0.1.0/runs/ppo_finished", releases / "0.2.0/runs/ppo_finished", tmp_path / "new"]
+    assert [json.loads((folder / "config.json").read_text())["format"] for folder in folders] == [1, 2, 2]
+    plot.main([*map(str, folders), "--out", str(tmp_path / "out")])
     with open(tmp_path / "out/runs.csv") as file:
-        assert {row["experiment"] for row in csv.DictReader(file)} == {"ppo", "today"}
+        assert len({row["experiment"] for row in csv.DictReader(file)}) == 3
 
 
-def test_each_released_script_is_known_by_its_code(release):
-    for path in (release / "cleanrl").glob("[!_]*.py"):
+@each_release
+def test_a_run_is_a_parent(runs, tmp_path):
+    parent = runs / "dqn_stopped"
+    sizes = json.loads((parent / "config.json").read_text())["flags"].get("hidden_sizes", dqn.Args.hidden_sizes)
+    flags = {"init_from": str(parent), "learning_starts": 1000, "hidden_sizes": tuple(sizes)}
+    state = dqn.train(quick(dqn, tmp_path / "child", **flags))
+    assert same(state.q.params, checkpoint(parent)["state"]["q"]["params"])
+
+
+def greedy_actions(folder, obs):
+    params = checkpoint(folder)["state"]["params"]
+    sizes = json.loads((folder / "config.json").read_text())["flags"].get("hidden_sizes", ppo.Args.hidden_sizes)
+    policy, _ = ppo.Agent(2, tuple(sizes)).apply(params, obs)
+    return policy.logits.argmax(axis=1).tolist()
+
+
+OBS = np.float32(np.random.default_rng(0).normal(size=(50, 4)))
+
+
+@pytest.mark.parametrize(
+    ("version", "run"), [("0.1.0", "ppo_finished"), ("0.2.0", "ppo_finished"), ("0.2.0", "standalone_finished")]
+)
+def test_a_run_loads_as_a_policy(runs, run):
+    assert load_policy(runs / run, greedy=True)(OBS).tolist() == greedy_actions(runs / run, OBS)
+
+
+@pytest.mark.slow
+@each_release
+def test_a_run_exports(runs, tmp_path):
+    import onnxruntime
+
+    export.main([str(runs / "ppo_finished"), "--out", str(tmp_path / "policy.onnx")])
+    (actions,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, {"obs": OBS})
+    assert actions.tolist() == greedy_actions(runs / "ppo_finished", OBS)
+
+
+def test_each_script_of_format_1_is_known_by_its_code(releases):
+    for path in (releases / "0.1.0/cleanrl").glob("[!_]*.py"):
         assert todays_script(path) == ROOT / "cleanrl" / path.name
 
 
-def test_format_1_is_a_parent(runs, tmp_path):
-    state = dqn.train(quick(dqn, tmp_path / "child", init_from=str(runs / "dqn_stopped"), learning_starts=1000))
-    assert same(state.q.params, checkpoint(runs / "dqn_stopped")["state"]["q"]["params"])
-
-
-def test_format_1_loads_as_a_policy_unless_it_was_edited(runs):
+@pytest.mark.parametrize("version", ["0.1.0"])
+def test_an_edited_script_of_format_1_loads_only_through_one_of_todays(runs):
     folder = runs / "ppo_finished"
-    obs = np.random.default_rng(0).normal(size=(50, 4))
-    policy, _ = ppo.Agent(2, (64, 64)).apply(checkpoint(folder)["state"]["params"], obs)
-    assert load_policy(folder, greedy=True)(obs).tolist() == policy.logits.argmax(axis=1).tolist()
     (folder / "script.py").write_text((folder / "script.py").read_text() + "EDITED = True\n")
     with pytest.raises(UserError, match=r"an edited script of release 0\.1\.0"):
         load_policy(folder)
-    assert load_policy(folder, script=ppo.__file__)(obs[0]) in (0, 1)
+    assert load_policy(folder, script=ppo.__file__)(OBS[0]) in (0, 1)

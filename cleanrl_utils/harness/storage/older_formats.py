@@ -59,4 +59,7 @@ def upgrade_fields(children: dict[str, Any], fields: dict[str, Any]) -> dict[str
     # Format 1 may hold Adam's moments bare, where `optax.adam` has them as the first link of a chain.
     if set(fields) == {"count", "mu", "nu"} and set(children) == {"0", "1"}:
         return {"0": fields, "1": {}}
+    # Up to release 0.2.0, a layer could be a pair, where a Flax module names the two.
+    if set(fields) == {"0", "1"} and set(children) == {"kernel", "bias"}:
+        return {"kernel": fields["0"], "bias": fields["1"]}
     return fields

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import scripts
 from flax import nnx
-from scripts import checkpoint, contents, curves, finish, quick, quick_flags, result, same, start, stop_at
+from scripts import checkpoint, contents, curves, finish, quick_flags, result, same, start, stop_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cleanrl import ppo
@@ -21,6 +21,11 @@ from cleanrl_utils.harness.errors import Diverged, UserError
 RECORD = "            run.record(state, episodes, metrics)\n"
 LOOP = "        for remaining in run.iterations(args.batch_size):\n"
 ITERATED = "    return state, env_state, episodes, metrics\n"
+
+
+def quick(script, folder, **flags):
+    """With no hidden layer, which halves the time to compile."""
+    return scripts.quick(script, folder, hidden_sizes=(), **flags)
 
 
 @pytest.fixture
@@ -215,7 +220,7 @@ def test_a_copy_with_a_field_of_its_own_loads_as_a_policy(edit, tmp_path):
     idea = edit(with_field("jnp.full(9, -jnp.inf)") | STATES["typed keys"] | after_record("break"))
     state = idea.train(quick(idea, tmp_path / "run"))
     obs = np.random.default_rng(0).normal(size=(50, 4))
-    policy, _ = ppo.Agent(2, (64, 64)).apply(state.params, obs)
+    policy, _ = ppo.Agent(2, ()).apply(state.params, obs)
     assert load_policy(tmp_path / "run", greedy=True)(obs).tolist() == policy.logits.argmax(axis=1).tolist()
 
 

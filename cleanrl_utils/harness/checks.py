@@ -15,7 +15,8 @@ def check_range(args: Any, low: float, high: float, *names: str) -> None:
     for name in names:
         given = getattr(args, name)
         for value in given if isinstance(given, tuple | list) else [given]:
-            require(value is None or low <= value <= high, f"{flag(name)} must be from {low} to {high}, not {value}")
+            span = f"at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
+            require(value is None or low <= value <= high, f"{flag(name)} must be {span}, not {value}")
 
 
 def check_rollout(args: Any) -> None:

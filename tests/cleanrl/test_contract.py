@@ -84,10 +84,10 @@ def test_its_checkpoint_replays_the_final_evaluation_and_changes_nothing(trained
 
 def test_its_agent_loads_as_a_function_from_observations_to_actions(trained):
     agent = load_agent(trained.folder, "best", greedy=True)
-    memory = agent.player.blank_memory and agent.player.blank_memory(3)
-    obs = sample_observations(agent.observation_space, 3)
+    memory = agent.evaluator.blank_memory and agent.evaluator.blank_memory(3)
+    obs = sample_observations(agent.spaces.observation, 3)
     action, _ = jax.eval_shape(agent.decide, agent.state, obs, jax.random.key(0), memory)
-    assert action.shape == (3, *agent.action_space.shape)
+    assert action.shape == (3, *agent.spaces.action.shape)
 
 
 # Each has something of its own to take up again.

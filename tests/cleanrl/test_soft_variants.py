@@ -75,7 +75,7 @@ def test_worked_updates_of_sac_for_atari():
     weights = sac_atari.Weights.initial
     critics = weights([np.float32([[1, 2], [4, 0]]), np.float32([[3, 0], [2, 8]])])
     actor = weights(np.log(np.float32([[1, 1], [1, 3]])))
-    state = sac_atari.TrainState(actor, critics, weights(np.float32(0)), KEY)
+    state = sac_atari.TrainState(actor, critics, weights(np.float32(0)), buffer=None, key=KEY)
     batch = sac_atari.Experience(
         np.array([0, 0]), np.array([0, 1]), np.ones(2), np.array([1, 1]), np.array([False, True])
     )

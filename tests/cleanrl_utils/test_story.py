@@ -53,7 +53,7 @@ def test_edit_launch_kill_resume_compare_and_replay(tmp_path):
 def test_enjoy_runs_the_saved_script_and_names_a_bad_checkpoint(tmp_path):
     folder = tmp_path / "a $b's"
     ppo.train(quick(ppo, folder, env_id="Acrobot-v1", eval_max_steps=7))
-    stored = folder / "cleanrl_utils/harness/reports.py"
+    stored = folder / "cleanrl_utils/harness/training/logger.py"
     stored.write_text(stored.read_text().replace("evaluation at", "saved script at"))
     assert "saved script at step 128: mean -7.00" in finish(tool("enjoy", folder, cwd=tmp_path))
 

@@ -89,7 +89,7 @@ def tags(script):
 QUICK = {"num_envs": 2, "num_steps": 16, "total_timesteps": 128, "eval_episodes": 0}
 QUICK |= {"learning_starts": 15, "batch_size": 8, "buffer_size": 5000, "num_minibatches": 2, "update_epochs": 1}
 QUICK |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1}
-QUICK |= {"critic_sizes": (32,), "num_iterations_obs_norm_init": 1}
+QUICK |= {"hidden_sizes": (32,), "critic_sizes": (32,), "num_iterations_obs_norm_init": 1}
 
 
 def quick_flags(script):

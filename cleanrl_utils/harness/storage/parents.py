@@ -4,8 +4,6 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs
 from cleanrl_utils.harness.progress import say
@@ -45,14 +43,9 @@ def is_optax_state(node: Any) -> bool:
     return type(node).__module__.partition(".")[0] == "optax" and type(node).__name__ != "LookaheadParams"
 
 
-def is_random_key(node: Any) -> bool:
-    is_raw_key = getattr(node, "dtype", None) == np.uint32 and node.shape[-1:] == (2,)
-    return is_typed_key(node) or is_raw_key
-
-
 def only_training_needs(node: Any, path: str) -> bool:
     is_named_so = path in (f"state/{BUFFER}", "state/key") or path.endswith("opt_state")
-    return is_named_so or is_optax_state(node) or is_random_key(node)
+    return is_named_so or is_optax_state(node) or is_typed_key(node)
 
 
 def sort_parts(node: Any, path: str, skipped: Container[str] = ()) -> tuple[list[str], list[str]]:

@@ -36,7 +36,8 @@ def all_env_seeds(args: RunArgs, purpose: Literal["train", "eval"], step: int, c
 def mark_stacked(tree: Any, num_seeds: int) -> Any:
     if num_seeds > 1:
         for x in jax.tree.leaves(tree):
-            STACKED[id(x)] = weakref.ref(x)
+            if not isinstance(x, jax.ShapeDtypeStruct):  # which stands for a buffer that was not made
+                STACKED[id(x)] = weakref.ref(x)
     return tree
 
 

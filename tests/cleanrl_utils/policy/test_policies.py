@@ -12,13 +12,14 @@ from cleanrl import dqn, ppo, ppo_cnn, ppo_continuous_action, ppo_lstm, ppo_mask
 from cleanrl_utils import export, load_policy
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.training.seeds import env_seeds
+from cleanrl_utils.policy import onnx
 
 CASES = {
     "normaliser": (ppo_continuous_action, "Pendulum-v1", {"g": 9.0}),
     "bounds": (sac_continuous_action, "probes:Skew-v0", {}),
     "memory": (ppo_lstm, "Pendulum-v1", {"g": 9.0}),
     "mask": (ppo_masked, "wild:Doors-v0", {"actions": "MultiDiscrete"}),
-    "pictures": (ppo_cnn, "wild:Square-v0", {"side": 18, "layout": "CHW"}),
+    "images": (ppo_cnn, "wild:Square-v0", {"side": 18, "layout": "CHW"}),
     "nested": (dqn, "probes:Nested-v0", {}),
 }
 
@@ -104,21 +105,21 @@ def test_a_wrong_observation_is_named(offset, obs, mask, message):
 
 
 def test_a_file_that_acts_otherwise_is_not_written(offset, tmp_path, monkeypatch):
-    right = export.for_any_batch
+    right = onnx.for_any_batch
     monkeypatch.setattr(
-        export, "for_any_batch", lambda agent: right(agent._replace(state=jax.tree.map(np.negative, agent.state)))
+        onnx, "for_any_batch", lambda agent: right(agent._replace(state=jax.tree.map(np.negative, agent.state)))
     )
     with pytest.raises(UserError, match=r"differs from JAX's on \d+ of 101"):
         export.main([str(offset[0]), "--out", str(tmp_path / "policy.onnx")])
     assert not any(tmp_path.iterdir())
 
 
-def test_one_row_of_a_batchs_memory_can_be_reset(tmp_path):
+def test_one_row_of_a_batchs_recurrent_state_can_be_reset(tmp_path):
     flags = {"hidden_sizes": (8,), "total_timesteps": 32, "env_kwargs": {"g": 9.0}}
     ppo_lstm.train(quick(ppo_lstm, tmp_path, env_id="Pendulum-v1", **flags))
     policy, obs = cleanrl_utils.load_policy(tmp_path, greedy=True), np.ones((2, 3))
     first = policy(obs)
     policy.reset([True, False])
     assert (policy(obs) == first).ravel().tolist() == [True, False]
-    with pytest.raises(UserError, match="the memory is of 2 environments, not 1"):
+    with pytest.raises(UserError, match="the recurrent state is of 2 environments, not 1"):
         policy(obs[0])

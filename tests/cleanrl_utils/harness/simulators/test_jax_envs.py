@@ -76,7 +76,7 @@ def test_minatar_plays():
     [
         ({"env_id": "gymnax/Nothing-v0"}, "gymnax cannot make Nothing-v0"),
         ({"env_id": "gymnax/CartPole-v1", "env_kwargs": {"colour": 1}}, "colour"),
-        ({"env_id": "gymnax/CartPole-v1", "capture_video": True, "eval_episodes": 1}, "cannot be filmed"),
+        ({"env_id": "gymnax/CartPole-v1", "capture_video": True, "eval_episodes": 1}, "cannot be recorded on video"),
         ({"env_id": "brax/ant"}, "pip install brax"),
         ({"env_id": "CartPole-v1"}, "takes gymnax/ID"),
         ({"env_id": "jax_probes:nothing"}, "has no function nothing"),

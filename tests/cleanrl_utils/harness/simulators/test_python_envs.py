@@ -36,7 +36,7 @@ def test_a_mujoco_camera_shows_what_it_does_in_a_plain_loop(tmp_path):
     (tmp_path / "check.py").write_text("""
 import gymnasium as gym, numpy as np, wild
 from cleanrl import sac_continuous_action as sac
-from cleanrl_utils.harness.seeds import env_seeds
+from cleanrl_utils.harness.training.seeds import env_seeds
 kwargs = {"render_mode": "rgb_array", "width": 16, "height": 16, "default_camera_config": {"lookat": [0, 0, 0]}}
 flags = dict(total_timesteps=3, num_steps=3, buffer_size=9, batch_size=2, hidden_sizes=(4,), eval_episodes=0)
 args = sac.Args(env_id="InvertedPendulum-v5", env_kwargs=kwargs, env_wrappers=("wild:camera",), **flags)
@@ -48,7 +48,7 @@ env.close()
 assert frames.any() and np.array_equal(frames, rows.next_obs[:2])
 """)
     output = finish(start("check.py", cwd=tmp_path))
-    assert "flattens the picture of (16, 16, 3), unscaled. ppo_cnn.py" in output
+    assert "flattens the image of (16, 16, 3), unscaled. ppo_cnn.py" in output
 
 
 def test_the_global_generators_follow_the_seed_whatever_is_evaluated(tmp_path):
@@ -188,6 +188,6 @@ def test_a_second_interrupt_ends_a_run_whose_environment_hangs_and_leaves_no_pro
 
 
 @each([ppo, ppo_cnn])
-def test_only_a_script_that_flattens_a_picture_warns_of_it(script, tmp_path, capsys):
+def test_only_a_script_that_flattens_an_image_warns_of_it(script, tmp_path, capsys):
     train(script, tmp_path, "Square", {"side": 16}, total_timesteps=32)
-    assert ("ppo_cnn.py learns from pictures" in capsys.readouterr().out) == (script is ppo)
+    assert ("ppo_cnn.py learns from images" in capsys.readouterr().out) == (script is ppo)

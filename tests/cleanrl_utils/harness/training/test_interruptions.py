@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -41,6 +42,7 @@ from cleanrl_utils.harness.storage import packing
 from cleanrl_utils.harness.storage.checkpoints import read_checkpoint, write_checkpoint
 from cleanrl_utils.harness.storage.restoring import restore_state
 from cleanrl_utils.harness.system import ram
+from cleanrl_utils.harness.system.signals import StopRequest
 
 SMALL = {"hidden_sizes": (8,), "env_id": "probes:Count-v0"}  # Its programs come from the compilation cache.
 
@@ -66,7 +68,7 @@ def test_without_its_checkpoint_a_run_starts_again_and_keeps_the_old_curves(stop
     assert f"it starts again. The earlier curves are in {aside}" in capsys.readouterr().out
     assert curves(aside)["charts/SPS"][:, 0].tolist() == [32, 64]
     assert curves(tmp_path)["charts/SPS"][:, 0].tolist() == [32, 64, 96, 128]
-    assert runs.find([tmp_path]) == [tmp_path]
+    assert runs.find_folders([tmp_path]) == [tmp_path]
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, lambda path: os.truncate(path, 300)], ids=["deleted", "cut"])
@@ -89,7 +91,23 @@ def test_a_full_disk_ends_in_a_line_and_spares_the_checkpoint(stopped, tmp_path,
     assert checkpoint(tmp_path)["step"] == 64
 
 
-def test_a_hang_up_is_obeyed_with_a_checkpoint_and_recorded_as_pre_empted(stopped, tmp_path, monkeypatch):
+@pytest.fixture
+def hang_ups():
+    """Sets what a hang-up does to this process, which may itself run under nohup."""
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield partial(signal.signal, signal.SIGHUP)
+    signal.signal(signal.SIGHUP, earlier)
+
+
+def test_a_hang_up_is_ignored_under_nohup(hang_ups):
+    hang_ups(signal.SIG_IGN)
+    with StopRequest() as request:
+        request.listen()
+        signal.raise_signal(signal.SIGHUP)
+    assert request.exit_status == 0
+
+
+def test_a_hang_up_is_obeyed_with_a_checkpoint_and_recorded_as_pre_empted(stopped, tmp_path, monkeypatch, hang_ups):
     calls = []
 
     class Tracker:

@@ -44,7 +44,7 @@ def test_a_larger_budget_extends_a_run_which_is_then_pooled_with_no_other(finish
     earlier = result(finished)
     ppo.train(quick(ppo, finished, total_timesteps=256, eval_episodes=1, eval_frequency=1000))
     assert curves(finished)["eval/episodic_return"][:, 0].tolist() == [32, 64, 96, 128, 256]
-    assert "learning rate jumps from about 0 to 0.00013" in capsys.readouterr().out
+    assert "annealed to 0 jumps from 0% to 50% of its first value" in capsys.readouterr().out
     shares = [1, 3 / 4, 2 / 4, 1 / 4, 4 / 8, 3 / 8, 2 / 8, 1 / 8]
     np.testing.assert_allclose(curves(finished)["charts/learning_rate"][:, 1], 2.5e-4 * np.array(shares), rtol=1e-6)
     assert config(finished)["extensions"] == [{"step": 128, "earlier_total_timesteps": 128}]

@@ -10,6 +10,6 @@ class Histogram(NamedTuple):
 
 
 class Image(NamedTuple):
-    """[height, width], or [height, width, 1, 3 or 4 channels]. Integers span 0 to 255, and floats and booleans 0 to 1."""
+    """[height, width], or [height, width, channels] with 1, 3 or 4. Integers span 0 to 255, and floats 0 to 1."""
 
     pixels: Any

@@ -151,7 +151,7 @@ def assert_refused(script, folder, flags, message):
         ({"env_id": "Nothing-v0"}, "Nothing"),
         ({"env_kwargs": {"colour": 1}}, "colour"),
         ({"env_kwargs": [1]}, "--env-kwargs takes a JSON object"),
-        ({"total_timesteps": 1}, "--total-timesteps must be (at least (the batch of )?(32|64)|from 2)"),
+        ({"total_timesteps": 1}, "--total-timesteps must be at least (the batch of )?(2|32|64)"),
         ({"num_envs": 0}, "num-envs must be from 1"),
         ({"gamma": 1.5}, "--gamma must be from 0 to 1, not 1.5"),
         ({"seed": -1}, "--seed must be"),
@@ -165,7 +165,10 @@ def test_a_mistake_is_named_and_leaves_no_folder(script, tmp_path, flags, messag
 
 def test_a_learning_rate_must_be_a_number(script, tmp_path):
     assert_refused(
-        script, tmp_path, {"q_lr" if hasattr(script.Args, "q_lr") else "learning_rate": float("nan")}, "must be from 0"
+        script,
+        tmp_path,
+        {"q_lr" if hasattr(script.Args, "q_lr") else "learning_rate": float("nan")},
+        "must be (from|at least) 0",
     )
 
 
@@ -180,7 +183,7 @@ def test_a_learning_rate_must_be_a_number(script, tmp_path):
     ],
 )
 def test_an_impossible_size_is_named(script, tmp_path, flag, value):
-    assert_refused(script, tmp_path, {flag: value}, f"--{flag.replace('_', '-')} must be from [12] to")
+    assert_refused(script, tmp_path, {flag: value}, f"--{flag.replace('_', '-')} must be (from|at least) [12]")
 
 
 @each(script for script in SCRIPTS if hasattr(script.Args, "norm_adv") and not hasattr(script, "LSTMState"))
@@ -193,7 +196,7 @@ def test_minibatches_must_fit(script, tmp_path, count, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"buffer_size": 1}, "--buffer-size must be from"),
+        ({"buffer_size": 1}, "--buffer-size must be at least"),
         ({"buffer_size": 10**12}, r"the replay buffer takes [\d,.]+ GB .*: lower --buffer-size"),
     ],
 )

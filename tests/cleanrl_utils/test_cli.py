@@ -71,7 +71,7 @@ def test_the_folders_may_follow_the_flags():
     ],
 )
 def test_a_value_out_of_range_is_refused_by_its_flag(tool, flags):
-    with pytest.raises(UserError, match=f"^{flags.split()[0]} must be from"):
+    with pytest.raises(UserError, match=f"^{flags.split()[0]} must be (from|at least) "):
         parse(tool, flags)
 
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import tempfile
 
@@ -23,6 +24,8 @@ os.environ.pop("CLEANRL_RUN_DIR", None)
 # Each worker keeps to one core, with all that it starts. On shared cores, threads mostly wait for each other.
 if CORES and (worker := os.getenv("PYTEST_XDIST_WORKER")):
     os.sched_setaffinity(0, [CORES[int(worker.removeprefix("gw")) % len(CORES)]])
+# A shell's background job ignores interrupts, and would pass that on to the runs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # A GPU reads this once, before a test can reach the script that would set it.
 os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
 # Compiling takes most of the tests' time. Each of these two settings about halves it.

@@ -176,6 +176,7 @@ def test_a_copys_process_that_fails_ends_the_run_and_all_the_others(tmp_path, fa
     assert not living(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_second_interrupt_ends_a_run_whose_environment_hangs_and_leaves_no_process(tmp_path):
     kwargs = json.dumps({"fate": "hangs", "at": 5, "marks": str(tmp_path)})
     flags = [*quick_flags(dqn), "--env-id", "wild:Mortal-v0", "--env-kwargs", kwargs, "--env-backend", "subprocess"]

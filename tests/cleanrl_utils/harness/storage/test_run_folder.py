@@ -83,6 +83,7 @@ def test_the_seed_decides_the_result_and_evaluations_do_not(script, tmp_path):
     assert same(first, script.train(quick(script, tmp_path / "c", seed=5, eval_frequency=96, eval_episodes=3)))
 
 
+@pytest.mark.slow
 def test_a_signal_leaves_a_checkpoint_of_the_last_step_and_a_kill_loses_only_what_followed_one(tmp_path):
     command = [dqn.__file__, *quick_flags(dqn), "--total-timesteps", 10**8, "--run-dir", tmp_path]
     saved = 0

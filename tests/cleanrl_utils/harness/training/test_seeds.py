@@ -21,6 +21,7 @@ from scripts import (
     stop_at,
     trace_only,
 )
+from selection import each_slow_except
 
 from cleanrl import (
     c51_atari,
@@ -47,17 +48,17 @@ ONE_SEED_ONLY += [c51_atari, rainbow_atari, sac_atari, ppo_rnd_envpool]
 
 
 COMPILED = {  # one of each kind
-    "ppo": (ppo, {"target_kl": 1e-9, "update_epochs": 2, "eval_episodes": 3}),
-    "continuous": (ppo_continuous_action, {}),
-    "dqn": (dqn, {"env_backend": "gymnasium", "eval_episodes": 3}),
-    "sac": (sac_continuous_action, {"env_id": "gymnax/Pendulum-v1"}),
-    "atari": (ppo_atari_envpool_xla_jax, {"num_minibatches": 1, "learning_rate": 1e-5}),
+    ppo: {"target_kl": 1e-9, "update_epochs": 2, "eval_episodes": 3},
+    ppo_continuous_action: {},
+    dqn: {"env_backend": "gymnasium", "eval_episodes": 3},
+    sac_continuous_action: {"env_id": "gymnax/Pendulum-v1"},
+    ppo_atari_envpool_xla_jax: {"num_minibatches": 1, "learning_rate": 1e-5},
 }
 
 
-@pytest.mark.parametrize(("script", "flags"), COMPILED.values(), ids=COMPILED)
-def test_a_seeds_first_iteration_is_that_of_the_seed_alone(script, flags, tmp_path):
-    flags |= {"total_timesteps": 32}
+@each_slow_except(COMPILED, quick=[ppo, dqn])
+def test_a_seeds_first_iteration_is_that_of_the_seed_alone(script, tmp_path):
+    flags = COMPILED[script] | {"total_timesteps": 32}
     script.train(quick(script, tmp_path, seed=4, num_seeds=2, **flags))
     script.train(quick(script, tmp_path / "alone", seed=5, **flags))
     first, second, alone = (checkpoint(tmp_path / name)["state"] for name in ("seed-4", "seed-5", "alone"))
@@ -67,7 +68,7 @@ def test_a_seeds_first_iteration_is_that_of_the_seed_alone(script, flags, tmp_pa
     assert_close(*logs)
 
 
-@each(script for script in SCRIPTS if script not in [*ONE_SEED_ONLY, *(script for script, _ in COMPILED.values())])
+@each(script for script in SCRIPTS if script not in [*ONE_SEED_ONLY, *COMPILED])
 def test_every_other_script_traces_for_many_seeds(script, tmp_path, monkeypatch):
     traces = trace_only(script, monkeypatch)
     script.train(quick(script, tmp_path, num_seeds=3))

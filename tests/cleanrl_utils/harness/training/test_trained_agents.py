@@ -85,13 +85,13 @@ def test_an_agent_is_tested_on_another_environment_that_it_fits(finished, capsys
     flags = ["--eval-only", "--eval-episodes", 2, "--run-dir", finished]
     ppo.train(parse(ppo, [*flags, "--env-kwargs", '{"max_episode_steps": 4}', "--env-wrappers", "wild:doubled"]))
     assert "mean 8.00" in capsys.readouterr().out
-    with pytest.raises(UserError, match=r"Dense_0/kernel is \(4, 64\) there and \(6, 64\) here"):
+    with pytest.raises(UserError, match=r"Dense_0/kernel is \(4, 32\) there and \(6, 32\) here"):
         ppo.train(parse(ppo, [*flags, "--env-id", "Acrobot-v1"]))
     assert contents(finished) == before
 
 
 @pytest.mark.parametrize("script", [ppo, dqn, sac_continuous_action], ids=["ppo", "dqn", "sac"])
-def test_a_greedy_agent_leaves_nothing_to_chance(script, tmp_path):
+def test_a_greedy_agents_actions_do_not_depend_on_the_key(script, tmp_path):
     args = quick(script, tmp_path, hidden_sizes=(4,))
     envs = script.Envs(args, list(range(200)))
     network = script.make_network(args, envs)
@@ -121,8 +121,8 @@ def test_a_child_takes_the_weights_and_normalisers_and_records_its_parent(tmp_pa
 @pytest.mark.parametrize(
     ("script", "flags", "message"),
     [
-        (ppo, {"hidden_sizes": (64, 32)}, r"Dense_1/bias is \(64,\) there and \(32,\) here"),
-        (ppo, {"hidden_sizes": (64,)}, "Dense_4 is absent here"),
+        (ppo, {"hidden_sizes": (16,)}, r"Dense_0/bias is \(32,\) there and \(16,\) here"),
+        (ppo, {"hidden_sizes": (32, 32)}, "Dense_4 is absent there"),
         (dqn, {}, r"it has \['params'\], and this one \['q'\]"),
     ],
 )

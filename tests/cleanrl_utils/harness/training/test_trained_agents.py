@@ -122,7 +122,7 @@ def test_a_child_takes_the_weights_and_normalisers_and_records_its_parent(tmp_pa
     ("script", "flags", "message"),
     [
         (ppo, {"hidden_sizes": (16,)}, r"Dense_0/bias is \(32,\) there and \(16,\) here"),
-        (ppo, {"hidden_sizes": (32, 32)}, "Dense_4 is absent there"),
+        (ppo, {"hidden_sizes": ()}, "Dense_2 is absent here"),
         (dqn, {}, r"it has \['params'\], and this one \['q'\]"),
     ],
 )

@@ -181,24 +181,24 @@ class Square(Coin):
 
     def show(self):
         quarter = self.side // 4
-        picture = np.zeros((self.side, self.side, 3), self.dtype)
-        picture[quarter : 2 * quarter, (2 * self.coin + 1) * quarter :][:, :quarter] = (
+        image = np.zeros((self.side, self.side, 3), self.dtype)
+        image[quarter : 2 * quarter, (2 * self.coin + 1) * quarter :][:, :quarter] = (
             255 if self.dtype == "uint8" else 1
         )
-        return picture.transpose(["HWC".index(axis) for axis in self.layout])
+        return image.transpose(["HWC".index(axis) for axis in self.layout])
 
 
 class Signed(Square):
-    """The square lies if a number beside the picture says so."""
+    """The square lies if a number beside the image says so."""
 
     def __init__(self):
         super().__init__("CHW", 8, "float32", continuous=True)
-        self.observation_space = spaces.Dict(picture=self.observation_space, lies=spaces.Discrete(2))
+        self.observation_space = spaces.Dict(image=self.observation_space, lies=spaces.Discrete(2))
 
     def toss(self):
-        picture, lies = super().toss(), int(self.np_random.integers(2))
+        image, lies = super().toss(), int(self.np_random.integers(2))
         self.coin ^= lies
-        return {"picture": picture, "lies": lies}
+        return {"image": image, "lies": lies}
 
 
 class Doors(gym.Env):

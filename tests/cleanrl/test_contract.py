@@ -77,6 +77,9 @@ def test_its_checkpoint_replays_the_final_evaluation_and_changes_nothing(trained
     before = contents(trained.folder)
     flags = ["--eval-only", "--eval-episodes", 1, "--eval-max-steps", 24, "--run-dir", trained.folder]
     state = trained.script.train(parse(trained.script, flags))
+    if issubclass(trained.script.Envs, EnvPoolGames) and hasattr(state, "buffer"):  # Its frames are not saved.
+        assert jax.tree.leaves(state.buffer) == []
+        state = state._replace(buffer=trained.state.buffer)
     assert same(state, trained.state)
     assert capsys.readouterr().out.splitlines()[-1] in trained.output.splitlines()
     assert contents(trained.folder) == before

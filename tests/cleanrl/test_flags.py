@@ -88,7 +88,8 @@ def unread_flags(script, folder, monkeypatch):
 
 @each_slow_except(SCRIPTS, quick=[ppo, sac, dqn_atari])
 def test_every_flag_of_the_script_is_read(script, tmp_path, monkeypatch):
-    assert unread_flags(script, tmp_path, monkeypatch) == set()
+    always_greedy = name(script).startswith(("ddpg", "td3"))  # Their policies are deterministic.
+    assert unread_flags(script, tmp_path, monkeypatch) == ({"eval_greedy"} if always_greedy else set())
 
 
 def test_a_flag_that_is_only_checked_and_mentioned_counts_as_unread(tmp_path, monkeypatch):

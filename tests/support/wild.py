@@ -182,9 +182,7 @@ class Square(Coin):
     def show(self):
         quarter = self.side // 4
         image = np.zeros((self.side, self.side, 3), self.dtype)
-        image[quarter : 2 * quarter, (2 * self.coin + 1) * quarter :][:, :quarter] = (
-            255 if self.dtype == "uint8" else 1
-        )
+        image[quarter : 2 * quarter, (2 * self.coin + 1) * quarter :][:, :quarter] = 255 if self.dtype == "uint8" else 1
         return image.transpose(["HWC".index(axis) for axis in self.layout])
 
 

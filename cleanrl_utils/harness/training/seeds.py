@@ -42,7 +42,8 @@ def mark_stacked(tree: Any, num_seeds: int) -> Any:
 
 
 def is_stacked(x: Any, num_seeds: int) -> bool:
-    return id(x) in STACKED and STACKED[id(x)]() is x and np.shape(x)[0] == num_seeds
+    is_marked = id(x) in STACKED and STACKED[id(x)]() is x
+    return is_marked and np.shape(x)[0] == num_seeds
 
 
 def has_stacked(tree: Any, num_seeds: int) -> bool:

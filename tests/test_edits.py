@@ -1,5 +1,7 @@
 """Copies of ppo.py, changed as researchers change them."""
 
+import contextlib
+import itertools
 import json
 from typing import NamedTuple
 
@@ -80,6 +82,27 @@ def test_an_exception_in_the_loop_saves_the_run_and_does_not_finish_it(edit, tmp
         idea.train(quick(idea, tmp_path / "run"))
     assert checkpoint(tmp_path / "run")["step"] == 64
     assert not (tmp_path / "run/result.json").exists()
+
+
+@pytest.mark.parametrize("recorded", [0, 1])
+def test_an_iteration_that_is_not_recorded_stops_the_run(edit, tmp_path, recorded):
+    skip = f"            if next(count) == {recorded}:\n                continue\n"
+    idea = edit({RECORD: skip + RECORD}, count=itertools.count())
+    with pytest.raises(UserError, match=r"call run\.record in every iteration"):
+        idea.train(quick(idea, tmp_path / "run"))
+    assert not (tmp_path / "run/result.json").exists()
+
+
+@pytest.mark.parametrize("line", ["continue", "break", "raise SystemExit"])
+def test_an_iteration_ends_before_its_environments_close(edit, tmp_path, line):
+    """Otherwise EnvPool is freed while it is being stepped, and the process hangs or crashes."""
+    ready = []
+    on_closing = "run.training_envs.callback(lambda: ready.append(episodes.over.is_ready()))"
+    idea = edit({RECORD: f"            {on_closing}\n            {line}\n"}, ready=ready)
+    args = quick(idea, tmp_path / "run", num_steps=8192, total_timesteps=10**6)
+    with contextlib.suppress(UserError, SystemExit):
+        idea.train(args)
+    assert ready == [True]
 
 
 # ---- Arguments that the seeds share ----

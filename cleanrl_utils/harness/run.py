@@ -192,12 +192,18 @@ class TrainingRun(ExitStack):
                         self.evaluate(beside_training=True)
                 left = self.total - self.step
                 self.last_num_steps = left // unit if left < batch_size else 0
+                first_step = self.step
                 yield 1 - self.step / self.total
+                require(self.step > first_step, "call run.record in every iteration, or its steps are not counted")
             self.finish()
         self.wind_up()
 
     def leave_loop(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         """At the end of the `with` block. A loop that was left early is finished, or after an exception saved."""
+        if not isinstance(error, KeyboardInterrupt):
+            # An iteration that was not recorded may still be running, and closing its environments would crash it.
+            with suppress(jax.errors.JaxRuntimeError):  # if it has failed
+                jax.block_until_ready(jax.live_arrays())
         if error is None and self.trains:
             require(
                 not is_used_up(self.state), "call run.record with the last iteration's state before leaving the loop"

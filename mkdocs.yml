@@ -20,7 +20,9 @@ nav:
   - Guides:
       - Test an idea: idea.md
       - What the harness expects: editing.md
+      - A project of several files: projects.md
       - Environments: environments.md
+      - Tuned settings: tuned.md
       - Runs and flags: runs.md
       - Many seeds: seeds.md
       - Launch many runs: launch.md
@@ -30,7 +32,7 @@ nav:
       - Coming from CleanRL: cleanrl.md
   - Algorithms:
       - PPO: ppo.md
-      - PPO with masks, images or an LSTM: own-tasks.md
+      - PPO for any task: own-tasks.md
       - PPO on Atari: ppo-atari.md
       - PPO and PPG on Procgen: procgen.md
       - PPO with RND: rnd.md

@@ -1,6 +1,6 @@
 """Measure how often the plotter's verdict and intervals are wrong, on simulated scores.
 
-python -m benchmark.error_rates     # about a quarter of an hour; rewrites benchmark/results/error_rates.csv
+python -m benchmark.error_rates     # about half an hour; rewrites benchmark/results/error_rates.csv
 """
 
 import csv
@@ -13,8 +13,9 @@ import numpy as np
 from tqdm import tqdm
 
 from cleanrl_utils.analysis import stats
-from cleanrl_utils.analysis.comparison import deciding_statistic
+from cleanrl_utils.analysis.scales import Scale
 from cleanrl_utils.analysis.tables import markdown_table, write_csv
+from cleanrl_utils.analysis.verdict import Scores, Verdict, deciding_statistic, judge
 
 RESULTS = Path(__file__).parent / "results/error_rates.csv"
 SEEDS = (2, 3, 5, 10, 30)
@@ -23,12 +24,14 @@ MAX_TRIALS = 10_000  # in a case
 MAX_SCORES = 600_000  # in a case, which leaves the largest 2,000 trials
 RESAMPLES = 200  # a tenth of the plotter's, which can only make the intervals worse
 GAP = 5  # in standard deviations, for the power
+COLLAPSE = 20  # in standard deviations, how far a collapsed seed falls
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 SHAPES: dict[str, Draw] = {
     "normal": lambda rng, size: rng.normal(size=size),
     "skewed": lambda rng, size: rng.lognormal(size=size),
-    "two-peaked": lambda rng, size: rng.normal(size=size) - 20 * (rng.random(size) < 0.3),  # Some seeds collapse.
+    "two-peaked": lambda rng, size: rng.normal(size=size) - COLLAPSE * (rng.random(size) < 0.3),
+    "half-collapsed": lambda rng, size: rng.normal(size=size) - COLLAPSE * (rng.random(size) < 0.5),
 }
 
 
@@ -46,28 +49,41 @@ class Simulation:
         self.statistic = deciding_statistic(environments)
         self.resamples = resamples
 
-    def _verdict(self, ours: np.ndarray) -> stats.Estimate:
-        """The plotter's interval for flat curves, where the scores alone set the scale."""
-        both = np.concatenate([ours, self.theirs], axis=-1)
-        low = both.min(axis=-1, keepdims=True)
-        width = np.ptp(both, axis=-1, keepdims=True)
-        ours = (ours - low) / width
-        theirs = (self.theirs - low) / width
-        return stats.difference(self.statistic, list(ours), list(theirs), resamples=self.resamples)
+    def _verdict(self, ours: np.ndarray) -> Verdict:
+        """The plotter's verdict for flat curves, where the scores alone set the scale."""
+        environments = {}
+        for number, (own, theirs) in enumerate(zip(ours, self.theirs, strict=True)):
+            both = np.concatenate([own, theirs], axis=-1)
+            scale = Scale(both.min(axis=-1, keepdims=True), both.max(axis=-1, keepdims=True))
+            environments[str(number)] = Scores(own, theirs, both.min(axis=-1), scale)
+        return judge(environments, resamples=self.resamples)
 
     def false_verdict(self) -> float:
-        return excludes(self._verdict(self.ours), 0)
+        """Any part of the sentence claims a difference: overall, in one environment, or in collapsed seeds."""
+        return float(np.mean(self._verdict(self.ours).claims_a_difference()))
 
     def false_if_uneven(self) -> float:
-        """One experiment's scores spread 4 times as widely."""
+        """One experiment's scores spread 4 times as widely. So it truly has more low seeds, and only scores count."""
         centre = self.statistic([self.population])
-        return excludes(self._verdict(centre + 4 * (self.ours - centre)), 0)
+        return float(np.mean(self._verdict(centre + 4 * (self.ours - centre)).claims_other_scores()))
+
+    def false_if_fewer(self) -> float:
+        """One experiment has a third of the other's seeds."""
+        seeds = self.ours.shape[-1] // 3
+        return float(np.mean(self._verdict(self.ours[..., :seeds]).claims_a_difference()))
 
     def false_unnormalised(self) -> float:
         return excludes(stats.difference(stats.iqm, list(self.ours), list(self.theirs), resamples=self.resamples), 0)
 
     def power(self) -> float:
-        return float(np.mean(self._verdict(self.ours + GAP * self.population.std()).low > 0))
+        return float(np.mean(self._verdict(self.ours + GAP * self.population.std()).difference.low > 0))
+
+    def power_in_one(self) -> float:
+        """The gap is in the first of several environments alone, and the verdict must name that."""
+        ours = self.ours.copy()
+        ours[0] += GAP * self.population.std()
+        own = self._verdict(ours).own_differences["0"]
+        return float(np.mean(own.enough_seeds & (own.difference.low > 0)))
 
     def mean_missed(self) -> float:
         return excludes(stats.estimate(stats.mean, list(self.ours)), self.population.mean())
@@ -76,15 +92,27 @@ class Simulation:
         return excludes(stats.estimate(stats.iqm, list(self.ours), self.resamples), stats.iqm([self.population]))
 
 
+def rates_to_measure(simulation: Simulation, shape: str, environments: int, seeds: int) -> list[Callable[[], float]]:
+    rates = [simulation.false_verdict]
+    if seeds == 10:
+        rates.append(simulation.false_if_fewer)
+    if shape == "half-collapsed":  # It is there as the verdict's hardest case.
+        return rates
+    rates += [simulation.mean_missed, simulation.iqm_missed]
+    if shape == "normal":
+        rates += [simulation.false_if_uneven, simulation.false_unnormalised]
+    if shape == "normal" and environments > 1 and seeds <= 10:
+        rates.append(simulation.power_in_one)
+    if seeds <= 3:
+        rates.append(simulation.power)
+    return rates
+
+
 def measure(shape: str, environments: int, seeds: int) -> list[list]:
     """The rows of one case."""
     trials = min(MAX_TRIALS, MAX_SCORES // (environments * seeds))
     simulation = Simulation(shape, environments, seeds, trials)
-    rates = [simulation.false_verdict, simulation.mean_missed, simulation.iqm_missed]
-    if shape == "normal":
-        rates += [simulation.false_if_uneven, simulation.false_unnormalised]
-    if seeds <= 3:
-        rates.append(simulation.power)
+    rates = rates_to_measure(simulation, shape, environments, seeds)
     return [[rate.__name__, shape, environments, seeds, trials, round(rate(), 4)] for rate in rates]
 
 
@@ -95,7 +123,7 @@ def recorded(name: str) -> str:
         for row in csv.DictReader(file):
             if row["name"] == name:
                 table[row["shape"], row["environments"]][f"{row['seeds']} seeds"] = f"{float(row['rate']):.1%}"
-    header = ["Scores", "Environments", *table["normal", "1"]]
+    header = ["Scores", "Environments", *next(iter(table.values()))]
     return markdown_table(header, [[*case, *rates.values()] for case, rates in table.items()])
 
 

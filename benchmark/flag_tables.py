@@ -14,6 +14,7 @@ from cleanrl_utils.harness.errors import flag
 from cleanrl_utils.harness.flags import TaskArgs
 
 SCRIPTS = sorted(path.stem for path in (Path(__file__).parents[1] / "cleanrl").glob("[!_]*.py"))
+RECORDS = ("tuned_from",)  # fields that are no flags
 PER_SCRIPT = "per script"
 ENV_ID = "the [environment](environments.md)"  # Each script's own help names only the ids that it takes.
 
@@ -49,6 +50,7 @@ def source_lines(owner: type) -> list[str]:
 def fields(script: str) -> dict[str, Flag]:
     args = importlib.import_module(f"cleanrl.{script}").Args
     own = sorted(dataclasses.fields(args), key=lambda field: bool(field.kw_only))  # the script's before the harness's
+    own = [field for field in own if field.name not in RECORDS]
     return {flag(field.name): Flag(shown(field.default), meaning(args, field.name)) for field in own}
 
 
@@ -56,7 +58,7 @@ def fields(script: str) -> dict[str, Flag]:
 def shared() -> dict[str, Flag]:
     """The harness's flags and those that every script has, with the harness's default or else the majority's."""
     scripts = [fields(script) for script in SCRIPTS]
-    harness = {flag(field.name): field.default for field in dataclasses.fields(TaskArgs)}
+    harness = {flag(field.name): field.default for field in dataclasses.fields(TaskArgs) if field.name not in RECORDS}
     everywhere = [name for name in scripts[0] if all(name in script for script in scripts)]
     found = {}
     for name in dict.fromkeys([*harness, *everywhere]):

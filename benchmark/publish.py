@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmark import error_rates, flag_tables, scores, speed
+from benchmark import comparisons, error_rates, flag_tables, scores, speed
 
 DOCS = Path(__file__).parents[1] / "docs"
 BLOCK = re.compile(r"^<!-- (\w+)(.*) -->\n(?s:.*?)<!-- end -->$", re.MULTILINE)
@@ -22,6 +22,8 @@ def rebuilt(page: str, images: Path | None = None) -> str:
         "scores": scores.scores,
         "curves": partial(scores.curves, images),
         "ablation": scores.ablation,
+        "tuned": comparisons.tuned,
+        "peer": comparisons.beside_peer,
         "error_rates": error_rates.recorded,
         "speed": speed.recorded,
     }

@@ -6,7 +6,8 @@ python -m benchmark.random_play > benchmark/results/random.csv
 import envpool
 import numpy as np
 
-CLASSIC, MUJOCO = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1"], ["HalfCheetah-v4", "Walker2d-v4", "Hopper-v4"]
+CLASSIC = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0", "LunarLander-v3"]
+MUJOCO = ["HalfCheetah-v4", "Walker2d-v4", "Hopper-v4", "Swimmer-v4"]
 
 
 def random_returns(env_id: str, seed: int, count: int = 100) -> np.ndarray:

@@ -17,6 +17,10 @@ HERE = Path(__file__).parent
 CLEANRL = "https://github.com/vwxyzjn/cleanrl/blob/fe8d8a0"
 LABELS = {  # for the experiments that are not named after their script
     "ppo_masked_without_masks": "the same, with the masks hidden",
+    "ppo_general_taxi": "`ppo_general.py`",
+    "ppo_general_no_velocities": "`ppo_general.py --lstm-size 64`",
+    "ppo_masked_tuned": "`ppo_masked.py`",
+    "ppo_lstm_tuned": "`ppo_lstm.py`, without velocities",
     "ppo_lstm_no_velocities": "`ppo_lstm.py`",
     "ppo_no_velocities": "`ppo.py`",
     "ppo_continuous_action_pendulum": "`ppo_continuous_action.py`",

@@ -47,6 +47,12 @@ def hopper(algorithm: str, goal: float) -> Task:
     return Task(f"{algorithm.upper()}, Hopper-v4", 2_000, 1_200, ours, baselines(algorithm))
 
 
+def beside_general(title: str, name: str, flags: str, steps: int) -> Task:
+    ours = script(name, flags) | script("ppo_general", flags, goal=0.8, versus=f"{name}.py")
+    return Task(title, steps, 4_096, ours, {})
+
+
+BLIND = "--env-wrappers benchmark.wrappers:no_velocities --lstm-size 64"
 EARLY = "--learning-starts 1000"
 GYMNAX = "--env-id gymnax/CartPole-v1"
 PYTHON = "--env-backend gymnasium"
@@ -154,6 +160,9 @@ TASKS = {
         script("ppo_cnn", f"--env-id {BENCH_ENVS}:Square-v0", goal=1.3),
         {"sb3": baselines("square")["sb3"]},
     ),
+    "general_masks": beside_general("Masks, Taxi-v4", "ppo_masked", "--env-id Taxi-v4", 61_440),
+    "general_images": beside_general("Images, DoorKey", "ppo_cnn", "--env-id MiniGrid-DoorKey-5x5-v0", 61_440),
+    "general_memory": beside_general("An LSTM, CartPole-v1 without velocities", "ppo_lstm", BLIND, 61_440),
     "slow": Task(
         "PPO, 8 copies that wait 5 ms",
         1_024,

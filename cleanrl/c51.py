@@ -321,11 +321,12 @@ def train(args: Args) -> TrainState:
         network = make_network(args, envs)
         state, env_state = run.once(initialise, args, network, envs)
         state = run.start(state, envs)
+        env_state = run.resume_envs(env_state)
         # The state is donated, so that the buffer is changed in place and not copied.
         compiled = run.jit(play_and_learn, args, network, envs, donate_argnums=0)
         for _ in run.iterations(args.num_steps * args.num_envs, shorten_last=True):
             state, env_state, episodes, metrics = compiled(state, env_state, run.step)
-            run.record(state, episodes, metrics)
+            run.record(state, episodes, metrics, env_state)
     return state
 
 

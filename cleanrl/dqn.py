@@ -54,6 +54,8 @@ class Args(TaskArgs):
     exploration_fraction: float = 0.5  # the share of the budget over which epsilon falls
     hidden_sizes: tuple[int, ...] = (120, 84)  # the widths of the hidden layers
 
+    tuned_for = "dqn"  # whose settings --tuned takes, in a copy of this script too
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(self, 1, 2**31 - 1, "train_frequency", "target_network_frequency")
@@ -285,11 +287,12 @@ def train(args: Args) -> TrainState:
         network = make_network(args, envs)
         state, env_state = run.once(initialise, args, network, envs)
         state = run.start(state, envs)
+        env_state = run.resume_envs(env_state)
         # The state is donated, so that the buffer is changed in place and not copied.
         compiled = run.jit(play_and_learn, args, network, envs, donate_argnums=0)
         for _ in run.iterations(args.num_steps * args.num_envs, shorten_last=True):
             state, env_state, episodes, metrics = compiled(state, env_state, run.step)
-            run.record(state, episodes, metrics)
+            run.record(state, episodes, metrics, env_state)
     return state
 
 

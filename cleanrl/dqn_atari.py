@@ -8,8 +8,7 @@ Paper: Mnih et al. 2015, https://www.nature.com/articles/nature14236
 
     python cleanrl/dqn_atari.py --env-id Breakout-v5
 
-It differs from dqn.py in its games, its convolutional network, and a replay buffer that holds each frame once. At 7 GB
-that buffer is left out of the checkpoint, so a resumed run refills it before it learns again.
+It differs from dqn.py in its games, its convolutional network, and a replay buffer that holds each frame once.
 """
 
 import dataclasses
@@ -32,9 +31,8 @@ from cleanrl_utils.harness.convolutions import conv
 from cleanrl_utils.harness.envs import EnvState, Episodes, advance, first_env_state
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs
-from cleanrl_utils.harness.loops import Metrics, for_range, when
+from cleanrl_utils.harness.loops import Metrics, every, for_range
 from cleanrl_utils.harness.memory import check_buffer_fits
-from cleanrl_utils.harness.progress import say
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.sampling import uniform_and_randint
 
@@ -276,7 +274,7 @@ class FrameBuffer(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a checkpoint holds, except for the replay buffer."""
+    """What a checkpoint holds."""
 
     q: Weights
     key: Array  # never changes: each iteration folds its first step into it
@@ -300,9 +298,8 @@ def learn(args: Args, network: nn.Module, state: TrainState, step: Array, key: A
     def move_target(state: TrainState) -> tuple[TrainState, Metrics]:
         return state._replace(q=state.q.move_target(args.tau)), {}
 
-    ready = state.buffer.added * args.num_envs > args.learning_starts  # A resumed run has to refill its buffer first.
-    state, metrics = when(ready & (step % args.train_frequency == 0), update, state, key)
-    state, _ = when(ready & (step % args.target_network_frequency == 0), move_target, state)
+    state, metrics = every(args.train_frequency, step, update, state, key)
+    state, _ = every(args.target_network_frequency, step, move_target, state)
     return state, metrics
 
 
@@ -362,9 +359,19 @@ def initialise(args: Args, network: nn.Module, envs: Envs) -> tuple[TrainState, 
     return TrainState.initial(args, network, envs.first_obs), first_env_state(envs)
 
 
+def add_restart(state: TrainState, first_obs: Array) -> TrainState:
+    """A resumed run starts new games. The buffer gets a step that only resets them, so no transition spans the gap."""
+    frames = state.buffer
+    env = jnp.arange(len(first_obs))
+    last_obs = frames.stack(jnp.full_like(env, frames.added), env)
+    zeros = jnp.zeros_like(env)
+    reset = Experience(obs=last_obs, action=zeros, reward=zeros, next_obs=first_obs, terminated=zeros.astype(bool))
+    return state._replace(buffer=state.buffer.add(reset, valid=zeros.astype(bool)))
+
+
 def train(args: Args) -> TrainState:
     """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
-    with TrainingRun(args, Envs, act, save_buffer=False) as run:
+    with TrainingRun(args, Envs, act) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         network = make_network(args, envs)
         state, env_state = run.once(initialise, args, network, envs)
@@ -374,7 +381,7 @@ def train(args: Args) -> TrainState:
         compiled = run.jit(play_and_learn, args, network, envs, convolutions=True, donate_argnums=0)
         for _ in run.iterations(args.num_steps * args.num_envs, shorten_last=True):
             if run.step == first_step > 0:
-                say(f"Refilling the replay buffer: no updates until step {run.step + args.learning_starts}.")
+                state = run.jit(add_restart, donate_argnums=0)(state, env_state.obs)
             state, env_state, episodes, metrics = compiled(state, env_state, run.step)
             run.record(state, episodes, metrics)
     return state

@@ -56,6 +56,8 @@ class Args(TaskArgs):
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     hidden_sizes: tuple[int, ...] = (64, 64)  # the widths of the hidden layers
 
+    tuned_for = "ppo"  # whose settings --tuned takes, in a copy of this script too
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
@@ -329,10 +331,11 @@ def train(args: Args) -> TrainState:
         agent = make_network(args, envs)
         state, env_state = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
+        env_state = run.resume_envs(env_state)
         compiled_iterate = run.jit(iterate, args, agent, envs)
         for remaining in run.iterations(args.batch_size):
             state, env_state, episodes, metrics = compiled_iterate(state, env_state, remaining)
-            run.record(state, episodes, metrics)
+            run.record(state, episodes, metrics, env_state)
     return state
 
 

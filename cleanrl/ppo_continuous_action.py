@@ -31,7 +31,7 @@ from cleanrl_utils.harness.flags import TaskArgs
 from cleanrl_utils.harness.loops import Metrics, scan_until
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.shuffling import permutation
-from cleanrl_utils.harness.spaces import action_bounds, flatten, warn_of_scale
+from cleanrl_utils.harness.spaces import action_bounds, action_scale, flatten, is_far
 from cleanrl_utils.harness.sums import add_exactly
 
 
@@ -59,12 +59,17 @@ class Args(TaskArgs):
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
     norm_obs: bool = True  # standardise observations by their running mean and variance
     norm_reward: bool = True  # divide rewards by the running standard deviation of the discounted return
+    initial_log_std: float = 0.0  # the logarithm of the policy's standard deviation at the start
+    rescale_actions: bool = True  # map -1 to 1 onto the range of a continuous action that N(0, 1) would miss
     hidden_sizes: tuple[int, ...] = (64, 64)  # the widths of the hidden layers
+
+    tuned_for = "ppo_continuous_action"  # whose settings --tuned takes, in a copy of this script too
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(self, 0, 1, "gamma", "gae_lambda")
         check_range(self, 0, math.inf, "learning_rate", "clip_coef", "vf_coef", "max_grad_norm", "target_kl")
+        check_range(self, -20, 20, "initial_log_std")
         check_range(self, 1, 10_000, "update_epochs")
         check_range(self, 1, 4_000_000_000, "total_timesteps")  # The moments count steps in 32 bits.
         check_range(self, 1, 65_536, "hidden_sizes")
@@ -191,12 +196,13 @@ class Agent(nn.Module):
 
     num_actions: int
     hidden_sizes: tuple[int, ...]
+    initial_log_std: float = 0.0
 
     @nn.compact
     def __call__(self, obs: Array) -> tuple[Policy, Array]:
         actor = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(self.num_actions, gain=0.01)])
         critic = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(1, gain=1.0)])
-        log_std = self.param("log_std", nn.initializers.zeros, (self.num_actions,))
+        log_std = self.param("log_std", nn.initializers.constant(self.initial_log_std), (self.num_actions,))
         return Policy(actor(obs), log_std), critic(obs)[:, 0]
 
 
@@ -209,7 +215,7 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_network(args: Args, envs: "Envs") -> Agent:
-    return Agent(envs.num_actions, args.hidden_sizes)
+    return Agent(envs.num_actions, args.hidden_sizes, args.initial_log_std)
 
 
 # ---- One iteration: collect, then update ----
@@ -314,11 +320,13 @@ class Envs(VectorEnvs):
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(open_simulator(args, seeds))
         self.low, self.high = action_bounds(args.env_id, self.action_space)
+        self.scale = action_scale(self.low, self.high, where=is_far(self.low, self.high) & args.rescale_actions)
+        self.remarks = self.scale.remarks()
         self.num_actions = len(self.low)
         self.first_obs = flatten(self.observation_space, self.first_obs)
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
-        action = jnp.clip(action, self.low, self.high).reshape(-1, *self.action_space.shape)
+        action = jnp.clip(self.scale.apply(action), self.low, self.high).reshape(-1, *self.action_space.shape)
         handle, timestep = super().step(handle, action)
         return handle, timestep._replace(obs=flatten(self.observation_space, timestep.obs))
 
@@ -421,14 +429,13 @@ def train(args: Args) -> TrainState:
         agent = make_network(args, envs)
         state, env_state = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
-        warn_of_scale(envs.low, envs.high)
         handle, obs = run.once(NormalisedEnvs.begin, envs, state.normaliser)
-        env_state = env_state._replace(handle=handle, obs=obs)
+        env_state = run.resume_envs(env_state._replace(handle=handle, obs=obs))
         compiled_iterate = run.jit(iterate, args, agent, envs)
         for remaining in run.iterations(args.batch_size):
             state, env_state, episodes, metrics = compiled_iterate(state, env_state, remaining)
             state = state._replace(normaliser=env_state.handle.normaliser)
-            run.record(state, episodes, metrics)
+            run.record(state, episodes, metrics, env_state)
     return state
 
 

@@ -33,7 +33,7 @@ from cleanrl_utils.harness.flags import TaskArgs
 from cleanrl_utils.harness.loops import Metrics, scan_until
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.shuffling import permutation
-from cleanrl_utils.harness.spaces import action_bounds, count_actions, flatten, warn_of_scale
+from cleanrl_utils.harness.spaces import action_bounds, action_scale, count_actions, flatten, is_far
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +58,11 @@ class Args(TaskArgs):
     vf_coef: float = 0.5  # the weight of the value loss
     max_grad_norm: float = 0.5  # gradients are clipped to this global norm
     target_kl: float | None = None  # skip an iteration's remaining epochs once approx_kl exceeds this
+    rescale_actions: bool = True  # map -1 to 1 onto the range of a continuous action that N(0, 1) would miss
     hidden_sizes: tuple[int, ...] = (64,)  # the widths of the dense layers before each LSTM
     lstm_size: int = 64  # the width of each LSTM
+
+    tuned_for = "ppo_lstm"  # whose settings --tuned takes, in a copy of this script too
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -412,11 +415,14 @@ class AnyActionEnvs(VectorEnvs):
         self.kind: type[Policy] = Gaussian if isinstance(self.action_space, gym.spaces.Box) else Categorical
         if self.kind is Gaussian:
             self.low, self.high = action_bounds(args.env_id, self.action_space)
+            self.scale = action_scale(self.low, self.high, where=is_far(self.low, self.high) & args.rescale_actions)
+            self.remarks = self.scale.remarks()
         self.num_actions = len(self.low) if self.kind is Gaussian else count_actions(args.env_id, self.action_space)
 
     def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
         if self.kind is Gaussian:
-            return super().step(handle, jnp.clip(action, self.low, self.high).reshape(-1, *self.action_space.shape))
+            action = jnp.clip(self.scale.apply(action), self.low, self.high)
+            return super().step(handle, action.reshape(-1, *self.action_space.shape))
         return super().step(handle, action + int(self.action_space.start))
 
 
@@ -451,12 +457,11 @@ def train(args: Args) -> TrainState:
         agent = make_network(args, envs)
         state, env_state = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
-        if envs.kind is Gaussian:
-            warn_of_scale(envs.low, envs.high)
+        env_state = run.resume_envs(env_state)
         compiled_iterate = run.jit(iterate, args, agent, envs)
         for remaining in run.iterations(args.batch_size):
             state, env_state, episodes, metrics = compiled_iterate(state, env_state, remaining)
-            run.record(state, episodes, metrics)
+            run.record(state, episodes, metrics, env_state)
     return state
 
 

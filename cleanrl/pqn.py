@@ -286,10 +286,11 @@ def train(args: Args) -> TrainState:
         network = make_network(args, envs)
         state, env_state = run.once(initialise, args, network, envs)
         state = run.start(state, envs)
+        env_state = run.resume_envs(env_state)
         compiled_iterate = run.jit(iterate, args, network, envs, convolutions=envs.has_images)
         for remaining in run.iterations(args.batch_size):
             state, env_state, episodes, metrics = compiled_iterate(state, env_state, run.step, remaining)
-            run.record(state, episodes, metrics)
+            run.record(state, episodes, metrics, env_state)
     return state
 
 

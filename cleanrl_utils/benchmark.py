@@ -51,6 +51,7 @@ def main(argv: list[str]) -> int:
         return 0
 
     launcher = Launcher(args, commands, args.runs_dir / "slurm")
+    jobs.adopt_earlier_runs(planned)
     with Status(planned) as status:
         launcher.run(status)
         return status.summarise()

@@ -11,15 +11,24 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import tyro
 
 from cleanrl_utils import cli
 from cleanrl_utils.harness.checks import check_range
 from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.storage.config import read_config
-from cleanrl_utils.harness.storage.hub import HUB, locate_run
-from cleanrl_utils.harness.storage.older_formats import NOT_IN_FORMAT_1, todays_script
+from cleanrl_utils.harness.projects.imports import module_name
+from cleanrl_utils.harness.projects.stored_code import CURRENT_MODULES
+from cleanrl_utils.harness.sharing.hub import HUB, locate_run
+from cleanrl_utils.harness.storage.config import read_config, stored_modules
+from cleanrl_utils.harness.storage.older_formats import (
+    NOT_IN_FORMAT_1,
+    over_trained_options,
+    require_whole_script,
+    todays_script,
+)
+from cleanrl_utils.launch.commands import modules_in
 from cleanrl_utils.launch.folders import file_name
 
 
@@ -39,6 +48,13 @@ def download(address: str) -> Path:
     return folder
 
 
+def current_modules(config: dict[str, Any], words: list[str]) -> list[str]:
+    """If the command line names an environment or a wrapper, their modules are taken as they are now."""
+    named = modules_in(words)
+    of_environment = [module_name(file) for file, record in stored_modules(config).items() if record.get("environment")]
+    return named + of_environment if named else []
+
+
 def main(argv: list[str]) -> int:
     args, others = cli.parse_known(Args, argv)
     check_range(args, 1, 10_000, "episodes")
@@ -49,10 +65,15 @@ def main(argv: list[str]) -> int:
     script = folder.absolute() / "script.py"
     require(script.is_file(), f"{folder} is not one run's folder: it has no script.py")
     config = read_config(folder)
+    require_whole_script(folder, "run your own script with --eval-only")
     has_one = any(folder.glob("checkpoints/*"))
     require(has_one, f"{folder} has no checkpoint: it ran with --no-save-model, or stopped before its first")
     if config["format"] == 1 and any(map(NOT_IN_FORMAT_1.match, others)):
         script = todays_script(script)
+        others.insert(0, f"--env-id={config['flags']['env_id']}")
+
+    if config["format"] < 3:
+        others = over_trained_options(others, config["flags"])
 
     # With --eval-only, a script reads its training flags from the folder itself.
     saved = config["flags"]
@@ -64,10 +85,12 @@ def main(argv: list[str]) -> int:
         flags.append("--capture-video")
     # First the run's own harness, and then the user's own modules.
     path = os.pathsep.join(filter(None, [str(script.parent), os.getcwd(), os.getenv("PYTHONPATH")]))
-    command = [sys.executable, "-B", str(script), *flags, *others]
+    variables = {"PYTHONPATH": path, CURRENT_MODULES: " ".join(current_modules(config, others))}
+    program = script.parent if config["format"] >= 3 else script
+    command = [sys.executable, "-B", str(program), *flags, *others]
     if sys.platform == "win32":  # There, `execve` would hand the prompt back before the script has ended.
-        return subprocess.call(command, env=os.environ | {"PYTHONPATH": path})
-    os.execve(sys.executable, command, os.environ | {"PYTHONPATH": path})
+        return subprocess.call(command, env=os.environ | variables)
+    os.execve(sys.executable, command, os.environ | variables)
 
 
 if __name__ == "__main__":

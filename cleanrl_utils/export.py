@@ -36,6 +36,8 @@ def main(argv: list[str]) -> int:
     for role, ends in [("input", session.get_inputs()), ("output", session.get_outputs())]:
         for end in ends:
             print(f"  {role} {end.name}: {end.type}, {end.shape}")
+    if agent.env_wrappers:
+        print(agent.wrapper_note)
     return 0
 
 

@@ -13,7 +13,8 @@ import tyro
 
 from cleanrl_utils import cli
 from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.storage.source import HARNESS_FILES, PACKAGE_INIT, is_docstring
+from cleanrl_utils.harness.projects.imports import imported_names, reachable_modules
+from cleanrl_utils.harness.projects.source import HARNESS_FILES, PACKAGE_INIT, is_docstring
 
 PACKAGE = "cleanrl_utils.harness"
 OPENING = f'''
@@ -106,6 +107,8 @@ def main(argv: list[str]) -> int:
     args.out.parent.mkdir(parents=True, exist_ok=True)
     args.out.write_text(text, "utf-8" if encoding == "utf-8-sig" else encoding)
     print(f"Wrote {args.out}")
+    if modules := reachable_modules(imported_names(args.script.read_bytes(), ""), [str(args.script.parent)]):
+        print(f"It still imports your own modules, which must go with it: {', '.join(m.stored_as for m in modules)}")
     return 0
 
 

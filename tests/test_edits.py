@@ -20,7 +20,7 @@ from cleanrl import ppo
 from cleanrl_utils import load_policy
 from cleanrl_utils.harness.errors import Diverged, UserError
 
-RECORD = "            run.record(state, episodes, metrics)\n"
+RECORD = "            run.record(state, episodes, metrics, env_state)\n"
 LOOP = "        for remaining in run.iterations(args.batch_size):\n"
 ITERATED = "    return state, env_state, episodes, metrics\n"
 
@@ -321,7 +321,7 @@ def test_each_copy_of_a_jax_task_can_have_its_own_parameters(edit, tmp_path, num
     idea = edit(before_iteration("env_state = envs.set_params(env_state, max_steps_in_episode=[3, 7])"))
     flags = {"env_id": "gymnax/CartPole-v1", "num_seeds": num_seeds, "total_timesteps": 32}
     idea.train(quick(idea, tmp_path / "run-{seed}", **flags))
-    folder = tmp_path / ("run-{seed}" if num_seeds == 1 else "run-2")
+    folder = tmp_path / f"run-{num_seeds}"
     assert curves(folder)["charts/episodic_length"][:, 1].tolist() == [3, 3, 7, 3, 3, 7]
 
 

@@ -65,6 +65,12 @@ def test_the_way_from_a_run_folder_to_an_onnx_file_that_plays(tmp_path):
     assert result(tmp_path / "runs/tuned")["steps"] == 19_968
 
 
+def test_the_project_of_several_files_ends_in_two_experiments(tmp_path):
+    output = follow("projects.md", tmp_path, {"--workers 2": "--workers 1 --num-seeds 1"})
+    assert output.count("1 runs: 0 finished already") == 2
+    assert len(set(re.findall(r"my_ppo \(nets\.py=\w+\)", output))) == 2
+
+
 @pytest.fixture(scope="module")
 def idea(tmp_path_factory):
     """The folder in which "Test an idea" was followed, and what it printed."""

@@ -11,6 +11,7 @@ import tarfile
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import serialization
 from launches import tool
@@ -29,6 +30,7 @@ from scripts import (
     result,
     same,
     start,
+    stop_at,
     trace_only,
 )
 
@@ -36,8 +38,9 @@ from cleanrl import dqn, ppo, ppo_procgen
 from cleanrl_utils import export, load_policy, plot
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.storage.description import check_spaces
 from cleanrl_utils.harness.storage.older_formats import todays_script
-from cleanrl_utils.harness.storage.pytrees import named_leaves, to_fields
+from cleanrl_utils.harness.storage.pytrees import named_leaves, to_fields, without_buffer
 from cleanrl_utils.harness.storage.restoring import restore_state
 
 ARCHIVES = {version: ROOT / f"tests/data/release-{version}.tar.xz" for version in ("0.1.0", "0.2.0")}
@@ -91,7 +94,21 @@ def test_a_copy_of_a_released_script_trains_as_todays_does(releases, stem, tmp_p
     copy = releases / f"0.2.0/cleanrl/{stem}.py"
     finish(start(copy, *quick_flags(TODAY[stem]), "--run-dir", "copy", cwd=tmp_path))
     TODAY[stem].train(quick(TODAY[stem], tmp_path / "today"))
-    assert same(checkpoint(tmp_path / "copy")["state"], checkpoint(tmp_path / "today")["state"])
+    today = checkpoint(tmp_path / "today")["state"]
+    if stem == "dqn_atari":  # The released script saves no buffer.
+        today["buffer"] = None
+    assert same(checkpoint(tmp_path / "copy")["state"], today)
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_released_atari_script_resumes_by_refilling_its_buffer(releases, tmp_path, monkeypatch, capsys):
+    copy = import_file(releases / "0.2.0/cleanrl/dqn_atari.py")
+    args = quick(copy, tmp_path, env_kwargs={"img_height": 36, "img_width": 36})
+    with stop_at(64, monkeypatch):
+        copy.train(args)
+    updates = optax.tree.get(copy.train(args).q.opt_state, "count")
+    assert updates == sum(not 64 <= step < 78 for step in range(16, 128, 4))
+    assert "Refilling the replay buffer" in capsys.readouterr().out
 
 
 def test_a_copy_of_a_released_script_resumes_its_run_on_todays_harness(releases, tmp_path):
@@ -105,11 +122,28 @@ def test_a_copy_of_a_released_script_resumes_its_run_on_todays_harness(releases,
 # ---- Run folders ----
 
 
+def test_an_agent_that_saw_no_contact_forces_is_not_shown_them(releases, tmp_path):
+    folder = shutil.copytree(releases / "0.2.0/runs/ppo_stopped", tmp_path / "run")
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("CartPole-v1", "Humanoid-v4"))
+    replay = parse(ppo, ["--eval-only", "--run-dir", folder])
+    assert (replay.env_backend, replay.env_kwargs) == ("envpool", {"post_constraint": False})
+    with pytest.raises(UserError, match="trained without the contact forces"):
+        check_spaces(folder, None)
+
+
+def test_a_folder_that_stored_only_the_file_with_args_says_so(releases, tmp_path):
+    folder = shutil.copytree(releases / "0.2.0/runs/ppo_stopped", tmp_path / "run")
+    (folder / "script.py").write_text((folder / "script.py").read_text().partition("# ---- Mathematics")[0])
+    with pytest.raises(UserError, match="stored only the file with `Args`"):
+        load_policy(folder)
+
+
 @each_release
 def test_a_run_resumes_with_its_own_script(runs):
     folder = runs / "ppo_stopped"
     flags = [*typed_flags(folder), "--eval-episodes", 0, "--run-dir", folder]
-    with pytest.raises(UserError, match=f"differs from {folder}/script.py: use that"):
+    with pytest.raises(UserError, match=f"differs from {folder}/script.py: choose another --run-dir, or repeat"):
         ppo.train(parse(ppo, flags))
     finish(start(folder / "script.py", *flags, cwd=runs))
     assert curves(folder)["charts/SPS"][:, 0].tolist() == [32, 64, 96, 128]
@@ -127,7 +161,8 @@ def test_a_run_evaluates_with_todays_script_and_opens_whole(script, runs, run, c
     before = contents(runs)
     flags = ["--eval-only", "--eval-episodes", 2, "--eval-max-steps", 30, "--run-dir", runs / run]
     state = script.train(parse(script, flags))
-    assert same(jax.tree.leaves(serialization.to_state_dict(state)), jax.tree.leaves(checkpoint(runs / run)["state"]))
+    agent = without_buffer(checkpoint(runs / run)["state"])
+    assert same(jax.tree.leaves(serialization.to_state_dict(state)), jax.tree.leaves(agent))
     assert f"of {result(runs / run)['eval_returns'] if script is ppo else '['}" in capsys.readouterr().out
     assert contents(runs) == before
 
@@ -176,7 +211,7 @@ def test_a_released_procgen_network_gives_the_same_outputs_in_todays_modules(rel
 def test_runs_of_every_release_plot_together(releases, tmp_path):
     ppo.train(quick(ppo, tmp_path / "new", exp_name="today", total_timesteps=512))
     folders = [releases / "0.1.0/runs/ppo_finished", releases / "0.2.0/runs/ppo_finished", tmp_path / "new"]
-    assert [json.loads((folder / "config.json").read_text())["format"] for folder in folders] == [1, 2, 2]
+    assert [json.loads((folder / "config.json").read_text())["format"] for folder in folders] == [1, 2, 3]
     plot.main([*map(str, folders), "--out", str(tmp_path / "out")])
     with open(tmp_path / "out/runs.csv") as file:
         assert len({row["experiment"] for row in csv.DictReader(file)}) == 3

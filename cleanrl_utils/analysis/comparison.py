@@ -7,8 +7,10 @@ import numpy as np
 from cleanrl_utils.analysis import scales, stats
 from cleanrl_utils.analysis.experiments import Experiment
 from cleanrl_utils.analysis.runs import Run, nearly_reaches
+from cleanrl_utils.analysis.sentence import MAX_NAMED, Names, verdict_clauses
 from cleanrl_utils.analysis.stats import Estimate
-from cleanrl_utils.analysis.tables import counted, format_estimate
+from cleanrl_utils.analysis.tables import counted
+from cleanrl_utils.analysis.verdict import Scores, judge, seeds_needed
 
 NO_ESTIMATE = Estimate(None)
 
@@ -29,24 +31,6 @@ class Row(NamedTuple):
 def quantity(tag: str) -> str:
     """`episodic return` for `charts/episodic_return`."""
     return tag.split("/", 1)[-1].replace("_", " ")
-
-
-def deciding_statistic(environments: int) -> stats.Statistic:
-    return stats.mean if environments == 1 else stats.iqm
-
-
-def includes_zero(difference: Estimate) -> bool:
-    return difference.low is not None and difference.low <= 0 <= difference.high
-
-
-def finding(row: Row, baseline: str, unit: str) -> str:
-    if row.difference.low is None:
-        return f"with one seed there is no interval, so {row.experiment} and {baseline} cannot be told apart"
-    if includes_zero(row.difference):
-        claim = "does not clearly differ from"
-    else:
-        claim = "scores higher than" if row.difference.value > 0 else "scores lower than"
-    return f"{row.experiment} {claim} {baseline}: the difference is {format_estimate(row.difference)} in {unit}"
 
 
 def steps_taken(run: Run) -> int:
@@ -105,6 +89,7 @@ class Comparison:
         self.common_env_ids = [env_id for env_id in self.env_ids if all(env_id in e.runs for e in experiments)]
         self.scales = {env_id: scales.scale(normalisation, env_id, experiments, last) for env_id in baseline.runs}
         self.compared = [e for e in experiments if e is not baseline and self.shared_env_ids(e)]
+        self.alpha = stats.ALPHA / max(len(self.compared), 1)  # Bonferroni's correction
         self.within = [self.row_within(env_id, e) for env_id in self.env_ids for e in experiments if env_id in e.runs]
         self.across = [self.row_across(experiment) for experiment in experiments if self.shared_env_ids(experiment)]
 
@@ -113,18 +98,14 @@ class Comparison:
         return [env_id for env_id in experiment.runs if env_id in self.baseline.runs]
 
     def normalised(self, experiment: Experiment, env_ids: list[str]) -> list[np.ndarray]:
-        strata = []
-        for env_id in env_ids:
-            zero, one = self.scales[env_id]
-            strata.append((experiment.scores(env_id, self.last) - zero) / (one - zero))
-        return strata
+        return [self.scales[env_id].normalise(experiment.scores(env_id, self.last)) for env_id in env_ids]
 
     def row_within(self, env_id: str, experiment: Experiment) -> Row:
         ours = experiment.scores(env_id, self.last)
         difference = improvement = NO_ESTIMATE
         if experiment is not self.baseline and env_id in self.baseline.runs:
             theirs = self.baseline.scores(env_id, self.last)
-            difference = stats.difference(stats.mean, [ours], [theirs], len(self.compared))
+            difference = stats.difference(stats.mean, [ours], [theirs], self.alpha)
             improvement = stats.improvement([ours], [theirs])
         score = stats.estimate(stats.mean, [ours])
         std = ours.std(ddof=1) if len(ours) > 1 else None
@@ -136,7 +117,7 @@ class Comparison:
         difference = improvement = NO_ESTIMATE
         if experiment is not self.baseline:
             theirs = self.normalised(self.baseline, shared)
-            difference = stats.difference(stats.iqm, ours, theirs, len(self.compared))
+            difference = stats.difference(stats.iqm, ours, theirs, self.alpha)
             improvement = stats.improvement(ours, theirs)
         statistic = f"interquartile mean of {', '.join(shared)}"
         score = stats.estimate(stats.iqm, ours)
@@ -147,31 +128,30 @@ class Comparison:
         labels = [experiment.label for experiment in self.experiments if len(self.shared_env_ids(experiment)) > 1]
         return [row for row in self.across if row.experiment in labels]
 
-    def seeds_advice(self, experiment: Experiment) -> str:
-        shared = self.shared_env_ids(experiment)
-        ours = self.normalised(experiment, shared)
-        theirs = self.normalised(self.baseline, shared)
-        seeds = stats.seeds_needed(deciding_statistic(len(shared)), ours, theirs, len(self.compared))
-        amount = f"about {seeds:,}" if seeds else f"not even {stats.MAX_SEEDS:,}"
-        return f"{amount} seeds of each would detect a difference of this size"
+    def scores(self, experiment: Experiment, env_id: str) -> Scores:
+        return Scores(
+            ours=experiment.scores(env_id, self.last),
+            theirs=self.baseline.scores(env_id, self.last),
+            lowest_level=scales.scale("range", env_id, [experiment, self.baseline], self.last).zero,
+            scale=self.scales[env_id],
+        )
 
-    def verdict(self, experiment: Experiment) -> str:
-        shared = self.shared_env_ids(experiment)
-        if len(shared) == 1:
-            rows = [row for row in self.within if row.environment == shared[0]]
-            unit = f"mean {quantity(self.tag)}"
-        else:
-            rows = self.across
+    def names(self, experiment: Experiment) -> Names:
+        unit = own_unit = f"mean {quantity(self.tag)}"
+        if len(self.shared_env_ids(experiment)) > 1:
             unit = f"the interquartile mean of {scales.UNITS[self.normalisation]}"
         if len(self.compared) > 1:
             unit += f", corrected for {len(self.compared)} comparisons"
-        row = next(row for row in rows if row.experiment == experiment.label)
-        clauses = [finding(row, self.baseline.label, unit)]
-        if includes_zero(row.difference):
-            clauses.append(self.seeds_advice(experiment))
+        return Names(experiment.label, self.baseline.label, unit, own_unit)
+
+    def verdict(self, experiment: Experiment) -> str:
+        shared = self.shared_env_ids(experiment)
+        environments = {env_id: self.scores(experiment, env_id) for env_id in shared}
+        verdict = judge(environments, self.alpha)
+        clauses = verdict_clauses(verdict, self.names(experiment), seeds_needed(environments, self.alpha))
         if reasons := unfairness(experiment, self.baseline, shared):
             clauses.append(f"the comparison is unfair, because {' and '.join(reasons)}")
-        where = ", ".join(shared) if len(shared) <= 3 else f"{len(shared)} environments"
+        where = ", ".join(shared) if len(shared) <= MAX_NAMED else f"{len(shared)} environments"
         return f"On {where}: {'; '.join(clauses)}."
 
     def verdicts(self) -> list[str]:

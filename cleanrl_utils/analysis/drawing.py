@@ -3,6 +3,7 @@
 import math
 import textwrap
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from cleanrl_utils.analysis.stats import Estimate
+from cleanrl_utils.analysis.stats import Estimate, Series
 
 # Okabe and Ito's colours for colour-blind readers, without their yellow. Dashes tell the lines apart in grey, too.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -51,6 +52,7 @@ class Line(NamedTuple):
     label: str
     x: np.ndarray
     y: Estimate
+    seeds: Sequence[Series] = ()  # single runs, drawn faintly behind it
 
 
 class Panel(NamedTuple):
@@ -81,10 +83,23 @@ def line_style(line: Line) -> dict[str, Any]:
     return {"color": COLOURS[line.number % len(COLOURS)], "linestyle": DASHES[line.number % len(DASHES)]}
 
 
+def marker(x: np.ndarray) -> str:
+    """A curve of one point would be invisible without it."""
+    return "o" if x[0] == x[-1] else ""
+
+
+def add_seeds(axes: Axes, line: Line) -> None:
+    width = matplotlib.rcParams["lines.linewidth"] / 2
+    for seed in line.seeds:
+        axes.plot(seed.x, seed.y, marker=marker(seed.x), markersize=3, linewidth=width, alpha=0.35, **line_style(line))
+
+
 def add_bands(axes: Axes, lines: list[Line]) -> list[Any]:
+    for line in lines:
+        add_seeds(axes, line)
     handles: list[Any] = []
     for line in lines:
-        handles += axes.plot(line.x, line.y.value, marker="o" if line.x[0] == line.x[-1] else "", **line_style(line))
+        handles += axes.plot(line.x, line.y.value, marker=marker(line.x), **line_style(line))
     low, high = axes.get_ylim()
     alpha = 0.2 if len(lines) <= 3 else 0.1
     for line in lines:

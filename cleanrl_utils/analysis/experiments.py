@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cleanrl_utils.analysis.runs import RUN_NAME, Run, nearly_reaches, our_settings, read_runs
+from cleanrl_utils.analysis.inputs import differing, with_inputs
+from cleanrl_utils.analysis.runs import RUN_NAME, Run, nearly_reaches, our_settings, read_inputs, read_runs
 from cleanrl_utils.harness.checks import check_range
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.launch.folders import script_hash
@@ -87,7 +88,7 @@ def select(runs: list[Run], unfinished: bool, notes: list[str]) -> list[Run]:
 def group(runs: list[Run], unfinished: bool, notes: list[str]) -> list[Experiment]:
     """Experiments, labelled by name and by whatever differs between those of one name."""
     alike: dict[tuple[str, str], dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
-    for run in runs:
+    for run in with_inputs(runs, notes):
         alike[run.name, json.dumps(run.settings, sort_keys=True)][run.env_id].append(run)
     experiments = []
     for (name, _), by_env in sorted(alike.items()):
@@ -126,7 +127,9 @@ def record_left_out(experiments: list[Experiment], folders: list[Path], tag: str
                 experiment.left_out.add((env_id, int(named["seed"])))
             continue
         for experiment in experiments:
-            if (experiment.example.name, experiment.example.settings) == (name, settings):
+            wanted = experiment.example.settings
+            telling = {key: own for key, own in read_inputs(folder).items() if key in wanted}
+            if (experiment.example.name, wanted) == (name, settings | telling):
                 experiment.left_out.add((env_id, seed))
 
 
@@ -138,6 +141,9 @@ def read_experiments(
     experiments = group(runs, unfinished, notes)
     require(experiments, "\n".join([f"found no run to use in {', '.join(map(str, roots))}", *notes]))
     record_left_out(experiments, unusable, tag)
+    for experiment in experiments:
+        for library, versions in differing([run.versions for run in experiment.all_runs()]).items():
+            notes.append(f"Included runs of {experiment.label} with {library} {' and '.join(sorted(versions))}")
     for run in (run for experiment in experiments for run in experiment.all_runs()):
         if len(run.log.values) < last:
             notes.append(f"Included {run.folder}: its score spans all its training, just {len(run.log.values)} values")

@@ -15,10 +15,12 @@ from cleanrl_utils.analysis.drawing import ErrorBars, Format, Line, Panel, Style
 from cleanrl_utils.analysis.experiments import Experiment
 from cleanrl_utils.analysis.runs import Run
 from cleanrl_utils.analysis.sensitivity import sweeps
-from cleanrl_utils.analysis.stats import Estimate, Series
+from cleanrl_utils.analysis.stats import Series
 from cleanrl_utils.analysis.tables import write_csv
 from cleanrl_utils.harness.checks import check_range
 from cleanrl_utils.launch.folders import file_name
+
+MAX_SEEDS_DRAWN = 5  # With more, the single curves would hide the means.
 
 TextPairs = UseAppendAction[tuple[tuple[str, str], ...]]  # a flag that takes two words, and may be repeated
 Size = Annotated[  # For an optional pair, tyro would take all the words that follow, the folders too.
@@ -81,16 +83,31 @@ def file_names(env_ids: list[str]) -> dict[str, str]:
     return names
 
 
-def curve_by_steps(runs: list[Run], window: float) -> tuple[np.ndarray, Estimate]:
+def series_by_steps(runs: list[Run]) -> list[Series]:
     """A run that stopped early keeps its last level. To drop it there would leave a mean of the slower seeds only."""
-    series = [Series(run.log.steps, run.log.values, run.log.gaps, hold_last=run.stopped_at is not None) for run in runs]
-    return stats.curve(series, window)
+    return [Series(run.log.steps, run.log.values, run.log.gaps, hold_last=run.stopped_at is not None) for run in runs]
 
 
-def curve_by_time(runs: list[Run], window: float, unit_seconds: int) -> tuple[np.ndarray, Estimate]:
+def series_by_time(runs: list[Run], unit_seconds: int) -> list[Series]:
     whole = [run for run in runs if not run.log.gaps] or runs  # How long a gap lasted is not known.
-    series = [Series(run.log.seconds / unit_seconds, run.log.values, hold_first=True, hold_last=True) for run in whole]
-    return stats.curve(series, window)
+    return [Series(run.log.seconds / unit_seconds, run.log.values, hold_first=True, hold_last=True) for run in whole]
+
+
+def seed_curve(run: Series, window: float) -> Series:
+    """One run, smoothed as the mean is, and broken where its log has a gap."""
+    x, y = stats.smooth(run.x, run.y, window)
+    for start, end in run.gaps:
+        middle = (start + end) / 2
+        index = np.searchsorted(x, middle)
+        x = np.insert(x, index, middle)
+        y = np.insert(y, index, np.nan)
+    return Series(x, y)
+
+
+def curve_line(number: int, label: str, runs: list[Series], window: float) -> Line:
+    """The mean of the runs, and each of them if they are few. A single run is its own mean."""
+    seeds = [seed_curve(run, window) for run in runs] if 1 < len(runs) <= MAX_SEEDS_DRAWN else []
+    return Line(number, label, *stats.curve(runs, window), seeds)
 
 
 def csv_points(line: Line) -> list[list[Any]]:
@@ -128,8 +145,8 @@ class FigureWriter:
             grid_panel = Panel(env_id, [])
             for number, experiment in present.items():
                 label = legend_label(experiment, [env_id])
-                by_steps = Line(number, label, *curve_by_steps(experiment.runs[env_id], window))
-                by_time = Line(number, label, *curve_by_time(experiment.runs[env_id], window, unit_seconds))
+                by_steps = curve_line(number, label, series_by_steps(experiment.runs[env_id]), window)
+                by_time = curve_line(number, label, series_by_time(experiment.runs[env_id], unit_seconds), window)
                 step_panel.lines.append(by_steps)
                 time_panel.lines.append(by_time)
                 grid_panel.lines.append(by_steps._replace(label=legend_label(experiment, self.comparison.env_ids)))

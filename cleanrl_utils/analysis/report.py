@@ -60,6 +60,10 @@ def describe_method(comparison: Comparison) -> str:
         sentences.append(f"The baseline is {comparison.baseline.label}.")
     if len(comparison.compared) > 1:
         sentences.append(f"The intervals of differences are corrected for {len(comparison.compared)} comparisons.")
+    if comparison.compared and comparison.pooled():
+        sentences.append(
+            "A verdict on several environments widens its intervals, so that all its claims hold together."
+        )
     return " ".join(sentences)
 
 

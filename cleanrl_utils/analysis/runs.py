@@ -19,7 +19,8 @@ from cleanrl_utils.analysis.logs import Log, event_files, read_log
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.storage import config as configs
 from cleanrl_utils.harness.storage.events import EVENTS
-from cleanrl_utils.launch.folders import LOG, script_hash
+from cleanrl_utils.harness.storage.experiment import digest, input_hashes, script_settings
+from cleanrl_utils.launch.folders import LOG, files_seen
 
 RUN_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\w+")
 CLEANRL_BOOKKEEPING = re.compile(  # CleanRL's flags that do not shape training
@@ -38,6 +39,9 @@ class Run:
     finished: bool | None  # None if the folder cannot tell
     stopped_at: int | None  # the step at which the script left its training loop, if that was before its budget
     log: Log
+    inputs: dict[str, str] = dataclasses.field(default_factory=dict)  # the hashes of its modules and its parent
+    has_all_inputs: bool = False  # which folders of earlier formats do not record
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)  # of the libraries
 
 
 def is_our_run(folder: Path) -> bool:
@@ -81,17 +85,31 @@ def read_result(folder: Path) -> dict[str, Any] | None:
 
 def our_settings(folder: Path, tag: str) -> dict[str, Any]:
     config = configs.read_config(folder)
-    names = [*config["training_flags"], "exp_name"]
-    if tag.startswith("eval/"):
-        names += ["eval_episodes", "eval_frequency", "eval_max_steps"]
-    settings = {name: config["flags"].get(name) for name in names}
-    if tag.startswith("eval/") and config["flags"].get("eval_greedy"):
-        settings["eval_greedy"] = True
-    if "parent" in config:
-        settings["checkpoint"] = config["parent"]["checkpoint"]
-    if "extensions" in config:  # Its schedules were not those of a run that had the whole budget from the start.
-        settings["extended"] = "+".join(f"{e['step']}/{e['earlier_total_timesteps']}" for e in config["extensions"])
-    return settings | {"script": script_hash(folder / "script.py")}
+    flags = config["flags"]
+    settings = script_settings(folder) | {"exp_name": flags.get("exp_name")}
+    if tuned_from := flags.get("tuned_from"):  # Those flags differ from task to task, within one experiment.
+        settings |= tuned_from["defaults"] | {"tuned": True}
+    if not tag.startswith("eval/"):
+        return settings
+    settings |= {name: flags.get(name) for name in ("eval_episodes", "eval_frequency", "eval_max_steps")}
+    settings |= {name: flags[name] for name in ("eval_greedy", "eval_env_kwargs") if flags.get(name)}
+    for change in config.get("evaluation_changes", []):
+        differing = [name for name in configs.EVAL_FLAGS if (change.get(name) or None) != (flags.get(name) or None)]
+        changed = [f"{name}:{change.get(name)}" for name in differing]
+        settings["evaluated"] = f"{settings.get('evaluated', '')} {' '.join(changed) or 'as at first'}".strip()
+    return settings
+
+
+def read_inputs(folder: Path) -> dict[str, str]:
+    config = configs.read_config(folder) if is_our_run(folder) else {}
+    return files_seen(folder).get("modules", {}) | input_hashes(config) | tuned_input(config.get("flags", {}))
+
+
+def tuned_input(flags: dict[str, Any]) -> dict[str, str]:
+    """The values that `--tuned` gave count as a module would that only this task imports."""
+    if not flags.get("tuned_from"):
+        return {}
+    return {f"{flags['env_id']}.yaml": digest({name: flags[name] for name in flags["tuned_from"]["defaults"]})}
 
 
 def cleanrl_settings(folder: Path, log: Log) -> dict[str, Any]:
@@ -132,6 +150,7 @@ def read_run(folder: Path, tag: str) -> Run:
     require(len(log.values), f"it has no {tag} by step {log.last_step:,}. Its tags are: {tags}")
     if not math.isfinite(log.values.sum()):
         raise UserError(f"{tag} is not finite at step {log.steps[~np.isfinite(log.values)][0]:,.0f}")
+    config = configs.read_config(folder) if is_our_run(folder) else {}
     return Run(
         folder=folder,
         env_id=settings.pop("env_id"),
@@ -141,6 +160,9 @@ def read_run(folder: Path, tag: str) -> Run:
         finished=finished,
         stopped_at=steps if stopped_early else None,
         log=log,
+        inputs=read_inputs(folder),
+        has_all_inputs=config.get("format", 0) >= 3,
+        versions=config.get("versions", {}),
     )
 
 

@@ -3,7 +3,9 @@
 import csv
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from cleanrl_utils.analysis.experiments import Experiment
 from cleanrl_utils.analysis.stats import smooth
@@ -24,19 +26,28 @@ UNITS = {
 }
 
 
-def atari_scale(env_id: str) -> tuple[float, float]:
+class Scale(NamedTuple):
+    """The scores that count as 0 and as 1."""
+
+    zero: Any
+    one: Any
+
+    def normalise(self, scores: np.ndarray) -> np.ndarray:
+        return (scores - self.zero) / (self.one - self.zero)
+
+
+def atari_scale(env_id: str) -> Scale:
     game = re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id)
     lines = Path(__file__).with_name("atari_scores.csv").read_text("utf-8").splitlines()
     for row in csv.DictReader(line for line in lines if not line.startswith("#")):
         if row["game"] == game:
-            return float(row["random"]), float(row["human"])
+            return Scale(float(row["random"]), float(row["human"]))
     raise UserError(f"--normalise human knows the 57 usual Atari games, and {env_id} is none of them")
 
 
-def scale(kind: Normalisation, env_id: str, experiments: list[Experiment], last: int) -> tuple[float, float]:
-    """The scores that count as 0 and as 1."""
+def scale(kind: Normalisation, env_id: str, experiments: list[Experiment], last: int) -> Scale:
     if kind == "none":
-        return 0.0, 1.0
+        return Scale(0.0, 1.0)
     if kind == "human":
         return atari_scale(env_id)
     experiments = [experiment for experiment in experiments if env_id in experiment.runs]
@@ -44,4 +55,4 @@ def scale(kind: Normalisation, env_id: str, experiments: list[Experiment], last:
     lowest_levels = [smooth(run.log.steps, run.log.values)[1].min() for e in experiments for run in e.runs[env_id]]
     low = min(scores + lowest_levels)
     high = max(scores)
-    return low, high if high > low + 1e-9 * abs(low) else low + 1
+    return Scale(low, high if high > low + 1e-9 * abs(low) else low + 1)

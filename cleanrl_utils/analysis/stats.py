@@ -121,23 +121,39 @@ def point_difference(statistic: Statistic, ours: Strata, theirs: Strata) -> Any:
 
 
 def difference(
-    statistic: Statistic, ours: Strata, theirs: Strata, comparisons: int = 1, resamples: int = RESAMPLES
+    statistic: Statistic, ours: Strata, theirs: Strata, alpha: float = ALPHA, resamples: int = RESAMPLES
 ) -> Estimate:
-    """Ours minus theirs. By Bonferroni's rule, the intervals of so many comparisons all hold with probability 95%."""
+    """Ours minus theirs, with an interval that misses with probability `alpha`."""
     value = point_difference(statistic, ours, theirs)
     if has_single_seed([*ours, *theirs]):
         return Estimate(value)
     terms = variance_terms(statistic, ours, resamples) + variance_terms(statistic, theirs, resamples)
-    half_width = error_quantile(terms, 1 - ALPHA / comparisons / 2)
+    half_width = error_quantile(terms, 1 - alpha / 2)
     return Estimate(value, value - half_width, value + half_width)
 
 
-def seeds_needed(statistic: Statistic, ours: Strata, theirs: Strata, comparisons: int = 1) -> int | None:
+def cautious_difference(ours: np.ndarray, theirs: np.ndarray, alpha: float) -> Estimate:
+    """The difference of two means, with the wider of Welch's interval and Student's, which pools the variances.
+
+    Welch's alone trusts the small spread of a few seeds that merely missed the rare outcomes of the other side's many.
+    """
+    welch = difference(mean, [ours], [theirs], alpha)
+    if welch.low is None:
+        return welch
+    n = ours.shape[-1]
+    m = theirs.shape[-1]
+    pooled_variance = (n * ours.var(axis=-1) + m * theirs.var(axis=-1)) / (n + m - 2)
+    student = error_quantile([VarianceTerm(pooled_variance * (1 / n + 1 / m), n + m - 2)], 1 - alpha / 2)
+    half_width = np.maximum(welch.high - welch.value, student)
+    return Estimate(welch.value, welch.value - half_width, welch.value + half_width)
+
+
+def seeds_needed(statistic: Statistic, ours: Strata, theirs: Strata, alpha: float = ALPHA) -> int | None:
     """With how many seeds on each side a true difference of the observed size would be found. None if too many."""
     seeds = np.arange(2, MAX_SEEDS + 1)
     observed = variance_terms(statistic, ours) + variance_terms(statistic, theirs)
     terms = [VarianceTerm(term.variance * (term.df + 1) / seeds, seeds - 1) for term in observed]
-    detectable = error_quantile(terms, 1 - ALPHA / comparisons / 2) + error_quantile(terms, POWER)
+    detectable = error_quantile(terms, 1 - alpha / 2) + error_quantile(terms, POWER)
     enough = seeds[detectable < abs(point_difference(statistic, ours, theirs))]
     return int(enough[0]) if len(enough) else None
 

@@ -1,4 +1,14 @@
 """What a paper's method section would not mention. Scripts import the modules at this level, and no subfolder.
 
-No `__init__.py` here imports anything, so that the launcher and the plotter can start without JAX.
+No `__init__.py` here imports JAX, so that the launcher and the plotter can start without it.
 """
+
+import sys
+from pathlib import Path
+
+# The copy of the harness in a run folder goes with the modules that are stored there.
+HOME = Path(__file__).parents[2]
+if all((HOME / name).exists() for name in ("__main__.py", "script.py", "config.json")):
+    from cleanrl_utils.harness.projects.stored_code import StoredModules
+
+    sys.meta_path.insert(0, StoredModules(HOME))

@@ -1,7 +1,5 @@
 """From `--env-id` and `--env-backend` to a library's environments."""
 
-import ctypes.util
-import os
 import re
 import sys
 import warnings
@@ -10,24 +8,31 @@ from typing import Any
 
 import gymnasium as gym
 
-from cleanrl_utils.harness.envs import Simulator, with_info
+from cleanrl_utils.harness.envs import Simulator, with_info, without_parts
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs, TaskArgs
 from cleanrl_utils.harness.python_envs import gymnasium_simulator
-from cleanrl_utils.harness.simulators.envpool import envpool_families, envpool_simulator, without_mission
-from cleanrl_utils.harness.simulators.jax_envs import jax_simulator
-from cleanrl_utils.harness.simulators.jax_tasks import JAX_LIBRARIES
+from cleanrl_utils.harness.simulators.envpool import envpool_families, envpool_simulator
+from cleanrl_utils.harness.simulators.jax.libraries import JAX_LIBRARIES
+from cleanrl_utils.harness.simulators.jax.pool import jax_simulator
 from cleanrl_utils.harness.simulators.override import overridable
+from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED
+from cleanrl_utils.harness.system.display import draw_without_display
+
+# Gymnasium's versions show contact forces. EnvPool leaves those at 0 unless it is asked.
+SHOW_CONTACTS = ("Humanoid-v4", "HumanoidStandup-v4")
 
 
-def open_simulator(args: TaskArgs, seeds: list[int], last_wrapper: Callable | None = None) -> Simulator:
+def open_simulator(
+    args: TaskArgs, seeds: list[int], last_wrapper: Callable | None = None, prefer_gymnasium: bool = False
+) -> Simulator:
     """One copy of the environment for each of `seeds`. A Python environment gets `last_wrapper` after the user's."""
-    return with_info(open_backend(args, seeds, last_wrapper), args.log_info)
+    return with_info(open_backend(args, seeds, last_wrapper, prefer_gymnasium), args.log_info)
 
 
 @overridable
-def open_backend(args: TaskArgs, seeds: list[int], last_wrapper: Callable | None) -> Simulator:
-    env_id, backend = locate(args, prefer_gymnasium=last_wrapper is not None)
+def open_backend(args: TaskArgs, seeds: list[int], last_wrapper: Callable | None, prefer_gymnasium: bool) -> Simulator:
+    env_id, backend = locate(args, prefer_gymnasium)
     if backend in ("gymnasium", "subprocess"):
         in_processes = backend == "subprocess"
         options = env_options(args)
@@ -35,14 +40,14 @@ def open_backend(args: TaskArgs, seeds: list[int], last_wrapper: Callable | None
     fix = "name Gymnasium's version, as in minigrid:MiniGrid-Empty-5x5-v0, or edit the script's `Envs`"
     require(not args.env_wrappers, f"--env-wrappers needs a Python environment, and {env_id} runs on {backend}: {fix}")
     if backend == "jax":
-        require(
-            not args.capture_video, "an environment written in JAX cannot be recorded on video: drop --capture-video"
-        )
-        return jax_simulator(env_id, seeds, args.env_kwargs)
+        return without_parts(jax_simulator(env_id, seeds, args.env_kwargs), [PRIVILEGED])
     # Handing small environments to several threads costs more than it saves.
     threads = {} if is_mujoco(env_id) else {"num_threads": 1}
-    simulator = envpool_simulator(env_id, seeds, threads | env_options(args))
-    return without_mission(simulator) if envpool_families()[env_id] == "envpool.minigrid" else simulator
+    contacts = {"post_constraint": True} if env_id in SHOW_CONTACTS else {}
+    simulator = envpool_simulator(env_id, seeds, threads | contacts | env_options(args))
+    # EnvPool gives MiniGrid's mission as the codes of its characters, which would drown the rest.
+    text = ["mission"] if envpool_families()[env_id] == "envpool.minigrid" else []
+    return without_parts(simulator, [*text, PRIVILEGED])
 
 
 def env_options(args: RunArgs) -> dict[str, Any]:
@@ -56,7 +61,8 @@ def locate(args: TaskArgs, prefer_gymnasium: bool = False) -> tuple[str, str]:
         env_id = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", task[1])) + "-v1"
         require(env_id in envpool_families(), f"EnvPool has no {args.env_id}, which it would call {env_id}")
         require(args.env_backend in ("auto", "envpool"), f"{args.env_id} runs on EnvPool alone")
-    prepare_mujoco(env_id, args.capture_video or args.env_kwargs.get("render_mode") == "rgb_array")
+    is_recorded = args.capture_video or args.env_kwargs.get("render_mode") == "rgb_array"
+    prepare_mujoco(env_id, is_recorded)
     if args.env_backend != "auto":
         return env_id, args.env_backend
     if env_id.partition("/")[0] in JAX_LIBRARIES:
@@ -74,9 +80,6 @@ def prepare_mujoco(env_id: str, recorded: bool) -> None:
     stem = env_id.removesuffix("-v2")
     retired = env_id != stem and is_mujoco(f"{stem}-v5")
     require(not retired, f"{env_id} was retired with mujoco-py: use {stem}-v4 or {stem}-v5")
-    if recorded and is_mujoco(env_id) and sys.platform == "linux":
-        require(
-            ctypes.util.find_library("EGL"), "to record videos of MuJoCo: sudo apt-get install libegl1 libgl1-mesa-dri"
-        )
-        os.environ.setdefault("MUJOCO_GL", "egl")  # or Gymnasium looks for a display
+    if recorded and (is_mujoco(env_id) or env_id.startswith(("brax/", "playground/"))):
+        require(draw_without_display(), "to record videos of MuJoCo: sudo apt-get install libegl1 libgl1-mesa-dri")
     warnings.filterwarnings("ignore", ".*-v4 is out of date")  # The published scores are for v4.

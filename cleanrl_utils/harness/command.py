@@ -1,24 +1,38 @@
 """A script as a command."""
 
 import dataclasses
+import inspect
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from itertools import groupby
 from typing import Any
 
 from cleanrl_utils.harness.errors import Diverged, UserError, require
-from cleanrl_utils.harness.flags import NOTEBOOK, AnyArgs, parse_flags
+from cleanrl_utils.harness.flags import AnyArgs, parse_flags
+from cleanrl_utils.harness.projects.project import NOTEBOOK, command_script
 from cleanrl_utils.harness.storage.files import DISK_FULL
-from cleanrl_utils.harness.storage.folder import RunFolder
+from cleanrl_utils.harness.storage.folder import peek
 from cleanrl_utils.harness.storage.paths import run_folders, run_place, seed_folder
+
+READING = ContextVar("reading", default=False)  # true while a script is run only to learn what it gives `main`
+
+
+class MainCalled(BaseException):
+    def __init__(self, args_class: type, train: Callable) -> None:
+        self.args_class = args_class
+        self.train = train
 
 
 def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
     """Call `train` with the command line's flags. A user's mistake ends in its message."""
+    if READING.get():
+        raise MainCalled(args_class, train)
     failures: list[str] = []
     try:
+        args_class.script = command_script(inspect.currentframe(), args_class.script)
         in_notebook = args_class.script.path == NOTEBOOK and "IPython" in sys.modules  # whose flags are its own
         all_seeds = parse_flags(args_class, [] if in_notebook else sys.argv[1:])
         out = all_seeds.eval_out
@@ -48,7 +62,7 @@ def seed_groups(args: AnyArgs) -> Iterator[AnyArgs]:
         return
     place = run_place(args)
     seed = args.seed
-    reached = [RunFolder.of(args, path).reached for path in run_folders(args, place)]
+    reached = [peek(path) for path in run_folders(args, place)]
     for _, alike in groupby(reached):
         count = len(list(alike))
         run_dir = place if count > 1 else seed_folder(place, seed)

@@ -5,10 +5,12 @@ next step ignores its action, pays 0 and is no transition.
 """
 
 import copy
+import math
 from collections import namedtuple
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,9 +99,13 @@ class Simulator(NamedTuple):
     handle: Any
     step: Callable[[Any, Any], tuple[Any, Outcome]]  # of the handle and the actions; it can be jitted
     render: Callable[[int], Any]  # an image of one copy
-    left_out: Sequence[str] = ()  # the parts of the environment's observation that are text, and were dropped
+    left_out: Sequence[str] = ()  # the parts of the environment's observation that the agent does not see
     mask_source: str = ""  # where the action mask came from, if it was moved into the observation
     set_params: Callable[[Any, dict[str, Any]], Any] | None = None  # changes a JAX task's parameters in a handle
+    draw: Callable[[list[Any]], Any] | None = None  # a JAX task's `render`: from some of its states, an image of each
+    time_limit: float = math.inf  # the most steps in an episode, if the environment declares that
+    offered_mask: str = ""  # where a Python environment has an action mask that is not in its observation
+    seen_space: Any = None  # the observation space that the agent goes by, if that is not the pool's
     opened: Any = None  # this simulator as it was opened, before anything was added to it
 
 
@@ -118,13 +124,14 @@ class VectorEnvs:
 
     @property
     def observation_space(self) -> Any:
-        return self.pool.single_observation_space
+        seen_space = self.simulator.seen_space
+        return self.pool.single_observation_space if seen_space is None else seen_space
 
     @property
     def action_space(self) -> Any:
         return self.pool.single_action_space
 
-    def step(self, handle: Any, action: Array) -> tuple[Any, Timestep]:
+    def step(self, handle: Any, action: Any) -> tuple[Any, Timestep]:
         handle, outcome = self.raw_step(handle, action)
         return handle, self.timestep(outcome)
 
@@ -188,15 +195,15 @@ def step_together(step: Callable, num_seeds: int, handle_has_rows: bool) -> Call
     def stack(x: Array) -> Array:
         return jnp.broadcast_to(x, (num_seeds, *x.shape))
 
-    def step_all(handles: Any, actions: Array) -> Any:
+    def step_all(handles: Any, actions: Any) -> Any:
         handle = jax.tree.map(lambda x: lax.collapse(x, 0, 2) if handle_has_rows else x[0], handles)
         # A seed that has diverged plays on, unlogged, and must not crash the others' simulator.
-        handle, outcome = step(handle, jnp.nan_to_num(lax.collapse(actions, 0, 2)))
+        handle, outcome = step(handle, jax.tree.map(lambda x: jnp.nan_to_num(lax.collapse(x, 0, 2)), actions))
         handles = jax.tree.map(lambda x: by_seed(x, num_seeds) if handle_has_rows else stack(x), handle)
         return handles, jax.tree.map(lambda x: by_seed(x, num_seeds), outcome)
 
     @custom_vmap
-    def step_one(handle: Any, action: Array) -> Any:
+    def step_one(handle: Any, action: Any) -> Any:
         """Traced for its shapes, and then replaced by the rule below."""
         return jax.tree.map(lambda x: x[0], step_all(*jax.tree.map(stack, (handle, action))))
 
@@ -220,7 +227,7 @@ def first_env_state(envs: Any) -> EnvState:
     )
 
 
-def advance(envs: Any, now: EnvState, action: Array) -> tuple[EnvState, Timestep, Episodes]:
+def advance(envs: Any, now: EnvState, action: Any) -> tuple[EnvState, Timestep, Episodes]:
     """Step every copy: where play then stands, what they answered, and the totals for the logs."""
     handle, timestep = envs.step(now.handle, action)
     after, episodes = tally(now._replace(handle=handle), timestep)
@@ -244,9 +251,34 @@ def tally(now: EnvState, timestep: Timestep) -> tuple[EnvState, Episodes]:
     return after, EpisodesWithLogs(*episodes, logs) if logs.logged or logs.faults else episodes
 
 
+def step_logs(outcome: Outcome) -> StepLogs:
+    return outcome.info.get(STEP_LOGS, StepLogs(logged={}, faults={}))
+
+
 def with_logs(outcome: Outcome, **more: dict[str, Any]) -> Outcome:
-    logs = outcome.info.get(STEP_LOGS, StepLogs(logged={}, faults={}))
-    return outcome._replace(info=outcome.info | {STEP_LOGS: logs._replace(**more)})
+    """With these added to the fields of its `StepLogs`."""
+    logs = step_logs(outcome)
+    logs = logs._replace(**{name: getattr(logs, name) | values for name, values in more.items()})
+    return outcome._replace(info=dict(outcome.info) | {STEP_LOGS: logs})
+
+
+def without_parts(simulator: Simulator, names: Sequence[str]) -> Simulator:
+    """The simulator, with these parts dropped from its dictionary of observations, if it has them."""
+    space = simulator.pool.single_observation_space
+    dropped = [name for name in names if isinstance(space, gym.spaces.Dict) and name in space.keys()]
+    if not dropped:
+        return simulator
+
+    def drop(parts: Any) -> dict[str, Any]:
+        return {name: part for name, part in parts.items() if name not in dropped}
+
+    def step(handle: Any, action: Any) -> tuple[Any, Outcome]:
+        handle, outcome = simulator.step(handle, action)
+        return handle, outcome._replace(obs=drop(outcome.obs))
+
+    pool = SpacesOnly(gym.spaces.Dict(drop(space)), simulator.pool.single_action_space, simulator.pool.close)
+    left_out = [f"obs[{name!r}]" for name in dropped]
+    return simulator._replace(pool=pool, first_obs=drop(simulator.first_obs), step=step, left_out=left_out)
 
 
 def with_info(simulator: Simulator, keys: Sequence[str]) -> Simulator:

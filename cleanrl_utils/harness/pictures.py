@@ -21,6 +21,13 @@ def is_image(space: gym.Space) -> bool:
     return len(space.shape) in (3, 4)
 
 
+def is_table(space: gym.Space) -> bool:
+    """Rows of real numbers, such as a window of readings. A grey image has bounds of 0 and 1, or of 0 and 255."""
+    if not (isinstance(space, gym.spaces.Box) and len(space.shape) == 2 and space.low.dtype.kind == "f"):
+        return False
+    return not ((space.low == 0).all() and np.unique(space.high).tolist() in ([1], [255]))
+
+
 def is_grid(space: Any) -> bool:
     """An image with channels, from 3 to 32 pixels a side."""
     if not (is_image(space) and len(space.shape) == 3):
@@ -56,11 +63,37 @@ def sort_out_pictures(space: gym.Space, obs: Any) -> tuple[list[Array], list[Arr
     return images, [flatten(part, x) for part, x in parts if not is_image(part)]
 
 
-def picture_scales(space: gym.Space) -> tuple[float, ...]:
-    """The greatest size of each image's values by its bounds, or 1 if it has none."""
-    images = [part for part, _ in parts_of(space) if is_image(part)]
+def sort_out_parts(space: gym.Space, obs: Any) -> tuple[list[Array], list[Array], list[Array]]:
+    """The images, the vectors, and the discrete parts, which are 0 or 1. A table counts as a vector."""
+    images, vectors, one_hots = [], [], []
+    for part, x in parts_of(space, obs):
+        if is_image(part) and not is_table(part):
+            images.append(channels_last(x))
+        elif isinstance(part, gym.spaces.Box):
+            vectors.append(flatten(part, x))
+        else:
+            one_hots.append(flatten(part, x))
+    return images, vectors, one_hots
+
+
+def picture_scales(space: gym.Space, tables: bool = True) -> tuple[float, ...]:
+    """The greatest size of each image's values by its bounds, or 1 if it has none. `tables` counts those as images."""
+    images = [part for part, _ in parts_of(space) if is_image(part) and (tables or not is_table(part))]
     bounds = [np.abs([getattr(part, "low", 0), getattr(part, "high", 1)], dtype=float).max().item() for part in images]
     return tuple(bound if 0 < bound < 1e9 else 1.0 for bound in bounds)
+
+
+def differ_in_scale(space: gym.Space, other: gym.Space) -> bool:
+    """Whether their parts are of the same kinds and sizes, and an image has other bounds."""
+
+    def layout(space: gym.Space) -> Any:
+        names = list(space.keys()) if isinstance(space, gym.spaces.Dict) else []
+        return names, [(type(part), part.shape, gym.spaces.flatdim(part)) for part, _ in parts_of(space)]
+
+    def scales(space: gym.Space) -> Any:
+        return picture_scales(space), picture_scales(space, tables=False)
+
+    return scales(space) != scales(other) and layout(space) == layout(other)
 
 
 def warn_of_flat_images(space: gym.Space, first_obs: Any) -> None:

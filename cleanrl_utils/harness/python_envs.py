@@ -44,7 +44,7 @@ def python_simulator(
     numbers: Any = np.zeros(len(seeds))
     example = Outcome(pool.obs, numbers, numbers > 0, numbers > 0, dict.fromkeys(info_keys, numbers))
 
-    def step(handle: None, action: Array) -> tuple[None, Outcome]:
+    def step(handle: None, action: Any) -> tuple[None, Outcome]:
         return handle, call_python(lambda action: Outcome(*pool.step(action)), example, action)
 
     return Simulator(
@@ -56,21 +56,27 @@ def python_simulator(
         render=lambda index: pool.call_each("render", (), [index])[0],
         left_out=pool.description.left_out,
         mask_source=pool.description.mask_source,
+        offered_mask=pool.description.offered_mask,
+        time_limit=pool.description.time_limit,
     )
 
 
-def call_python(f: Callable[[np.ndarray], Any], example: Any, action: Array) -> Any:
+def on_host(action: Any) -> Any:
+    return jax.tree.map(np.asarray, action) if isinstance(action, dict | tuple) else np.asarray(action)
+
+
+def call_python(f: Callable[[Any], Any], example: Any, action: Any) -> Any:
     """`f(action)` from inside compiled code. Its results are shaped like `example`."""
     shapes = jax.eval_shape(lambda: example)
 
     def fill(_: Any, buffers: Any, action: Any) -> None:
-        results = f(np.asarray(action))
+        results = f(on_host(action))
         for buffer, result in zip(jax.tree.leaves(buffers), jax.tree.leaves(results), strict=True):
             np.asarray(buffer)[:] = result
 
     if jax.default_backend() == "cpu":  # Where NumPy can reach XLA's buffers, filling them is twice as fast.
         return buffer_callback(fill, shapes, has_side_effect=True)(action)
-    return io_callback(lambda action: f(np.asarray(action)), shapes, action, ordered=True)
+    return io_callback(lambda action: f(on_host(action)), shapes, action, ordered=True)
 
 
 def call_host(

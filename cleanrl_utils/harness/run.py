@@ -1,5 +1,6 @@
 """What a script's training loop calls. It keeps the budget, and the order of logging, checkpoints and evaluations."""
 
+import inspect
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,24 +11,32 @@ from typing import Any
 import jax
 import numpy as np
 
+from cleanrl_utils.harness.checks import check_open_files
 from cleanrl_utils.harness.device import choose_device, jit_convolutions, run_once
 from cleanrl_utils.harness.envs import Episodes
 from cleanrl_utils.harness.errors import Diverged, require
 from cleanrl_utils.harness.flags import RunArgs, with_flags
 from cleanrl_utils.harness.loops import Metrics
 from cleanrl_utils.harness.progress import ProgressBar, say
+from cleanrl_utils.harness.projects.imports import loaded_modules
+from cleanrl_utils.harness.projects.project import Project, training_script
+from cleanrl_utils.harness.simulators.jax.pool import UNCHANGED, changed_params
 from cleanrl_utils.harness.simulators.python.global_seeds import seed_globals
-from cleanrl_utils.harness.simulators.python.pool import has_failed, hold_failures, raise_failure
+from cleanrl_utils.harness.simulators.python.pool import hold_failures, modules_of, raise_failure
+from cleanrl_utils.harness.storage.config import UPLOAD_PENDING
 from cleanrl_utils.harness.storage.folder import RunFolder
+from cleanrl_utils.harness.storage.frames import frames_in
 from cleanrl_utils.harness.storage.parents import inherit_state, read_parent
 from cleanrl_utils.harness.storage.paths import run_folders, run_place
+from cleanrl_utils.harness.storage.pytrees import BUFFER
 from cleanrl_utils.harness.storage.restoring import restore_state
+from cleanrl_utils.harness.storage.spaces import read_spaces
 from cleanrl_utils.harness.system.cores import CoreChooser
 from cleanrl_utils.harness.system.lapack import without_batched_lapack
 from cleanrl_utils.harness.system.signals import StopRequest
-from cleanrl_utils.harness.training.console import say_opening, say_resuming, say_stopped
+from cleanrl_utils.harness.training.console import say_opening, say_restarting, say_resuming, say_stopped
 from cleanrl_utils.harness.training.dry_run import end_dry_run, is_dry_run, run_without_buffer, without_placeholders
-from cleanrl_utils.harness.training.evaluation import Evaluator, copies_at_once
+from cleanrl_utils.harness.training.evaluation import Evaluator, check_same_shapes, copies_at_once
 from cleanrl_utils.harness.training.logger import Logger
 from cleanrl_utils.harness.training.seeds import (
     all_env_seeds,
@@ -39,7 +48,7 @@ from cleanrl_utils.harness.training.seeds import (
     stack_state,
 )
 from cleanrl_utils.harness.training.upload import check_upload, publish
-from cleanrl_utils.harness.training.video import prepare_to_record, video_path
+from cleanrl_utils.harness.training.video import check_can_draw, prepare_to_record, video_path
 from cleanrl_utils.harness.training.writer import RunWriter
 
 
@@ -47,7 +56,7 @@ class TrainingRun(ExitStack):
     """Nothing is written before `start`.
 
     Evaluations play `act` in `make_envs(args, seeds)`, as `Evaluator` describes. With `held_out`, they also play in the
-    environments of those flags. Without `save_buffer`, checkpoints leave out the state's `buffer`.
+    environments of those flags.
     With `--num-seeds`, what `once`, `start` and `jit` return has the seeds on its first axis.
     """
 
@@ -58,37 +67,46 @@ class TrainingRun(ExitStack):
         act: Callable,
         blank_memory: Callable | None = None,
         held_out: RunArgs | None = None,
-        save_buffer: bool = True,
     ) -> None:
         super().__init__()
         self.args = args
+        self.project = Project(training_script(inspect.currentframe(), args.script), args)
         self.evaluator = Evaluator(make_envs, act, blank_memory)
         self.held_out = held_out
-        self.save_buffer = save_buffer
+        self.test_envs: Any = None  # closed ones, if evaluations have options of their own
         self.dir = run_place(args)  # With several seeds, its name has `{seed}` in it.
         self.dirs = run_folders(args, self.dir)  # one for each seed
         self.step = 0
         self.seconds = 0.0
+        self.env_state: Any = None  # for the next checkpoint, if the simulator's state is in it
+        self.resumes_envs = False
         self.last_num_steps = 0  # of an iteration that the budget ends inside
         self.cores = CoreChooser()
         self.callback(self.cores.release)
         self.training_envs = self.enter_context(ExitStack())
         self.stop_request = self.enter_context(StopRequest())
         if not is_dry_run():
-            self.prepare()
+            with ExitStack() as locks:  # A refusal gives back those that were taken.
+                self.prepare(locks)
+                self.enter_context(locks.pop_all())
+            self.enter_context(locks)  # for the folders that are yet to be made
 
-    def prepare(self) -> None:
+    def prepare(self, locks: ExitStack) -> None:
         args = self.args
+        check_open_files(args)
         choose_device(args)
         if args.capture_video or args.upload_model:
             prepare_to_record()
         if args.upload_model:
             check_upload(args)
-        self.folders = [RunFolder.of(args, path) for path in self.dirs]
+        trains = not args.eval_only and jax.process_index() == 0
+        self.folders = [RunFolder(path, args, locks if trains else None) for path in self.dirs]
         alike = len({folder.reached for folder in self.folders}) == 1
         require(alike, f"the seeds in {self.dir} are at different steps: resume them from the command line")
         self.step = self.folders[0].saved["step"]
         self.seconds = self.folders[0].saved["seconds"]
+        if args.eval_env_kwargs:
+            self.test_envs = self.evaluator.try_test_set(args)
         seed_globals(args.seed, self.step)
 
     def env_seeds(self, count: int) -> list[int]:
@@ -105,8 +123,9 @@ class TrainingRun(ExitStack):
         """`f(*fixed)` for each seed, compiled for a single use."""
         num_seeds = self.args.num_seeds
         check_arguments(f, fixed, (), num_seeds)
+        loaded_modules()  # The environment's are read now, before they can be edited.
         for_all = one_by_one(num_seeds, f, *fixed)
-        needs_no_buffer = is_dry_run() or (self.args.eval_only and not self.save_buffer)
+        needs_no_buffer = is_dry_run() or self.args.eval_only
         return mark_stacked(run_without_buffer(for_all) if needs_no_buffer else run_once(for_all), num_seeds)
 
     def jit(self, f: Callable, *fixed: Any, convolutions: bool = False, **options: Any) -> Callable:
@@ -133,25 +152,31 @@ class TrainingRun(ExitStack):
         self.training_envs.callback(envs.pool.close)
         if is_dry_run():
             end_dry_run(args, self.evaluator, state, envs)
-        require(not args.capture_video or envs.render() is not None, "--capture-video needs rgb_array rendering")
+        if args.capture_video:
+            check_can_draw(envs)
+        if self.test_envs:
+            check_same_shapes(envs, self.test_envs)
+        replayed = read_spaces(self.dirs[0]) if args.eval_only else None
+        trained_space = replayed.observation if replayed else getattr(envs, "observation_space", None)
+        self.evaluator = self.evaluator._replace(trained_space=trained_space)
         say_opening(envs, self.dir)
         state = stack_state(without_placeholders(state), args.num_seeds)
-        self.writer = self.enter_context(RunWriter(args, state, self.save_buffer))
+        self.writer = self.enter_context(RunWriter(args, self.project, state))
         if args.eval_episodes or args.log_info:
-            self.evaluator.trace(args, state, envs)
+            self.evaluator.trace(args, state, self.test_envs or envs)
         parents = []
         if args.init_from and not self.step:
             parents = [read_parent(args, args.seed + index) for index in range(args.num_seeds)]
             say(f"Starting from the agent of {args.init_from}, at its step {parents[0].record['step']}.")
             state = inherit_state(state, [parent.state for parent in parents], parents[0].folder)
-        self.writer.take_folders(self.folders)
+        self.project.env_modules = modules_of(envs.pool)
+        self.writer.take_folders(self.folders, envs)
         folder = self.folders[0]
+        self.trains = not args.eval_only and folder.has_more_to_do(args)
         if self.step:
-            if not args.eval_only:
-                folder.check_resumable(self.writer.stored_fields(state))
-            state = restore_state(state, [own.saved.pop("state") for own in self.folders], self.dir)
-        self.had_finished = folder.reached.finished
-        self.trains = not args.eval_only and (not self.had_finished or folder.is_extended_by(args))
+            each_seed = [own.saved.pop("state") for own in self.folders]
+            skips_buffer = args.eval_only or (not self.trains and frames_in(each_seed))
+            state = restore_state(state, each_seed, self.dir, skipped=[f"state/{BUFFER}"] if skips_buffer else [])
         if self.trains:
             if self.step:
                 say_resuming(args, folder, self.step)
@@ -159,6 +184,16 @@ class TrainingRun(ExitStack):
         hold_failures(envs.pool, self.step)
         self.state = mark_stacked(state, args.num_seeds)
         return state
+
+    def resume_envs(self, env_state: Any) -> Any:
+        """Where play stood at the checkpoint, if the task is written in JAX. Otherwise, `env_state` as it is."""
+        saved = [folder.env_fields for folder in self.folders]
+        if not self.trains or None in saved:
+            return env_state
+        self.resumes_envs = True
+        like = self.envs.set_params(env_state, **dict.fromkeys(changed_params(saved[0]), UNCHANGED))
+        self.env_state = mark_stacked(restore_state(like, saved, self.dir), self.args.num_seeds)
+        return self.env_state
 
     def iterations(self, batch_size: int, shorten_last: bool = False) -> Iterator[float]:
         """Before each iteration still to do, yield the share of training that remains. Then finish the run.
@@ -176,8 +211,9 @@ class TrainingRun(ExitStack):
         elif not self.trains:
             say("This run has finished already.")
         else:
-            # The logs of an extended run are cut back to its checkpoint, which came before the final evaluation.
-            lost_evaluation = self.step if self.had_finished else None
+            if self.step and not self.resumes_envs:
+                say_restarting(self.envs)
+                self.writer.for_each(Logger.restart)
             self.resumable_steps = range(self.step, self.total + 1, batch_size)
             self.progress = ProgressBar(self.step, self.total)
             self.callback(lambda: self.progress.close(self.step))
@@ -187,9 +223,9 @@ class TrainingRun(ExitStack):
                 self.stop_if_signalled()
                 if time.monotonic() - self.saved_at >= args.checkpoint_interval:
                     self.save()
-                if args.eval_frequency and self.step:
-                    if self.step % args.eval_frequency < batch_size or self.step == lost_evaluation:
-                        self.evaluate(beside_training=True)
+                is_due = args.eval_frequency and self.step % args.eval_frequency < batch_size
+                if is_due and any(logger.evaluated != self.step for logger in self.writer.loggers):
+                    self.evaluate(beside_training=True)
                 left = self.total - self.step
                 self.last_num_steps = left // unit if left < batch_size else 0
                 first_step = self.step
@@ -205,15 +241,14 @@ class TrainingRun(ExitStack):
             with suppress(jax.errors.JaxRuntimeError):  # if it has failed
                 jax.block_until_ready(jax.live_arrays())
         if error is None and self.trains:
-            require(
-                not is_used_up(self.state), "call run.record with the last iteration's state before leaving the loop"
-            )
+            require(not self.is_used_up(), "call run.record with the last iteration's state before leaving the loop")
             self.finish()
             self.wind_up()
         elif isinstance(error, Exception) and not isinstance(error, Diverged) and self.step in self.resumable_steps:
-            if self.writer.loggers and self.step > self.writer.saved_step and not is_used_up(self.state):
+            if self.writer.loggers and self.step > self.writer.saved_step:
                 with suppress(Exception):  # The first one is the one to show.
-                    self.save()
+                    if not self.is_used_up():
+                        self.save()
                     say_stopped(self.args, self.dir, self.step, self.writer.saved_step)
 
     def finish(self) -> None:
@@ -224,6 +259,7 @@ class TrainingRun(ExitStack):
         self.save()
         self.training_envs.close()  # Some simulators allow only so many copies at a time.
         self.evaluate()
+        self.writer.store_modules()
         self.writer.for_each(lambda logger: logger.finish(self.step, self.seconds, stopped_early))
 
     def wind_up(self) -> None:
@@ -232,20 +268,19 @@ class TrainingRun(ExitStack):
             self.training_envs.close()
             for logger in self.writer.loggers:
                 publish(logger, self.evaluator, self.writer.own_part(logger, self.state), self.step)
+                (logger.folder.path / UPLOAD_PENDING).unlink(missing_ok=True)
         self.writer.raise_failures()
 
-    def record(self, state: Any, episodes: Episodes, metrics: Metrics) -> None:
-        """Check and log one iteration. Its `state` is the one that the next checkpoint and evaluation take."""
+    def record(self, state: Any, episodes: Episodes, metrics: Metrics, env_state: Any = None) -> None:
+        """Check and log one iteration. The next checkpoint takes its `state`, and a JAX task's `env_state`."""
         steps = np.asarray(episodes.over).size // self.args.num_seeds  # This waits for the iteration to end.
-        if has_failed(self.envs.pool) and is_used_up(self.state):  # so this iteration's state is the one to save
-            self.state = state
-            self.step += steps
         raise_failure(self.envs.pool)
         now = time.monotonic()
         elapsed = now - self.recorded_at
         speed = {"charts/SPS": (self.step + steps) / (self.seconds + elapsed), "charts/SPS_update": steps / elapsed}
         self.writer.record(self.step, state, episodes, metrics | speed)
         self.state = state
+        self.env_state = env_state if self.envs.backend == "jax" else None
         self.step += steps
         self.seconds += elapsed
         self.recorded_at = now
@@ -270,6 +305,8 @@ class TrainingRun(ExitStack):
         if not args.eval_episodes:
             return
         self.cores.release()  # or the threads and processes that start here would stay on one core
+        for folder in self.folders:
+            folder.require_in_place()
         videos = [video_path(args, folder, self.step) for folder in self.dirs if args.capture_video]
         play = partial(
             self.evaluator.evaluate,
@@ -279,14 +316,13 @@ class TrainingRun(ExitStack):
             at_once=copies_at_once(self.envs, args.num_seeds),
             beside_training=beside_training,
         )
-        self.writer.record_evaluation(self.step, self.state, play(args, videos=videos), videos)
-        if self.held_out:
-            unseen = play(self.held_out)
-            self.writer.for_each(lambda logger: logger.record_evaluation(self.step, unseen, None, held_out=True))
+        scores = play(args, videos=videos)
+        unseen = play(self.held_out) if self.held_out else None
+        self.writer.record_evaluation(self.step, self.state, scores, unseen, videos)
 
     def save(self) -> None:
         if self.args.save_model and self.step:
-            self.writer.save(self.step, self.seconds, self.state)
+            self.writer.save(self.step, self.seconds, self.state, self.env_state)
         self.saved_at = time.monotonic()
 
     def stop_if_signalled(self, save: bool = True) -> None:
@@ -298,7 +334,6 @@ class TrainingRun(ExitStack):
                 say_stopped(self.args, self.dir, self.step, self.writer.saved_step)
             sys.exit(status)
 
-
-def is_used_up(state: Any) -> bool:
-    """Whether it was donated to a compiled function."""
-    return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state))
+    def is_used_up(self) -> bool:
+        """Whether what was last recorded has been donated to a compiled function."""
+        return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves([self.state, self.env_state]))

@@ -6,11 +6,14 @@ import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
 from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.projects.imports import Module, imported_names, reachable_modules
+from cleanrl_utils.harness.projects.source import has_code
 
 PYTHON = re.compile(r"(.*/)?python[\d.]*")
 SHELL_OPERATORS = ("|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1")
@@ -46,12 +49,31 @@ def has_shebang(path: str) -> bool:
         return file.read(2) == b"#!"
 
 
+def python_path(words: list[str]) -> list[str]:
+    """The folders that a command gives in `env PYTHONPATH=...`."""
+    given = [word.removeprefix("PYTHONPATH=") for word in words if word.startswith("PYTHONPATH=")]
+    return [folder for folders in given for folder in folders.split(":")]
+
+
+def modules_in(words: Iterable[str]) -> list[str]:
+    """Those that are named as in my_module:MyEnv-v0 and --env-wrappers=my_module:wrap."""
+    return [named[2] for word in words if (named := re.fullmatch(r"(--[\w-]+=)?([\w.]+):\w[\w./-]*", word))]
+
+
+def imported_modules(words: list[str], scripts: Iterable[Path], named: Iterable[str]) -> list[Module]:
+    """The user's own that the import statements of these scripts lead to, and those that flags have `named`."""
+    module = dict(pairwise(words)).get("-m", "")
+    found = reachable_modules(modules_in(named), [".", *python_path(words)])
+    for script in scripts:
+        package = module if script.stem == "__main__" else module.rpartition(".")[0]
+        home = "." if module else str(script.resolve().parent)
+        found += reachable_modules(imported_names(script.read_bytes(), package), [home, *python_path(words)])
+    return [module for module in found if has_code(module.source)]
+
+
 def module_file(module: str, words: list[str]) -> str | None:
     """The file that `python -m module` runs, found without importing it."""
-    roots = ["."]
-    for word in words:
-        if word.startswith("PYTHONPATH="):
-            roots += word.removeprefix("PYTHONPATH=").split(":")
+    roots = [".", *python_path(words)]
     with suppress(ImportError, ValueError):  # It may be another interpreter's.
         if spec := importlib.util.find_spec(module.split(".")[0]):
             roots += map(os.path.dirname, spec.submodule_search_locations or [spec.origin or ""])

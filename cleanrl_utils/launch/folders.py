@@ -1,23 +1,58 @@
 """The names of a launch's run folders, and the files that the launcher leaves in them."""
 
 import hashlib
+import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
+from itertools import count
 from pathlib import Path
+from typing import Any
 
-from cleanrl_utils.harness.storage.source import code_hash
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.projects.source import code_hash
+from cleanrl_utils.harness.projects.tuned import tuned_has_changed
+from cleanrl_utils.harness.storage.config import UPLOAD_PENDING, read, read_config
+from cleanrl_utils.harness.storage.experiment import edited_files, parent_has_changed
 
 LOG = "log.txt"  # what the command printed
 FINISHED = "finished"  # marks a command that succeeded, if it is none of our scripts
-
-cached_code_hash = lru_cache(code_hash)  # Hundreds of runs store the same script, and parsing it is slow.
+FILES_SEEN = "files-seen.json"  # in a folder of an earlier release: the command's files when a launch first met it
 
 
 def is_finished(folder: Path) -> bool:
-    return (folder / "result.json").exists() or (folder / FINISHED).exists()
+    has_result = (folder / "result.json").exists() and not (folder / UPLOAD_PENDING).exists()
+    return has_result or (folder / FINISHED).exists()
+
+
+def config_of(folder: Path) -> dict[str, Any] | None:
+    """If it has none that can be read, its run will say so."""
+    try:
+        return read_config(folder)
+    except UserError:
+        return None
+
+
+def is_outdated(folder: Path) -> bool:
+    """Whether the command that made this folder would now be another experiment."""
+    config = config_of(folder)
+    return config is not None and (
+        bool(edited_files(config)) or parent_has_changed(config) or tuned_has_changed(config)
+    )
+
+
+def current_version(first: Path, existing: Iterable[Path]) -> Path:
+    """`first`, or if that is outdated, the same with a number after it.
+
+    A command does not show the modules whose names are worked out as it runs, nor the agent that it starts from.
+    """
+    versions = [folder for folder in existing if folder.name.startswith(first.name)]
+    for folder in sorted(versions, key=lambda folder: not is_finished(folder)):
+        if not is_outdated(folder):
+            return folder
+    numbered = (first.with_name(f"{first.name}{number or ''}") for number in count())
+    return next(folder for folder in numbered if folder not in versions)
 
 
 def file_name(text: str, keep: str = "") -> str:
@@ -39,7 +74,7 @@ def is_python(script: Path) -> bool:
 
 def script_hash(script: Path) -> str:
     """The hash of a Python script's code, or of any other script's text."""
-    return cached_code_hash(script.read_bytes()) if is_python(script) else text_hash(script)
+    return code_hash(script.read_bytes()) if is_python(script) else text_hash(script)
 
 
 def digest(words: list[str], env_id: str, hashes: Iterable[str]) -> str:
@@ -53,6 +88,24 @@ def folders_by_stem(runs_dir: Path) -> dict[str, list[Path]]:
     for folder in sorted(runs_dir.glob("*__*")):
         found[folder.name.rpartition("__")[0]].append(folder)
     return found
+
+
+def files_seen(folder: Path) -> dict[str, Any]:
+    return read(folder / FILES_SEEN, json.loads) if (folder / FILES_SEEN).exists() else {}
+
+
+def has_earlier_name(folder: Path, words: list[str], env_id: str, scripts: dict[Path, str], files: str) -> bool:
+    """Whether an earlier release made this folder for this run. Its digests covered neither modules nor flag files.
+
+    `files` is the hash of all that the command reads now.
+    """
+    is_named_so = folder.name.endswith(digest(words, env_id, scripts.values()))
+    if not (is_named_so or has_first_release_name(folder, words, env_id, scripts)):
+        return False
+    if seen := files_seen(folder):
+        return seen["files"] == files and not is_outdated(folder)
+    config = config_of(folder)
+    return config["format"] < 3 if config else is_finished(folder) or not is_named_so
 
 
 def has_first_release_name(folder: Path, words: list[str], env_id: str, scripts: Iterable[Path]) -> bool:

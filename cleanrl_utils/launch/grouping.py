@@ -8,7 +8,9 @@ import subprocess
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
+from cleanrl_utils.harness.system.open_files import files_left
 from cleanrl_utils.launch.jobs import Group, Job
 from cleanrl_utils.launch.status import Status
 
@@ -18,6 +20,13 @@ MAX_BYTES = 256_000_000  # of all its seeds' training state and observations
 
 TIMEOUT = 120  # seconds for a script to answer
 FRACTION = re.compile(r"(--[\w-]+=)-?(0?\.\d+|[\d.]+e-\d+)")  # a swept value that cannot be the size of anything
+
+
+class Answer(NamedTuple):
+    """What a script says of its seeds."""
+
+    bytes_per_seed: int
+    most_seeds: int  # that it would take in one process
 
 
 def consecutive_seeds(jobs: list[Job]) -> list[list[Job]]:
@@ -50,18 +59,20 @@ def uses_harness(job: Job) -> bool:
     return any(b"cleanrl_utils.harness" in path.read_bytes() for path, _ in job.scripts if path.is_file())
 
 
-def ask_bytes_per_seed(job: Job) -> int | None:
-    """The size of one seed's state, or None if the command cannot train seeds together."""
+def ask_script(job: Job) -> Answer | None:
+    """None if the command cannot train seeds together."""
     if not uses_harness(job):  # Any other program would ignore $CLEANRL_DESCRIBE, and start to train.
         return None
     words = [*job.command, "--num-seeds", "2"]
     with tempfile.TemporaryDirectory() as folder:  # The script may write to `run.dir` before it calls `run.start`.
         variables = os.environ | {"CLEANRL_DESCRIBE": "1", "CLEANRL_RUN_DIR": folder, "JAX_PLATFORMS": "cpu"}
         try:
-            answer = subprocess.run(
+            process = subprocess.run(
                 words, stdin=subprocess.DEVNULL, capture_output=True, env=variables, timeout=TIMEOUT, check=True
             )
-            return int(json.loads(answer.stdout.splitlines()[-1])["bytes_per_seed"])
+            said = json.loads(process.stdout.splitlines()[-1])
+            # The harness of release 0.2.0 names no limit. Each of its seeds has a log, a lock and an event file.
+            return Answer(int(said["bytes_per_seed"]), int(said.get("most_seeds", files_left() // 3)))
         except (subprocess.SubprocessError, OSError, ValueError, LookupError, TypeError):
             return None  # If the command is at fault, its runs will show why.
 
@@ -77,7 +88,7 @@ class Grouper:
     def __init__(self, seeds_per_process: int | None, workers: int) -> None:
         self.seeds_per_process = seeds_per_process
         self.workers = workers
-        self.bytes_per_seed: dict[tuple[str, ...], int] = {}  # by `size_key`
+        self.answers: dict[tuple[str, ...], Answer] = {}  # by `size_key`
 
     def group(self, jobs: list[Job], status: Status) -> list[Job]:
         is_automatic = self.seeds_per_process is None
@@ -89,6 +100,8 @@ class Grouper:
         if is_automatic:
             counts = balance([len(sequence) for sequence in sequences], counts, self.workers)
         groups = [group for sequence, count in zip(sequences, counts, strict=True) for group in split(sequence, count)]
+        if any(map(self.is_limited, sequences)):
+            status.print_detail("--seeds-per-process: some groups are smaller, for the limits of one process")
         if len(groups) < len(jobs):
             status.print_detail(f"Seeds train together. Processes to start: {len(groups)}")
         elif not is_automatic:
@@ -98,14 +111,19 @@ class Grouper:
         return sorted(groups, key=lambda group: (-len(group.members), position[group.members[0]]))
 
     def ask_scripts(self, jobs: list[Job], status: Status) -> None:
-        unknown = {size_key(job): job for job in jobs if size_key(job) not in self.bytes_per_seed}
+        unknown = {size_key(job): job for job in jobs if size_key(job) not in self.answers}
         with ThreadPoolExecutor(min(self.workers, os.cpu_count() or 1, 8)) as pool:
-            sizes = pool.map(lambda job: None if status.signals else ask_bytes_per_seed(job), unknown.values())
-        self.bytes_per_seed |= {key: size for key, size in zip(unknown, sizes, strict=True) if size is not None}
+            answers = pool.map(lambda job: None if status.signals else ask_script(job), unknown.values())
+        self.answers |= {key: answer for key, answer in zip(unknown, answers, strict=True) if answer}
+
+    def is_limited(self, sequence: list[Job]) -> bool:
+        """Whether its script takes seeds together, but fewer than `seeds_per_process` asks for."""
+        return 1 < self.max_seeds(sequence[0]) < min(len(sequence), self.seeds_per_process or 0)
 
     def max_seeds(self, job: Job) -> int:
-        size = self.bytes_per_seed.get(size_key(job))
-        if size is None:
+        answer = self.answers.get(size_key(job))
+        if answer is None:
             return 1
-        fitting = MAX_BYTES // max(size, 1)
-        return self.seeds_per_process or max(1, min(fitting, MAX_SEEDS))
+        fitting = MAX_BYTES // max(answer.bytes_per_seed, 1)
+        wanted = self.seeds_per_process or min(fitting, MAX_SEEDS)
+        return max(1, min(wanted, answer.most_seeds))

@@ -13,6 +13,7 @@ from typing import Any
 
 from cleanrl_utils.harness.checks import check_range
 from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.sharing.redaction import redact_command
 from cleanrl_utils.launch import local
 from cleanrl_utils.launch.commands import named_scripts, output_of
 from cleanrl_utils.launch.grouping import Grouper
@@ -76,9 +77,10 @@ class Launcher:
             require(shutil.which("sbatch"), "the --slurm flags need Slurm, and sbatch is not on this machine's PATH")
         for words in commands:
             fix = "Put each command in quotes, and write variables as: env NAME=1 ..."
-            require(args.slurm_options or shutil.which(words[0]), f"cannot run {words[0]}. {fix}")
+            shown = redact_command(words)
+            require(args.slurm_options or shutil.which(words[0]), f"cannot run {shown[0]}. {fix}")
             if not named_scripts(words):
-                print(f"warning: found no script in `{shlex.join(words)}`, so an edit will not start new runs")
+                print(f"warning: found no script in `{shlex.join(shown)}`, so an edit will not start new runs")
         if args.auto_tag and (tag := git_tag()):
             os.environ["WANDB_TAGS"] = ",".join(filter(None, [os.getenv("WANDB_TAGS"), tag]))
         self.args = args

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from typing import TypeVar
 
+from cleanrl_utils.harness.system.open_files import reserve_files
 from cleanrl_utils.launch.commands import output_of
 from cleanrl_utils.launch.jobs import Job
 from cleanrl_utils.launch.status import Status
@@ -45,6 +46,8 @@ def run(status: Status, jobs: list[Job], workers: int) -> None:
     queue = deque(jobs)
     gpus = visible_gpus()
     workers = min(workers, len(queue))
+    logs = max(len(job.members) for job in jobs)  # of the process that is being started
+    reserve_files(workers + logs, "raise that limit, or lower --workers")
     running: dict[int, Supervisor] = {}
     awaited: set[Job] = set()
     while running or (queue and not status.signals):

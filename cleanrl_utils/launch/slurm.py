@@ -1,5 +1,8 @@
 """Run jobs as a Slurm job array, through submitit."""
 
+import dataclasses
+import json
+import os
 import re
 import signal
 import subprocess
@@ -12,7 +15,8 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.sharing.redaction import redact_command
 from cleanrl_utils.launch.grouping import Grouper
 from cleanrl_utils.launch.jobs import Group, Job
 from cleanrl_utils.launch.status import Status
@@ -20,6 +24,26 @@ from cleanrl_utils.launch.supervisor import GRACE, Supervisor, is_running
 
 MAX_TIMEOUTS = 20  # A command that cannot resume would otherwise be requeued for ever.
 SLURM_ID = "slurm_id"  # the file in a run folder that names its latest job
+HIDDEN = "CLEANRL_HIDDEN_WORDS"  # the variable that takes a command's credentials to the node, since a task is a file
+
+
+def hide_credentials(job: Job, hidden: dict[str, str]) -> Job:
+    """The job with a label for each word that holds a credential. `hidden` gains those words, with their labels."""
+    words = [
+        word if word == shown else hidden.setdefault(word, f"{HIDDEN}:{len(hidden)}")
+        for word, shown in zip(job.words, redact_command(job.words), strict=True)
+    ]
+    if isinstance(job, Group):
+        job = dataclasses.replace(job, jobs=tuple(hide_credentials(member, hidden) for member in job.jobs))
+    return dataclasses.replace(job, words=tuple(words))
+
+
+def restore_credentials(job: Job) -> Job:
+    by_label = {label: word for word, label in json.loads(os.getenv(HIDDEN, "{}")).items()}
+    words = tuple(by_label.get(word, word) for word in job.words)
+    is_whole = not any(word.startswith(HIDDEN) for word in words)
+    require(is_whole, f"Slurm did not pass on ${HIDDEN}, which holds the command's credentials")
+    return dataclasses.replace(job, words=words)
 
 
 class Task:
@@ -34,7 +58,7 @@ class Task:
         signal.signal(signal.SIGTERM, lambda *_: self.interrupt())
         while not self.supervisor and not self.interrupted:
             with suppress(BlockingIOError):
-                self.supervisor = Supervisor(self.job, {})
+                self.supervisor = Supervisor(restore_credentials(self.job), {})
             time.sleep(0.5)
         while self.supervisor and not self.supervisor.has_ended():
             time.sleep(0.5)
@@ -69,6 +93,9 @@ def queue_states() -> dict[str, str]:
 def submit(jobs: list[Job], folder: Path, workers: int, options: dict[str, Any]) -> list[str]:
     if re.search(r"[%\\\n]", str(folder.absolute())):
         raise UserError(f"Slurm reads % and \\ in {folder.absolute()} as a pattern: choose another --runs-dir")
+    hidden: dict[str, str] = {}
+    tasks = [Task(hide_credentials(job, hidden)) for job in jobs]
+    os.environ[HIDDEN] = json.dumps(hidden)
     executor = submitit.SlurmExecutor(folder, max_num_timeout=MAX_TIMEOUTS)
     executor.update_parameters(
         job_name="cleanrl",
@@ -76,13 +103,13 @@ def submit(jobs: list[Job], folder: Path, workers: int, options: dict[str, Any])
         ntasks_per_node=1,
         signal_delay_s=GRACE + 10,
         stderr_to_stdout=True,
-        additional_parameters={"requeue": True, "ntasks": 1},
+        additional_parameters={"requeue": True, "ntasks": 1} | ({"export": "ALL"} if hidden else {}),
         **{"time": 60, "cpus_per_task": 1} | options,
     )
     # From Slurm 22.05, srun does not inherit this from sbatch.
     executor.update_parameters(srun_args=[f"--cpus-per-task={executor.parameters['cpus_per_task']}"])
     try:
-        ids = [submitted.job_id for submitted in executor.submit_array([Task(job) for job in jobs])]
+        ids = [submitted.job_id for submitted in executor.submit_array(tasks)]
     except FailedJobError as error:
         raise UserError(f"Slurm refused the jobs: {error}") from error
     for job, slurm_id in zip(jobs, ids, strict=True):

@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, suppress
 from typing import TextIO
 
+from cleanrl_utils.harness.sharing.redaction import redact_command
 from cleanrl_utils.launch.folders import FINISHED
 from cleanrl_utils.launch.jobs import Job
 
@@ -49,7 +50,7 @@ def prepare_command(job: Job, logs: list[TextIO]) -> list[str]:
     if job.finished:  # by another launch, since this one began
         return ["true"]
     for log in logs:
-        print("$", shlex.join(job.words), file=log, flush=True)
+        print("$", shlex.join(redact_command(job.words)), file=log, flush=True)
     for log in logs[1:]:
         print(f"The output is in ../{job.folder.name}/{job.log.name}", file=log, flush=True)
     if edited := job.edited_scripts():

@@ -1,5 +1,6 @@
 """A trained agent as a plain function."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ import numpy as np
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.masks import NOTHING_ALLOWED
 from cleanrl_utils.harness.pictures import parts_of
-from cleanrl_utils.harness.simulators.python.checks import allowed_values, array_type
-from cleanrl_utils.harness.simulators.python.masks import MASK
+from cleanrl_utils.harness.progress import say
+from cleanrl_utils.harness.simulators.jax.spaces import plain_observation
+from cleanrl_utils.harness.simulators.python.checks import allowed_values, array_type, unstack_actions
+from cleanrl_utils.harness.simulators.python.masks import MASK, mask_flags, mask_parts
 from cleanrl_utils.policy.loading import LoadedAgent, load_agent, sample_observations
 
 
@@ -27,7 +30,8 @@ class TrainedPolicy:
         self.recurrent_state: Any = None
         self.compiled = jax.jit(self.decide)
         envs = agent.envs_showing(sample_observations(agent.spaces.observation, 1))
-        self.is_stuck = jax.jit(envs.is_stuck) if hasattr(envs, "is_stuck") else None
+        self.mask_faults = jax.jit(envs.mask_faults) if getattr(envs, "mask_key", None) else None
+        self.env_wrappers = agent.env_wrappers  # which must come between the task and this policy
 
     def decide(self, state: Any, obs: Any, key: Any, recurrent_state: Any) -> tuple[Any, Any, Any]:
         key, own_key = jax.random.split(key)
@@ -40,24 +44,28 @@ class TrainedPolicy:
         require(mask is not None or not source, f"this agent needs its mask: call policy(obs, mask={source})")
         require(mask is None or source, "this agent takes no `mask`: any that it learned with is in the observation")
         if source:
-            obs = {"observation": obs, MASK: mask_flags(mask, *space[MASK].shape)}
-        obs = as_arrays(space, obs, "the observation")
+            obs = {"observation": obs, MASK: mask_rows(self.agent.spaces.action, mask, *space[MASK].shape)}
+        try:
+            obs = as_arrays(space, obs, "the observation")
+        except UserError as error:
+            raise UserError(f"{error}. {self.agent.wrapper_note}" if self.env_wrappers else str(error)) from None
         batches = {x.shape[: x.ndim - len(part.shape)] for part, x in parts_of(space, obs)}
         require(len(batches) == 1, f"the observation's parts come in different numbers: {sorted(batches)}")
         (batch,) = batches
         obs = obs if batch else jax.tree.map(lambda x: x[None], obs)
-        # A batch may hold final observations, in which nothing need be allowed.
-        require(batch or not self.is_stuck or not self.is_stuck(obs), f"{NOTHING_ALLOWED} in this observation")
+        for fault, where in (self.mask_faults(obs) if self.mask_faults else {}).items():
+            may_hold = batch and fault == NOTHING_ALLOWED  # A batch may have final observations.
+            require(may_hold or not where.any(), f"{fault} in this observation")
         action, self.recurrent_state, self.key = self.compiled(
             self.state, obs, self.key, self.recurrent_state_for(*batch)
         )
-        action = np.array(action, self.agent.spaces.action.dtype)
-        return action if batch else action[0]
+        actions = self.agent.spaces.action
+        return with_own_types(actions, action) if batch else unstack_actions(actions, action)[0]
 
     def recurrent_state_for(self, copies: int = 1) -> Any:
         if not self.agent.evaluator.blank_memory:
             return None
-        if self.recurrent_state is None:
+        if not jax.tree.leaves(self.recurrent_state):
             return self.agent.evaluator.blank_memory(copies)
         rows_held = len(jax.tree.leaves(self.recurrent_state)[0])
         require(
@@ -80,25 +88,38 @@ class TrainedPolicy:
         )
 
 
-def mask_flags(mask: Any, count: int) -> np.ndarray:
+def mask_rows(actions: gym.Space, mask: Any, count: int) -> np.ndarray:
     """One mask or a batch of them, in any form that an environment may give, as rows of `count` flags."""
-    if isinstance(mask, tuple):  # part by part
-        flags = np.hstack(mask)
-    else:
-        flags = np.hstack([np.ravel(part) for part in mask])
-        is_batch = np.size(mask[0]) == count and np.ndim(mask[0]) > 0
-        flags = flags.reshape(len(mask), -1) if is_batch else flags
-    return flags != 0
+    flags = np.hstack([mask_flags(actions, x) for x in (mask if isinstance(mask, list) else [mask])])
+    if isinstance(mask, tuple | dict):  # part by part
+        pieces = jax.tree.leaves(mask_parts(actions, mask))
+        return flags if flags.size == count else np.hstack([np.reshape(x, (len(x), -1)) for x in pieces])
+    is_batch = not np.isscalar(mask[0]) and flags.size == len(mask) * count
+    return flags.reshape(len(mask), count) if is_batch else flags
+
+
+def with_own_types(space: Any, actions: Any) -> Any:
+    if isinstance(space, gym.spaces.Dict):
+        return {name: with_own_types(part, actions[name]) for name, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(map(with_own_types, space, actions))
+    return np.array(actions, space.dtype)
+
+
+def is_text(part: Any) -> bool:
+    """One text, or a batch of them."""
+    return all(np.asarray(x).dtype.kind == "U" for x in jax.tree.leaves(part))
 
 
 def as_arrays(space: Any, obs: Any, name: str) -> Any:
     """The parts of `obs` that `space` has, each with at most one axis more than its own."""
     if isinstance(space, gym.spaces.Dict):
+        obs = plain_observation(obs) if dataclasses.is_dataclass(obs) else obs
         missing = [key for key in space if not isinstance(obs, dict) or key not in obs]
         require(not missing, f"{name} must be a dictionary that has {missing}")
         return {key: as_arrays(part, obs[key], f"{name}'s part {key!r}") for key, part in space.items()}
     if isinstance(space, gym.spaces.Tuple):
-        parts = [x for x in obs if np.asarray(x).dtype.kind != "U"] if isinstance(obs, tuple | list) else []
+        parts = [x for x in obs if not is_text(x)] if isinstance(obs, tuple | list) else []
         require(len(parts) == len(space), f"{name} must be a tuple of {len(space)} parts")
         return tuple(as_arrays(part, x, name) for part, x in zip(space, parts, strict=True))
     try:
@@ -126,4 +147,7 @@ def load_policy(
     seeded by `seed`. With `greedy` it takes the most probable or highest-valued one.
     `script` names another file to build it by.
     """
-    return TrainedPolicy(load_agent(Path(run_dir), checkpoint, greedy, Path(script) if script else None), seed)
+    agent = load_agent(Path(run_dir), checkpoint, greedy, Path(script) if script else None)
+    if agent.env_wrappers:
+        say(agent.wrapper_note)
+    return TrainedPolicy(agent, seed)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -11,17 +12,20 @@ import gymnasium as gym
 import jax
 import numpy as np
 
+from cleanrl_utils.harness.command import READING, MainCalled
 from cleanrl_utils.harness.envs import Simulator, SpacesOnly
 from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.flags import saved_args
+from cleanrl_utils.harness.flags import RunArgs, saved_args
+from cleanrl_utils.harness.projects.foreign_code import refuse_foreign_code
+from cleanrl_utils.harness.projects.source import code_hash
+from cleanrl_utils.harness.projects.stored_code import StoredModules, script_variables
 from cleanrl_utils.harness.simulators.override import overriding
 from cleanrl_utils.harness.simulators.python.checks import stack_observations
 from cleanrl_utils.harness.storage.checkpoints import checkpoint_path, read_checkpoint
 from cleanrl_utils.harness.storage.config import read_config
-from cleanrl_utils.harness.storage.older_formats import todays_script, with_installed_harness
+from cleanrl_utils.harness.storage.older_formats import require_whole_script, todays_script, with_installed_harness
 from cleanrl_utils.harness.storage.pytrees import BUFFER
 from cleanrl_utils.harness.storage.restoring import restore_state
-from cleanrl_utils.harness.storage.source import code_hash
 from cleanrl_utils.harness.storage.spaces import Spaces, read_spaces
 from cleanrl_utils.harness.training.dry_run import build
 from cleanrl_utils.harness.training.evaluation import Evaluator
@@ -40,9 +44,22 @@ class LoadedAgent(NamedTuple):
     state: Any
     spaces: Spaces
     envs_showing: Callable[[Any], Any]  # the script's `Envs`, on a simulator that shows these observations
+    own_modules: Callable = nullcontext  # Within this, the script's functions import what the run stored.
+
+    @property
+    def env_wrappers(self) -> tuple[str, ...]:
+        return getattr(self.args, "env_wrappers", ())
+
+    @property
+    def wrapper_note(self) -> str:
+        return f"This policy acts on the task inside these wrappers, innermost first: {', '.join(self.env_wrappers)}."
 
     def decide(self, state: Any, obs: Any, key: Any, recurrent_state: Any) -> tuple[Any, Any]:
         """A batch of the environment's observations -> its actions, and the next recurrent state. It can be jitted."""
+        with self.own_modules():
+            return self.act_and_send(state, obs, key, recurrent_state)
+
+    def act_and_send(self, state: Any, obs: Any, key: Any, recurrent_state: Any) -> tuple[Any, Any]:
         envs = self.envs_showing(obs)
         act = partial(self.evaluator.act, self.args, envs, state, envs.first_obs, key)
         if self.evaluator.blank_memory:
@@ -75,13 +92,20 @@ def sample_observations(space: gym.Space, count: int) -> Any:
     return stack_observations(space, [space.sample() for _ in range(count)], [True] * count)
 
 
-def import_script(path: Path) -> ModuleType:
-    """It leaves no bytecode in the run folder."""
+def import_script(path: Path, record: dict[str, Any]) -> Any:
+    """One that ran as a command runs as far as `main`, to learn what it gives that. No bytecode is left behind."""
     source = path.read_bytes()
-    module = ModuleType(f"script_{code_hash(source)}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    exec(compile(with_installed_harness(source), path, "exec", dont_inherit=True), vars(module))
+    module = sys.modules[f"script_{code_hash(source)}"] = ModuleType(f"script_{code_hash(source)}")
+    vars(module).update(script_variables(path, record))
+    if record.get("command"):
+        module.__name__ = "__main__"
+    token = READING.set(True)
+    try:
+        exec(compile(with_installed_harness(source), path, "exec", dont_inherit=True), vars(module))
+    except MainCalled as called:
+        return SimpleNamespace(**vars(module) | {"Args": called.args_class, "train": called.train})
+    finally:
+        READING.reset(token)
     return module
 
 
@@ -89,18 +113,31 @@ def script_of(folder: Path) -> Path:
     """The run's own. A script of format 1 has no harness to load it by, and today's version of it takes its place."""
     own = folder / "script.py"
     require(own.is_file(), f"{folder} is not one run's folder: it has no script.py")
+    require_whole_script(folder, "pass your script as `script=` or --script")
     return own if read_config(folder)["format"] > 1 else todays_script(own)
 
 
 def load_agent(folder: Path, checkpoint: str | int, greedy: bool, script_path: Path | None = None) -> LoadedAgent:
     """It calls the script's `train` as far as `run.start`, so that all is built just as it was in training."""
-    path = script_path or script_of(folder)
-    script: Any = import_script(path)
-    require(hasattr(script, "train") and hasattr(script, "TrainingRun"), f"{path} has no `train` with a TrainingRun")
+    if script_path:
+        return build_agent(import_script(script_path, {}), folder, checkpoint, greedy, nullcontext)
+    path = script_of(folder)
+    own_modules = StoredModules(folder).in_place
+    with own_modules():
+        script = import_script(path, read_config(folder).get("script", {}))
+        return build_agent(script, folder, checkpoint, greedy, own_modules)._replace(own_modules=own_modules)
+
+
+def build_agent(script: Any, folder: Path, checkpoint: str | int, greedy: bool, own_modules: Callable) -> LoadedAgent:
+    path = Path(script.__file__)
+    is_ours = hasattr(script, "train") and issubclass(getattr(script, "Args", object), RunArgs)
+    require(is_ours, f"{path} has no `train` with a TrainingRun")
     changes = {"eval_only": True, "eval_greedy": greedy, "checkpoint": str(checkpoint), "deterministic": False}
     args = saved_args(script.Args, folder, run_dir=str(folder), **changes)
     saved = read_checkpoint(checkpoint_path(folder, str(checkpoint)))
     stored_spaces = read_spaces(folder)
+    if not stored_spaces and own_modules is nullcontext:
+        refuse_foreign_code(args, folder)
 
     def open_still(seeds: list[int]) -> Simulator:
         assert stored_spaces
@@ -114,7 +151,7 @@ def load_agent(folder: Path, checkpoint: str | int, greedy: bool, script_path: P
     spaces = stored_spaces or Spaces(built.envs.observation_space, built.envs.action_space)
 
     def envs_showing(obs: Any) -> Any:
-        with overriding(lambda _: still_simulator(spaces, obs)):
+        with own_modules(), overriding(lambda _: still_simulator(spaces, obs)):
             return built.evaluator.make_envs(args, list(range(len(jax.tree.leaves(obs)[0]))))
 
     is_stateless = envs_showing(sample_observations(spaces.observation, 1)).handle is None

@@ -79,14 +79,18 @@ def convert(agent: LoadedAgent) -> bytes:
     inputs = [jax.ShapeDtypeStruct(("batch", *x.shape[1:]), x.dtype) for x in jax.tree.leaves((obs, recurrent_state))]
     names = {
         "input_names": names_of("obs", obs) + names_of("memory", recurrent_state),
-        "output_names": ["action", *names_of("next_memory", recurrent_state)],
+        "output_names": names_of("action", agent.spaces.action.sample()) + names_of("next_memory", recurrent_state),
     }
     function = for_any_batch(agent)
     try:
-        return converter.to_onnx(function, inputs, model_name="policy", **names).SerializeToString()
+        model = converter.to_onnx(function, inputs, model_name="policy", **names)
     except Exception as error:  # It has many kinds.
         reason, _, _ = str(error).partition("\n")
         raise UserError(f"jax2onnx cannot convert this policy: {type(error).__name__}: {reason}") from error
+    if agent.env_wrappers:
+        model.doc_string = agent.wrapper_note
+        model.metadata_props.add(key="env_wrappers", value=" ".join(agent.env_wrappers))
+    return model.SerializeToString()
 
 
 def check(agent: LoadedAgent, model: bytes) -> Any:

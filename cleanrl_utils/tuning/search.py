@@ -21,7 +21,7 @@ from cleanrl_utils.analysis.tables import format_number
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.storage.config import read_config
 from cleanrl_utils.launch import jobs
-from cleanrl_utils.launch.folders import digest
+from cleanrl_utils.launch.folders import digest, is_outdated
 from cleanrl_utils.launch.jobs import Job
 from cleanrl_utils.launch.launcher import Launcher
 from cleanrl_utils.launch.status import Status
@@ -84,6 +84,7 @@ class Search:
 
     def launch(self, todo: list[Job], poll: Callable[[Status], None], quiet: bool = False) -> None:
         self.check_script()
+        jobs.adopt_earlier_runs(todo)
         with PolledStatus(list(dict.fromkeys(todo)), poll, quiet) as status:
             self.launcher.run(status)
             if status.signals:
@@ -94,6 +95,8 @@ class Search:
     def check_script(self) -> None:
         if edited := self.defaults[0].edited_scripts():
             raise UserError(f"{edited[0]} was edited during the search: undo that to go on, or start a new search")
+        is_same = not any(is_outdated(job.folder) for job in self.defaults)
+        require(is_same, "a module or the parent changed during the search: undo that to go on, or start a new search")
 
     def check_flags(self, _: Status) -> None:
         """Refuse a search over a flag that the script lacks, as soon as a run of the defaults lists its flags."""
@@ -126,8 +129,8 @@ class Search:
 
     def judge(self, study: Study, objective: Objective, trial: Trial, runs: Runs, status: Status) -> bool:
         """End the trial if it has failed, is complete or should be pruned. Return whether it has ended."""
+        self.check_script()
         if failed := [job for job in all_jobs(runs) if job in status.failed]:
-            self.check_script()
             study.fail(trial, *diagnose(failed[0], status.failed[failed[0]]))
             return True
         if not self.args.prune and not all(job.finished for job in all_jobs(runs)):

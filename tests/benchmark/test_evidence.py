@@ -43,8 +43,8 @@ def launched(tmp_path_factory):
                 for _, file, *flags in map(shlex.split, launch.command):
                     assert (folder / file).exists()
                     script = importlib.import_module(f"cleanrl.{Path(file).stem.removesuffix('_no_bootstrap')}")
-                    args = parse(script, [*flags, "--seed", "1"])
-                    found = {(script, env_id): args for env_id in launch.env_ids} | found
+                    own = {(script, env_id): parse(script, [*flags, "--env-id", env_id]) for env_id in launch.env_ids}
+                    found = own | found
     return found
 
 
@@ -138,7 +138,7 @@ def test_every_flag_of_a_script_is_in_the_manual_with_its_default(script):
     manual |= {flag: (cells[scripts.index(name(script))], cells[-1]) for flag, cells in rows(blocks[scripts]).items()}
     (line,) = re.findall(rf"^- `{name(script)}\.py`: (.*)", blocks[scripts], re.MULTILINE)
     changed = dict(re.findall(r"`(--\S+)` (.+?)(?:, |$)", line))
-    for field in dataclasses.fields(script.Args):
+    for field in (field for field in dataclasses.fields(script.Args) if field.name != "tuned_from"):
         flag = f"--{field.name.replace('_', '-')}"
         default, meaning = manual[flag]
         assert changed.get(flag, default) == flag_tables.shown(field.default), flag
@@ -148,7 +148,7 @@ def test_every_flag_of_a_script_is_in_the_manual_with_its_default(script):
 def test_a_flag_that_all_scripts_share_has_one_row_in_the_manual():
     shared = set.intersection(*({field.name for field in dataclasses.fields(script.Args)} for script in SCRIPTS))
     counts = Counter(flag for block in flag_blocks().values() for flag in rows(block))
-    assert {counts[f"--{field.replace('_', '-')}"] for field in shared} == {1}
+    assert {counts[f"--{field.replace('_', '-')}"] for field in shared - {"tuned_from"}} == {1}
 
 
 def test_the_docs_tables_are_current():

@@ -16,7 +16,7 @@ from selection import distinct, each_slow_except
 from cleanrl import dqn, ppo, ppo_atari, ppo_lstm, pqn
 from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
-from cleanrl_utils.harness.envs import first_env_state
+from cleanrl_utils.harness.envs import Episodes, first_env_state
 
 NO_COMPILED_ROLLOUT = {"ppo_atari_envpool": "A test below shows that its Python loop plays as the XLA script does."}
 ON_POLICY = [script for script in SCRIPTS if not has_replay(script) and name(script) not in NO_COMPILED_ROLLOUT]
@@ -33,7 +33,8 @@ def roll_out(script, seeds=(1, 2), **flags):
     known = {"state": state, "params": state.params, "start": start, "first_step": 0, "key": state.key}
     collect = partial(script.collect, args, network, envs)
     inputs = [known[parameter] for parameter in inspect.signature(collect).parameters]
-    rollout, episodes, *_ = jax.device_get(jax.jit(collect)(*inputs)[1])
+    rollout, *others = jax.device_get(jax.jit(collect)(*inputs)[1])
+    (episodes,) = (other for other in others if isinstance(other, Episodes))
     return rollout, episodes
 
 

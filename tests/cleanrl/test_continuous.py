@@ -81,9 +81,9 @@ def test_both_backends_pay_alike_for_the_same_actions():
     np.testing.assert_allclose(costs, [[-0.15, -0.6]] * 2, rtol=1e-6)
 
 
-def test_a_skewed_box_is_never_left_and_gets_a_warning(tmp_path, capsys):
+def test_a_skewed_box_is_never_left_and_is_rescaled(tmp_path, capsys):
     ppo.train(quick(ppo, tmp_path, env_id="probes:Skew-v0"))
-    assert "RescaleAction" in capsys.readouterr().out
+    assert "actions from -1 to 1" in capsys.readouterr().out
     envs = ppo.Envs(ppo.Args(env_id="probes:Skew-v0"), [1, 2])
     rewards = play(envs, None, np.float32([[[-999, 999], [999, -999]]]))[1].reward
     np.testing.assert_allclose(rewards, [[-(1.5**2) - 1.5**2, -(0.6**2) - 0.5**2]], rtol=1e-5)
@@ -92,7 +92,7 @@ def test_a_skewed_box_is_never_left_and_gets_a_warning(tmp_path, capsys):
 def test_the_normaliser_is_saved_and_used(tmp_path, capsys):
     args = quick(ppo, tmp_path, eval_episodes=2, eval_max_steps=30)
     state = ppo.train(args)
-    assert "RescaleAction" not in capsys.readouterr().out
+    assert "actions from -1 to 1" not in capsys.readouterr().out
     assert checkpoint(tmp_path)["state"]["normaliser"]["obs"]["seen"] == 128 + 2
     assert evaluate(ppo, args, ppo.train(args), 128) == result(tmp_path)["eval_returns"]
     fresh = state._replace(normaliser=state.normaliser._replace(obs=ppo.Moments.initial((17,))))

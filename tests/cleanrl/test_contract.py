@@ -57,7 +57,7 @@ def test_it_says_where_it_runs(trained):
 def test_the_folder_has_its_code_flags_and_result(trained):
     config = json.loads((trained.folder / "config.json").read_text())
     assert (trained.folder / "script.py").read_bytes() == Path(trained.script.__file__).read_bytes()
-    assert (config["format"], config["flags"]["num_steps"], config["versions"]["jax"]) == (2, 16, jax.__version__)
+    assert (config["format"], config["flags"]["num_steps"], config["versions"]["jax"]) == (3, 16, jax.__version__)
     assert result(trained.folder)["steps"] == checkpoint(trained.folder)["step"] == 128
 
 
@@ -77,7 +77,7 @@ def test_its_checkpoint_replays_the_final_evaluation_and_changes_nothing(trained
     before = contents(trained.folder)
     flags = ["--eval-only", "--eval-episodes", 1, "--eval-max-steps", 24, "--run-dir", trained.folder]
     state = trained.script.train(parse(trained.script, flags))
-    if issubclass(trained.script.Envs, EnvPoolGames) and hasattr(state, "buffer"):  # Its frames are not saved.
+    if hasattr(state, "buffer"):  # An evaluation makes none.
         assert jax.tree.leaves(state.buffer) == []
         state = state._replace(buffer=trained.state.buffer)
     assert same(state, trained.state)
@@ -103,8 +103,8 @@ def test_it_resumes_with_all_its_state(script, probe, tmp_path, monkeypatch):
     assert curves(tmp_path)["charts/SPS"][:, 0].tolist() == [32, 64, 96, 128]
     if script is dqn:
         assert state.buffer.added == 96  # One step in four only resets.
-    elif script is dqn_atari:  # It refills its buffer, and so skips the updates of 14 steps.
-        assert optax.tree.get(state.q.opt_state, "count") == sum(not 64 <= t < 78 for t in range(16, 128, 4))
+    elif script is dqn_atari:
+        assert optax.tree.get(state.q.opt_state, "count") == len(range(16, 128, 4))
     else:
         assert optax.tree.get(state.opt_state, "count") == 8
         assert (state.moments if script is ppo_procgen else state.normaliser.returns).seen == 96

@@ -30,6 +30,9 @@ UNREAD_ON_PURPOSE = {
     "v_value": "it exists to refuse every value but 1",
     "num_processes": "it goes with --coordinator, which test_devices.py runs",
     "process_id": "it goes with --coordinator, which test_devices.py runs",
+    "config": "it is read with the command line, which test_flag_files.py runs",
+    **dict.fromkeys(["tuned", "tuned_for", "tuned_from"], "it is read with the command line, which test_tuned.py runs"),
+    "hf_public": "it goes with --upload-model, which test_upload.py runs",
     "wandb_project_name": "it goes with --track, which the harness's tests run",
     "wandb_entity": "it goes with --track, which the harness's tests run",
     "hf_entity": "it goes with --upload-model, which the harness's tests run",
@@ -83,6 +86,9 @@ def unread_flags(script, folder, monkeypatch):
     if unread - read:  # Some take effect only with a switch the other way, such as --alpha with --no-autotune.
         flipped = {flag: not defaults[flag] for flag in own if isinstance(defaults[flag], bool)}
         script.train(quick(script, folder / "flipped", eval_episodes=1, **flipped))
+    if "rescale_actions" in unread - read:  # in a script whose default task has discrete actions
+        task = {"env_id": "probes:ContinuousAB-v0", "env_wrappers": ("images:as_image",)}
+        script.train(quick(script, folder / "continuous", **task))
     return unread - read
 
 
@@ -180,11 +186,12 @@ def test_a_learning_rate_must_be_a_number(script, tmp_path):
         for script in SCRIPTS
         for flag, values in IMPOSSIBLE_SIZES.items()
         for value in values
-        if hasattr(script.Args, flag)
+        if hasattr(script.Args, flag) and value != getattr(script.Args, flag)  # An LSTM of 0 may mean none.
     ],
 )
 def test_an_impossible_size_is_named(script, tmp_path, flag, value):
-    assert_refused(script, tmp_path, {flag: value}, f"--{flag.replace('_', '-')} must be (from|at least) [12]")
+    least = "[12]" if getattr(script.Args, flag) != 0 else "0"
+    assert_refused(script, tmp_path, {flag: value}, f"--{flag.replace('_', '-')} must be (from|at least) {least}")
 
 
 @each(script for script in SCRIPTS if hasattr(script.Args, "norm_adv") and not hasattr(script, "LSTMState"))
@@ -226,7 +233,7 @@ def test_the_replay_buffer_must_fit(script, tmp_path, monkeypatch, flags, messag
         (ppo, {"env_wrappers": ("a:b",), "env_id": "MiniGrid-Empty-5x5-v0"}, "needs a Python environment"),
         (ppo, {"env_id": "MiniGrid-DoorKey-5x5-v0", "env_kwargs": {"max_steps": 100}}, "EnvPool cannot.*max_steps"),
         (ppo_cnn, {"env_id": "CartPole-v1"}, "shows no image: use ppo.py"),
-        (ppo_masked, {"env_id": "Pendulum-v1"}, "use ppo_continuous_action.py"),
+        (ppo_masked, {"env_id": "Pendulum-v1"}, "use ppo_general.py"),
         (ppo, {"env_id": "Pendulum-v1", "env_backend": "gymnasium"}, "not Discrete"),
         (ppo, {"env_id": "probes:Count-v0", "env_backend": "envpool"}, "EnvPool has no"),
         (ppo, {"env_id": "no_such_module:Env-v0"}, "no_such_module"),

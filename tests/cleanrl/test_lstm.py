@@ -10,6 +10,7 @@ import pytest
 from scripts import SCRIPTS, assert_close, each
 
 from cleanrl import ppo_atari_lstm as lstm
+from cleanrl import ppo_general
 
 
 def test_a_step_equals_flaxs_lstm():
@@ -25,19 +26,23 @@ def test_a_step_equals_flaxs_lstm():
 @each(script for script in SCRIPTS if hasattr(script, "LSTMState"))
 def test_the_recurrent_state_spans_rollouts_and_the_final_observation_but_no_two_episodes(script, probe):
     # Each episode has 3 rows: A, B, and the final B that only resets. The rollouts of 4 rows cut through them.
-    args = probe("AB", num_steps=4, num_minibatches=1, learning_rate=0.0, gamma=0.9, gae_lambda=0.0, norm_adv=False)
+    flags = {"num_steps": 4, "num_minibatches": 1, "learning_rate": 0.0, "gamma": 0.9, "gae_lambda": 0.0}
+    is_general = script is ppo_general
+    flags |= {"lstm_size": 64, "norm_obs": False, "norm_reward": False} if is_general else {}
+    args = probe("AB", norm_adv=False, **flags)
     envs = script.Envs(args, [1, 2])
     agent = script.make_network(args, envs)
     state, start = jax.jit(partial(script.initialise, args, agent, envs))()
     state = state._replace(params=optax.tree.scale(3, state.params))  # so that the past weighs on the values
     collect, values = jax.jit(partial(script.collect, args, agent, envs)), []
     for _ in range(4):
-        start, (rollout, _) = collect(state.params, start, state.key)
+        start, (rollout, *_) = collect(state if is_general else state.params, start, state.key)
         values += rollout.value[:, 0].tolist()
     a, b, final_b = values[:3]
     assert values == pytest.approx([a, b, final_b] * 5 + [a], abs=1e-6)
     zeros = jax.tree.map(np.zeros_like, start[1])
-    fresh_b = agent.apply(state.params, start[0].obs[None], np.zeros((1, 2), bool), zeros)[1][0]
+    obs = start[0].obs if is_general else start[0].obs[None]
+    fresh_b = agent.apply(state.params, obs, np.zeros((1, 2), bool), zeros)[1][0]
     assert min(abs(final_b - b), abs(final_b - fresh_b), abs(b - fresh_b)) > 1e-3
 
     # The next rollout is B, final B, A, B. Replayed from its first recurrent state, every probability ratio is 1.

@@ -150,6 +150,7 @@ def test_a_cue_in_an_image_is_followed(script, probe, tmp_path, optimised):
 def test_a_cue_is_remembered_only_with_a_recurrent_state(script, probe, tmp_path, optimised):
     expected = 1 if script in RECURRENT else 0.5
     flags = {"learning_rate": 2e-3, "num_envs": 16, "num_steps": 14, "total_timesteps": 16_000, "clip_coef": 0.2}
+    flags |= {"lstm_size": 32} if name(script) == "ppo_general" else {}
     assert cue_score(script, probe, tmp_path, delay=5, **flags) == pytest.approx(expected, abs=0.08)
 
 

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scripts import SCRIPTS, assert_close, curves, each, play, random_rollout, result
+from scripts import SCRIPTS, assert_close, curves, each, one_score, play, random_rollout, result
 
 from cleanrl import ppo
 from cleanrl import ppo_procgen as procgen
 from cleanrl_utils.harness import convolutions
 from cleanrl_utils.harness.device import jit_convolutions
-from cleanrl_utils.harness.training.evaluation import Evaluator, Scores
+from cleanrl_utils.harness.training.evaluation import Evaluator
 
 GAMES = "bigfish bossfight caveflyer chaser climber coinrun dodgeball fruitbot heist jumper leaper maze miner ninja"
 STAND_STILL = 4
@@ -117,7 +117,7 @@ def test_an_update_in_parts_equals_ppos(norm_adv):
 
 @pytest.mark.parametrize("script", [procgen])
 def test_an_evaluation_reports_both_kinds_of_level(script, probe, tmp_path, monkeypatch):
-    monkeypatch.setattr(Evaluator, "evaluate", lambda _, args, **others: Scores(np.full((1, 1), args.start_level), {}))
+    monkeypatch.setattr(Evaluator, "evaluate", lambda _, args, **others: one_score(args.start_level))
     procgen.train(probe("Count", start_level=2, num_levels=3, eval_episodes=1))
     assert (result(tmp_path)["eval_returns"], result(tmp_path)["held_out_returns"]) == ([2], [5])
     assert curves(tmp_path)["eval/held_out_return"].tolist() == [[128, 5]]

@@ -34,20 +34,27 @@ class Handler(BaseHTTPRequestHandler):
         if needs_token and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid user token."}, 401)
         if path == "/api/whoami-v2":
-            return self.reply({"name": "owner"})
+            return self.reply(self.server.account)
         if path == "/api/validate-yaml":
             return self.reply({})
         if path == "/api/repos/create":
             asked = json.loads(body)
             name = f"{asked.get('organization') or 'owner'}/{asked['name']}"
-            self.server.repositories.setdefault(name, {})
-            return self.reply({"url": f"{self.server.address}/{name}"})
+            exists = name in self.server.repositories
+            if not exists:
+                self.server.repositories[name] = {".gitattributes": b""}
+                if asked.get("visibility") == "private" or asked.get("private"):  # as the library's version spells it
+                    self.server.private.add(name)
+            return self.reply({"url": f"{self.server.address}/{name}"}, 409 if exists else 200)
         found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/\w+/?(.*))?", path)
         if not found or found[1] not in self.server.repositories:
             return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
         return self.serve_repository(*found.groups(), body)
 
     def serve_repository(self, name, call, file, body):
+        if call == "commit" and self.server.before_commit:
+            if status := self.server.before_commit.pop()(name):
+                return self.reply({"error": "The commit is refused."}, status)
         files = self.server.repositories[name]
         commit = digest(repr(files).encode())
         if call == "preupload":
@@ -57,6 +64,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"files": modes})
         if call == "commit":
             for line in map(json.loads, body.splitlines()):
+                if line["key"] == "header" and line["value"].get("parentCommit", commit) != commit:
+                    return self.reply({"error": "A commit has happened since."}, 412)
                 if line["key"] == "file":
                     files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
                 elif line["key"] == "deletedFile":
@@ -66,7 +75,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply([{"type": "file", "path": k, "size": len(v), "oid": digest(v)} for k, v in files.items()])
         if call == "resolve":
             return self.reply(files[file], ETag=digest(files[file]), X_Repo_Commit=commit)
-        return self.reply({"id": name, "sha": commit, "siblings": [{"rfilename": path} for path in files]})
+        siblings = [{"rfilename": path} for path in files]
+        return self.reply({"id": name, "sha": commit, "private": name in self.server.private, "siblings": siblings})
 
     do_GET = do_HEAD = do_POST = serve
 
@@ -75,6 +85,9 @@ class Handler(BaseHTTPRequestHandler):
 def serving():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.address, server.repositories = f"http://127.0.0.1:{server.server_port}", {}
+        server.private = set()  # the names of the repositories that are
+        server.account = {"name": "owner", "orgs": [{"name": "team", "roleInOrg": "write"}]}
+        server.before_commit = []  # One is called with the name before each commit, and may return an error's status.
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()

@@ -111,10 +111,6 @@ class Brax:
         )
 
 
-class AutoResetWrapper(Brax):
-    pass
-
-
 def gymnax(**rules):
     return Gymnax(Rules(**rules)), environment.EnvParams(Rules(**rules).limit)
 
@@ -133,7 +129,3 @@ def brax(**rules):
 
 def limited_brax(**rules):
     return Brax(Rules(**rules), own_limit=True)
-
-
-def resetting_brax():
-    return AutoResetWrapper(Rules(), own_limit=True)

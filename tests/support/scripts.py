@@ -22,7 +22,7 @@ from cleanrl import ppo
 from cleanrl_utils.harness.flags import parse_flags
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.storage.events import read_scalars
-from cleanrl_utils.harness.training.evaluation import Evaluator
+from cleanrl_utils.harness.training.evaluation import Evaluator, Scores
 from cleanrl_utils.harness.training.seeds import for_each_seed
 
 ROOT = Path(__file__).parents[2]
@@ -177,6 +177,11 @@ def stop_at(step, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setattr(TrainingRun, "record", record_and_signal)
         yield
+
+
+def one_score(score):
+    """An evaluation of one whole episode."""
+    return Scores(np.full((1, 1), score), env_seeds=np.zeros((1, 1), int), cut=np.zeros((1, 1), bool), info={})
 
 
 def same(a, b):

@@ -13,6 +13,7 @@ parser.add_argument("--env-id")
 parser.add_argument("--seed", type=int)
 parser.add_argument("--num-seeds", type=int, default=1)
 parser.add_argument("--bytes-per-seed", type=int, help="without it, it cannot train seeds together")
+parser.add_argument("--most-seeds", type=int, help="in one process")
 parser.add_argument("--fail-seed", type=int)
 parser.add_argument("--gate", help="wait until this file exists")
 parser.add_argument("--stubborn", action="store_true", help="ignore SIGTERM")
@@ -24,7 +25,8 @@ if os.getenv("CLEANRL_DESCRIBE"):
         print(sys.argv, file=questions)
     if not args.bytes_per_seed:
         sys.exit("error: this script trains one seed at a time")
-    print("some other line", json.dumps({"bytes_per_seed": args.bytes_per_seed}), sep="\n")
+    limit = {"most_seeds": args.most_seeds} if args.most_seeds else {}
+    print("some other line", json.dumps({"bytes_per_seed": args.bytes_per_seed} | limit), sep="\n")
     sys.exit()
 
 seeds = range(args.seed, args.seed + args.num_seeds)

@@ -1,9 +1,12 @@
 """Environments as people write them. Unless one says otherwise, it shows a coin, and naming that pays 1 and ends."""
 
+import multiprocessing
 import os
 import random
 import signal
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 from typing import ClassVar
@@ -109,6 +112,88 @@ class Talkative(Coin):
 
     def show(self):
         return {"coin": self.coin, "hint": "name it"}
+
+
+class TalkativeAndMasked(Talkative):
+    def info(self):
+        return {"action_mask": np.eye(2)[self.coin]}
+
+
+class Privileged(Coin):
+    observation_space = spaces.Dict(state=spaces.Box(0, 1, (1,)), privileged_state=spaces.Discrete(2))
+
+    def show(self):
+        return {"state": np.float32([0]), "privileged_state": self.coin}
+
+
+class Modest(Coin):
+    """It says so only when it is won."""
+
+    def info(self):
+        return {"is_success": True, "won": True} if self.t and self.won else {}
+
+
+class Split(Coin):
+    """It pays what its options say, or with None a number that its seed decides."""
+
+    def __init__(self, pay=0, bonus=0, size=1):
+        self.amount, self.bonus = pay, bonus
+        self.observation_space = spaces.Box(0, 1, (size,))
+
+    def show(self):
+        return np.zeros(self.observation_space.shape, np.float32)
+
+    def pay(self):
+        return self.bonus + (self.np_random.random() if self.amount is None else self.amount)
+
+
+class Rival(Coin):
+    """It draws from the spaces of its class, and from one of its own."""
+
+    def __init__(self):
+        self.dice = spaces.Box(0, 1)
+
+    def pay(self):
+        return float(self.action_space.sample() + self.observation_space.sample()[0] + self.dice.sample()[0])
+
+
+class Additive(Coin):
+    """Its mask is to be added to the logits."""
+
+    def __init__(self, in_obs=False):
+        self.in_obs = in_obs
+        if in_obs:
+            self.observation_space = spaces.Dict(action_mask=spaces.Box(-1e9, 0, (2,)))
+
+    def show(self):
+        return {"action_mask": np.float32([0, -1e9])} if self.in_obs else super().show()
+
+    def info(self):
+        return {} if self.in_obs else {"action_mask": np.array([0, -np.inf])}
+
+
+class Valve(Coin):
+    """It pays its action."""
+
+    action_space = spaces.Box(np.float32([100, -2]), np.float32([300, 2]))
+
+    def wins(self, action):
+        return float(action[0])
+
+
+class Sociable(Coin):
+    """It starts a program that reads all its standard input, and forks a helper. Its 40th step kills it."""
+
+    def __init__(self, marks):
+        subprocess.Popen([sys.executable, "-c", "import sys; sys.stdin.read()"]).wait(60)
+        helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[300], daemon=True)
+        helper.start()
+        open(f"{marks}/{helper.pid}.pid", "w").close()
+
+    def pay(self):
+        if self.lifetime == 40:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().pay()
 
 
 class Untidy(Coin):
@@ -241,6 +326,12 @@ class Doors(gym.Env):
         return obs, float(chosen.sum()), self.t == 3, False, info
 
 
+class TwoPlayers:
+    """As far as one can tell from outside, it is PettingZoo's."""
+
+    possible_agents = ("left", "right")
+
+
 def doubled(env):
     return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
 
@@ -261,3 +352,4 @@ for wild in [
 ]:
     gym.register(f"{wild.__name__}-v0", wild, disable_env_checker=wild not in (Seedless, FourValues))
 gym.register("SameStep-v0", Coin, kwargs={"vector_kwargs": {"autoreset_mode": "SameStep"}})
+gym.register("TwoPlayers-v0", TwoPlayers)

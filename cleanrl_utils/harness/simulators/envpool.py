@@ -7,13 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import gymnasium as gym
 import jax
 import numpy as np
 from jax import Array
 
 from cleanrl_utils.harness.checks import check_copies
-from cleanrl_utils.harness.envs import Outcome, Simulator, SpacesOnly
+from cleanrl_utils.harness.envs import Outcome, Simulator
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.simulators.override import overridable
 
@@ -41,6 +40,8 @@ def make_pool(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Any:
     except TypeError as error:
         raise UserError(f"EnvPool cannot make {env_id} with {kwargs}: {str(error).splitlines()[0]}") from error
     require(pool.config["max_num_players"] == 1, f"{env_id} has several players, and this script trains one")
+    parts = [name for name in pool.spec.action_array_spec if not name.endswith("env_id")]
+    require(parts == ["action"], f"{env_id} takes its actions as {', '.join(parts)}, and this script gives one array")
     return pool
 
 
@@ -81,19 +82,12 @@ def envpool_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any], on_
             return handle, Outcome(*jax.tree.map(lambda x: x.astype(x.dtype.name.replace("64", "32")), results))
 
     first_obs, _ = pool.reset()
-    return Simulator("envpool", pool, first_obs, handle, step, lambda index: np.asarray(pool.render([index]))[0])
-
-
-def without_mission(simulator: Simulator) -> Simulator:
-    """For MiniGrid, whose mission EnvPool gives as the codes of its characters. They would drown the rest."""
-
-    def drop(parts: Any) -> dict[str, Any]:
-        return {name: part for name, part in parts.items() if name != "mission"}
-
-    def step(handle: Any, action: Array) -> tuple[Any, Outcome]:
-        handle, outcome = simulator.step(handle, action)
-        return handle, outcome._replace(obs=drop(outcome.obs))
-
-    space = gym.spaces.Dict(drop(simulator.pool.single_observation_space))
-    pool = SpacesOnly(space, simulator.pool.single_action_space, simulator.pool.close)
-    return simulator._replace(pool=pool, first_obs=drop(simulator.first_obs), step=step, left_out=["obs['mission']"])
+    return Simulator(
+        backend="envpool",
+        pool=pool,
+        first_obs=first_obs,
+        handle=handle,
+        step=step,
+        render=lambda index: np.asarray(pool.render([index]))[0],
+        time_limit=pool.config["max_episode_steps"],
+    )

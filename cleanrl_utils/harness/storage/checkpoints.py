@@ -11,6 +11,7 @@ import numpy as np
 
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.storage.files import open_atomically
+from cleanrl_utils.harness.storage.frames import delete_unlisted, open_frames, store_frames
 from cleanrl_utils.harness.storage.packing import StoredArray, flat_pieces, pack, unpack
 
 
@@ -23,10 +24,16 @@ def checksums(state: Any) -> list[int]:
     return [checksum(x) for x in jax.tree.leaves(state)]
 
 
+def frames_folder(checkpoint: Path) -> Path:
+    return checkpoint.with_suffix(".frames")
+
+
 def write_checkpoint(path: Path, details: dict[str, Any], fields: Any) -> None:
-    """`fields` is the state as nested dictionaries."""
+    """`fields` is the state as nested dictionaries. In this order, a kill at any point leaves a whole checkpoint."""
+    fields = store_frames(frames_folder(path), fields)
     with open_atomically(path) as file:
         file.writelines(pack(details | {"crc": checksums(fields), "state": fields}))
+    delete_unlisted(frames_folder(path), fields)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -40,7 +47,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not any(isinstance(x, StoredArray) for x in jax.tree.leaves(saved.get("state"))):
         file.close()
     require(intact, f"{path} is damaged")
-    return saved
+    return saved | {"state": open_frames(frames_folder(path), saved.get("state"))}
 
 
 def checkpoint_path(folder: Path, choice: str) -> Path:

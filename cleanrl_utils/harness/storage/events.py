@@ -24,6 +24,12 @@ def masked_crc(data: bytes) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
+def as_record(event: Event) -> bytes:
+    data = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return length + masked_crc(length) + data + masked_crc(data)
+
+
 class EventWriter:
     """A new event file. TensorBoard's own writer is too slow for thousands of environments."""
 
@@ -49,9 +55,7 @@ class EventWriter:
             self.append(event)
 
     def append(self, event: Event) -> None:
-        data = event.SerializeToString()
-        length = struct.pack("<Q", len(data))
-        self.file.write(length + masked_crc(length) + data + masked_crc(data))
+        self.file.write(as_record(event))
 
 
 HEAD = struct.Struct("<Q4x")  # before each event: its length, and a checksum of that

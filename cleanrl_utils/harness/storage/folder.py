@@ -1,31 +1,28 @@
-"""One seed's run folder: its flags, its code, its checkpoint and its result."""
+"""One seed's run folder: its lock, its checkpoint, and how far it has come."""
 
 import json
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.metadata import distributions
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import filelock
-import jax
 
-from cleanrl_utils.harness.errors import UserError, flag, require
-from cleanrl_utils.harness.flags import ENV_FLAGS, RunArgs, training_flag_names
-from cleanrl_utils.harness.progress import say
-from cleanrl_utils.harness.simulators.override import as_opened
-from cleanrl_utils.harness.storage.checkpoints import checkpoint_path, read_checkpoint, write_checkpoint
-from cleanrl_utils.harness.storage.config import FORMAT, SET_ASIDE, read_config, training_flags
-from cleanrl_utils.harness.storage.events import EVENTS, OWN_EVENTS
-from cleanrl_utils.harness.storage.files import write_atomically
-from cleanrl_utils.harness.storage.pytrees import BUFFER
-from cleanrl_utils.harness.storage.source import HARNESS_FILES, PACKAGE_INIT, code_hash, python_files
-from cleanrl_utils.harness.storage.spaces import spaces_to_json
+from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.flags import RunArgs
+from cleanrl_utils.harness.projects.imports import Module
+from cleanrl_utils.harness.projects.project import Project
+from cleanrl_utils.harness.storage import description
+from cleanrl_utils.harness.storage.checkpoints import checkpoint_path, checksums, read_checkpoint, write_checkpoint
+from cleanrl_utils.harness.storage.config import read, read_config, training_flags
+from cleanrl_utils.harness.storage.events import EVENTS
+from cleanrl_utils.harness.storage.experiment import checkpoint_details
+from cleanrl_utils.harness.storage.pytrees import has_buffer
+from cleanrl_utils.harness.storage.rewinding import BEST, SAVED_BEST, log_sizes, rewind, set_all_aside
 
 OUTPUT = (EVENTS, "checkpoints", "videos", "result*.json")  # what training adds to a folder
-PACKAGES = "jax flax optax envpool gymnasium ale-py pettingzoo numpy gymnax craftax brax playground".split()
+RECORD = ("script.py", "__main__.py", "cleanrl_utils", "spaces.json")  # and what describes it, beside config.json
+LATEST = "checkpoints/latest.msgpack"
 
 
 class Reached(NamedTuple):
@@ -33,163 +30,160 @@ class Reached(NamedTuple):
     finished: bool
 
 
-class RunFolder:
-    """Making one reads the checkpoint that it `needs`, or else the latest if there is one. It writes nothing."""
+def peek(path: Path) -> Reached:
+    """How far the run has come. Without its lock, that may change at any moment."""
+    step = checkpoint_details(path / LATEST)["step"] if (path / LATEST).exists() else 0
+    return Reached(step, (path / "result.json").exists())
 
-    def __init__(self, path: Path, needs: str | None = None) -> None:
+
+class RunFolder:
+    """Making one takes the lock of a folder that exists, and only then reads it. It writes nothing.
+
+    `locks` holds the lock until it closes. Without that, as in a replay, none is taken.
+    """
+
+    def __init__(self, path: Path, args: RunArgs, locks: ExitStack | None) -> None:
         self.path = path
         self.script = path / "script.py"
-        self.checkpoint = path / "checkpoints/latest.msgpack"
+        self.checkpoint = path / LATEST
         self.saved: dict[str, Any] = {"step": 0, "seconds": 0.0, "recent": [], "logs": {}, "id": os.urandom(8).hex()}
-        self.first_fingerprint = self.fingerprint()
-        self.earlier_output = self.output()  # What the script itself writes from now on is not among it.
-        if needs or self.checkpoint.exists():
-            self.saved = read_checkpoint(checkpoint_path(path, needs or "latest"))
+        self.env_fields: Any = None  # the environments' state in the checkpoint
+        self.locks = locks
+        self.locked: os.stat_result | None = None
+        if path.exists():
+            self.lock()
+        self.has_config = (path / "config.json").exists()
+        self.earlier_output = [own for pattern in OUTPUT for own in path.glob(pattern)]  # not the script's, from now on
+        if args.eval_only or self.checkpoint.exists():
+            self.read_checkpoint(str(args.checkpoint) if args.eval_only else "latest")
+        self.reached = Reached(self.saved["step"], (path / "result.json").exists())
 
-    @classmethod
-    def of(cls, args: RunArgs, path: Path) -> Self:
-        return cls(path, str(args.checkpoint) if args.eval_only else None)
+    def read_checkpoint(self, choice: str) -> None:
+        self.saved = read_checkpoint(checkpoint_path(self.path, choice))
+        self.env_fields = self.saved.pop("envs", None)
+        require(self.saved.pop("envs_crc", []) == checksums(self.env_fields), f"{self.checkpoint} is damaged")
 
-    def output(self) -> list[Path]:
-        return [path for pattern in OUTPUT for path in self.path.glob(pattern)]
-
-    def fingerprint(self) -> list[int | None]:
-        """It changes when a process trains here."""
-        files = [self.checkpoint, self.path / "result.json"]
-        return [file.stat().st_mtime_ns if file.exists() else None for file in files]
-
-    @property
-    def reached(self) -> Reached:
-        return Reached(self.saved["step"], (self.path / "result.json").exists())
-
-    @contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self) -> None:
+        if not self.locks:
+            return
         try:
-            held = filelock.FileLock(self.path / ".lock", blocking=False).acquire()
+            self.locks.enter_context(filelock.FileLock(self.path / ".lock", blocking=False))
         except OSError as error:
             raise UserError(f"{self.path} is in use by another process, or cannot be written: {error}") from error
-        with held:
-            is_unchanged = self.fingerprint() == self.first_fingerprint
-            require(
-                is_unchanged, f"another process has trained in {self.path} since this one began: repeat the command"
-            )
-            yield
+        self.locked = self.path.stat()
 
-    def check(self, args: RunArgs) -> None:
+    def create(self) -> None:
+        """Take the lock of a folder that did not exist when this run began."""
+        if self.locks and not self.locked:
+            self.lock()
+            message = f"another process has trained in {self.path} since this one began: repeat the command"
+            require(not (self.path / "config.json").exists(), message)
+
+    def require_in_place(self) -> None:
+        """Or the rest of the run would go to a new folder of the old name."""
+        if self.locked and not (self.path.exists() and os.path.samestat(self.path.stat(), self.locked)):
+            fix = "resume it from its last checkpoint, with --run-dir set to where it is now"
+            raise UserError(f"{self.path} was moved or deleted during training: {fix}")
+
+    def check(self, args: RunArgs, project: Project, modules: dict[str, Module], envs: Any, needs_buffer: bool) -> None:
         """Refuse a folder that holds anything but this experiment."""
-        if not (self.path / "config.json").exists():
-            has_record = any((self.path / name).exists() for name in ("script.py", "cleanrl_utils", "spaces.json"))
-            taken = has_record or self.earlier_output
+        if not self.has_config:
+            taken = self.earlier_output or any((self.path / name).exists() for name in RECORD)
             require(not taken, f"{self.path} holds another program's files: choose another --run-dir")
+            description.check_storable(self.path, modules)
             return
-        flags = as_json(args)
-        saved = training_flags(self.path)
-        if args.eval_only:  # An agent may be tested on any environment that it fits.
-            saved = {name: value for name, value in saved.items() if name not in ENV_FLAGS}
-        elif self.is_extended_by(args):
-            del saved["total_timesteps"]
-            can_go_on = self.saved["step"] or not self.reached.finished
-            require(can_go_on, f"{self.path} has no checkpoint to train on from: choose another --run-dir")
-        changes = ", ".join(f"{flag(name)} {value}" for name, value in saved.items() if flags.get(name) != value)
-        require(not changes, f"{self.path} was trained with {changes}: use that, or another --run-dir")
-        if self.script.exists() and code_hash(self.script.read_bytes()) != code_hash(args.script.source):
-            require(args.eval_only, f"this script's code differs from {self.script}: use that, or another --run-dir")
-            say(f"warning: this script's code differs from {self.script}, which trained the agent")
+        description.check_flags(self.path, args)
+        description.check_code(self.path, project, modules, only_warn=args.eval_only)
+        if not args.eval_only:
+            description.check_parent(self.path, project)
+            self.check_resumable(needs_buffer)
+            self.check_budget(args.total_timesteps)
+            if self.reached.step or self.reached.finished:
+                description.check_spaces(self.path, envs)
 
-    def check_resumable(self, fields: Any) -> None:
+    def check_budget(self, budget: int) -> None:
+        step = self.reached.step
+        if self.reached.finished:
+            step = read(self.path / "result.json", json.loads)["steps"]
+            message = f"{self.path} has no checkpoint to train on from its step {step:,}: choose another --run-dir"
+            require(step == self.reached.step or budget <= self.budget, message)
+        fix = "give a --total-timesteps of at least that, or another --run-dir"
+        require(budget >= step, f"{self.path} has reached step {step:,}: {fix}")
+
+    def check_resumable(self, needs_buffer: bool) -> None:
         """A kept or an uploaded agent lacks what training needs."""
-        lacks_buffer = (
-            isinstance(fields, dict) and fields.get(BUFFER) is not None and self.saved["state"].get(BUFFER) is None
-        )
+        lacks_buffer = needs_buffer and self.reached.step and not has_buffer(self.saved["state"])
         message = f"{self.checkpoint} holds only an agent, and cannot be resumed: start a new run with --init-from"
         require(not lacks_buffer and "score" not in self.saved, message)
 
-    def is_extended_by(self, args: RunArgs) -> bool:
-        has_config = (self.path / "config.json").exists()
-        return has_config and args.total_timesteps > training_flags(self.path)["total_timesteps"]
+    @property
+    def budget(self) -> int:
+        return training_flags(self.path)["total_timesteps"]
 
-    def extend(self, args: RunArgs) -> None:
-        """Record the larger budget. The result of the smaller one is kept under another name."""
-        config = read_config(self.path)
-        step = self.saved["step"]
-        if self.reached.finished:
-            (self.path / "result.json").replace(self.path / f"result-at-{step}.json")
+    def has_more_to_do(self, args: RunArgs) -> bool:
+        return not self.reached.finished or args.total_timesteps > self.budget
+
+    def begin(self, args: RunArgs, project: Project, parent: dict[str, Any] | None, envs: Any) -> None:
+        """Make the folder ready for the steps after its checkpoint."""
+        step = self.reached.step
         if step:
-            extension = {"step": step, "earlier_total_timesteps": config["flags"]["total_timesteps"]}
-            config["extensions"] = [*config.get("extensions", []), extension]
-        config["flags"]["total_timesteps"] = args.total_timesteps
-        self.write_json("config.json", config)
+            self.change_budget(args.total_timesteps)
+            description.note_changes(self.path, args, project, step)
+            self.rewind()
+        else:
+            set_all_aside(self.path, self.earlier_output)
+            (self.path / "spaces.json").unlink(missing_ok=True)
+            description.describe_anew(self.path, args, project, parent)
+        description.store_spaces(self.path, envs)
+        description.store_harness(self.path, step)
 
-    def describe(self, args: RunArgs, parent: dict[str, Any] | None, envs: Any) -> None:
-        """Write what the folder lacks of its flags, its code and its environment's spaces."""
-        if not (self.path / "config.json").exists():
-            flags = as_json(args)
-            config = {
-                "format": FORMAT,
-                "device": jax.devices()[0].device_kind,
-                "versions": {name: found.version for name in PACKAGES for found in distributions(name=name)},
-                "flags": flags,
-                "training_flags": training_flag_names(args),
-            }
-            self.write_json("config.json", config | ({"parent": parent} if parent else {}))
-        if (opened := as_opened(envs)) and not (self.path / "spaces.json").exists():
-            self.write_json("spaces.json", spaces_to_json(opened))
-        if not self.script.exists():
-            write_atomically(self.script, args.script.source)
-        self.store_harness()
-
-    def store_harness(self) -> None:
-        package = self.path / "cleanrl_utils"
-        if python_files(package / "harness") == HARNESS_FILES:
+    def change_budget(self, budget: int) -> None:
+        """The result of an earlier budget is kept under another name."""
+        config = read_config(self.path)
+        step = self.reached.step
+        if budget == self.budget:
             return
-        write_atomically(package / "__init__.py", PACKAGE_INIT)
-        if (package / "harness").exists():
-            earlier = Path(tempfile.mkdtemp(prefix=f"until-step-{self.saved['step']}-", dir=package))
-            (package / "harness").rename(earlier / "harness")
-            say(f"The harness has changed since this run began. The earlier one is kept in {earlier}")
-        for name, source in HARNESS_FILES.items():
-            (package / "partial" / name).parent.mkdir(parents=True, exist_ok=True)
-            (package / "partial" / name).write_bytes(source)
-        (package / "partial").rename(package / "harness")
+        changes = config.pop("extensions", [])
+        has_trained_since = not changes or changes[-1]["step"] != step
+        earlier = self.budget if has_trained_since else changes.pop()["earlier_total_timesteps"]
+        if budget != earlier:
+            changes.append({"step": step, "earlier_total_timesteps": earlier})
+        if self.reached.finished:  # The checkpoint came before the final evaluation, which must stay on its curve.
+            config["last_finish"] = {"step": step, "logs": log_sizes(self.path)}
+            self.write_json("config.json", read_config(self.path) | {"last_finish": config["last_finish"]})
+            repeats = len(list(self.path.glob(f"result-at-{step}[.-]*")))
+            suffix = f"-{repeats + 1}" if repeats else ""
+            (self.path / "result.json").rename(self.path / f"result-at-{step}{suffix}.json")
+        config["flags"]["total_timesteps"] = budget
+        self.write_json("config.json", config | ({"extensions": changes} if changes else {}))
 
-    def cut_logs(self) -> None:
-        """Drop the steps after the checkpoint, which are about to be logged anew. With none, set all aside."""
-        earlier = [path for path in self.earlier_output if path.exists()]
-        if earlier and not self.saved["step"]:
-            aside = Path(tempfile.mkdtemp(prefix=SET_ASIDE, dir=self.path))
-            aside.chmod(self.path.stat().st_mode)
-            for path in earlier:
-                path.rename(aside / path.name)
-            say(
-                f"warning: there is no checkpoint to resume from, so it starts again. The earlier curves are in {aside}"
-            )
-        for name, size in self.saved["logs"].items():
-            if not (self.path / name).exists() or (self.path / name).stat().st_size < size:
-                say(f"warning: {self.path / name} has been cut or deleted, so the curves will have a gap")
-        for path in self.event_files():
-            os.truncate(path, min(path.stat().st_size, self.saved["logs"].get(path.name, 0)))
+    def rewind(self) -> None:
+        step = self.reached.step
+        finish = read_config(self.path).get("last_finish")
+        if finish and finish["step"] == step:
+            self.saved |= {"logs": self.saved["logs"] | finish["logs"], "evaluated": step}
+        rewind(self.path, step, self.saved["logs"])
 
-    def event_files(self) -> list[Path]:
-        """The harness's own. Those of a script's `SummaryWriter` are never cut."""
-        return [path for path in self.path.glob(EVENTS) if OWN_EVENTS.fullmatch(path.name)]
-
-    def save(self, fields: Any, **details: Any) -> None:
-        logs = {path.name: path.stat().st_size for path in self.event_files()}
-        self.saved |= details | {"logs": logs}
-        write_checkpoint(self.checkpoint, self.saved, fields)
+    def save(self, fields: Any, env_fields: Any, **details: Any) -> None:
+        self.require_in_place()
+        self.saved |= details | {"logs": log_sizes(self.path)}
+        envs = {} if env_fields is None else {"envs_crc": checksums(env_fields), "envs": env_fields}
+        write_checkpoint(self.checkpoint, self.saved | envs, fields)
+        (self.path / SAVED_BEST).unlink(missing_ok=True)
 
     def keep_agent(self, fields: Any, step: int, score: float, by_step: bool) -> None:
         """After an evaluation: as the best if it is, and perhaps `by_step`. Training cannot resume from either."""
+        self.require_in_place()
         details = {"step": step, "score": score, "seconds": 0.0, "recent": [], "logs": {}, "id": self.saved["id"]}
-        best = self.checkpoint.with_stem("best")
-        if not best.exists() or score > read_checkpoint(best)["score"]:
+        best = self.path / BEST
+        earlier = read_checkpoint(best) if best.exists() else None
+        if not earlier or score > earlier["score"]:
+            if earlier and earlier["step"] <= self.saved["step"] < step:
+                write_checkpoint(self.path / SAVED_BEST, earlier, earlier.pop("state"))
             write_checkpoint(best, details, fields)
         if by_step:
-            write_checkpoint(self.checkpoint.with_stem(f"step-{step}"), details, fields)
+            write_checkpoint(best.with_stem(f"step-{step}"), details, fields)
 
     def write_json(self, name: str, fields: dict[str, Any]) -> None:
-        write_atomically(self.path / name, json.dumps(fields, indent=2).encode())
-
-
-def as_json(args: RunArgs) -> dict[str, Any]:
-    return json.loads(json.dumps(vars(args), default=str))
+        self.require_in_place()
+        description.write_json(self.path / name, fields)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs
 from cleanrl_utils.harness.progress import say
+from cleanrl_utils.harness.sharing.hub import HUB, locate_run
 from cleanrl_utils.harness.storage.checkpoints import checkpoint_path, read_checkpoint
 from cleanrl_utils.harness.storage.config import read_config
-from cleanrl_utils.harness.storage.hub import HUB, locate_run
+from cleanrl_utils.harness.storage.experiment import agent_hash
 from cleanrl_utils.harness.storage.paths import ANY_SEED
 from cleanrl_utils.harness.storage.pytrees import BUFFER, is_leaf, is_typed_key, open_node
 from cleanrl_utils.harness.storage.restoring import restore_state
@@ -22,15 +23,16 @@ class Parent(NamedTuple):
 
 
 def read_parent(args: RunArgs, seed: int) -> Parent:
-    """Of its folder, only data is read, and no code."""
+    """No code of its folder is run."""
     place = str(args.init_from).replace(ANY_SEED, str(seed))
-    folder = locate_run(place, ["config.json", "checkpoints/*"])
+    folder = locate_run(place, ["config.json", "result.json", "script.py", "checkpoints/*"])
     flags = read_config(folder)["flags"]
     saved = read_checkpoint(checkpoint_path(folder, str(args.checkpoint)))
     record = {
         "run": place if place.startswith(HUB) else str(folder.resolve()),
         "checkpoint": args.checkpoint,
         "step": saved["step"],
+        "agent": agent_hash(folder, str(args.init_from), str(args.checkpoint)),
         "flags": flags,
     }
     return Parent(folder, saved["state"], record)

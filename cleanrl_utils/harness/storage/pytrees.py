@@ -44,6 +44,10 @@ def to_fields(node: Any, path: str = "state") -> Any:
     return leaf
 
 
+def has_buffer(fields: Any) -> bool:
+    return isinstance(fields, dict) and fields.get(BUFFER) is not None
+
+
 def without_buffer(fields: Any) -> Any:
     return fields | {BUFFER: None} if isinstance(fields, dict) and BUFFER in fields else fields
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.storage.frames import StoredFrames
 from cleanrl_utils.harness.storage.older_formats import upgrade_fields
 from cleanrl_utils.harness.storage.packing import StoredArray, flat_pieces
 from cleanrl_utils.harness.storage.pytrees import BUFFER, data_to_key, is_leaf, key_to_data, open_node
@@ -41,6 +42,8 @@ def restore_state(like: Any, each_seed: list[Any], source: Path, skipped: Contai
             return own
         if isinstance(saved[0], StoredArray) and isinstance(own, Array) and saved[0].dtype == own.dtype:
             return fill_in(own, saved)
+        if isinstance(saved[0], StoredFrames) and isinstance(own, Array) and saved[0].dtype == own.dtype:
+            return fill_in_frames(own, saved)
         return data_to_key(own, np.stack(saved) if len(saved) > 1 else np.asarray(saved[0]))
 
     state = overlay(like, each_seed, "state")
@@ -76,4 +79,13 @@ def fill_in(array: Array, each_seed: list[StoredArray]) -> Array:
             corner = [seed, done, *[0] * (len(stored.shape) - 1)][-array.ndim :]
             array = write_rows(array, whole.reshape(-1, *stored.shape[1:]), corner).block_until_ready()
             done += len(whole) // row_size
+    return array
+
+
+def fill_in_frames(array: Array, each_seed: list[StoredFrames]) -> Array:
+    """In place, and piece by piece."""
+    for seed, stored in enumerate(each_seed):
+        for place, piece in stored.pieces():
+            corner = [seed, *(side.start for side in place)][-array.ndim :]
+            array = write_rows(array, piece, corner).block_until_ready()
     return array

@@ -8,7 +8,8 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.harness.envs import Simulator
-from cleanrl_utils.harness.storage.config import read
+from cleanrl_utils.harness.pictures import parts_of, picture_scales
+from cleanrl_utils.harness.storage.config import read, read_config
 
 
 class Spaces(NamedTuple):
@@ -30,6 +31,18 @@ def read_spaces(folder: Path) -> Spaces | None:
     fields = read(folder / "spaces.json", json.loads)
     mask_source = fields["observation"].get("mask_source", "")
     return Spaces(space_from_json(fields["observation"]), space_from_json(fields["action"]), mask_source)
+
+
+def only_gained_bounds(folder: Path, simulator: Simulator) -> bool:
+    """Up to format 2, a JAX task's observations were stored without bounds. These matter to an image's scale alone."""
+
+    def as_seen(space: gym.Space) -> Any:
+        return [(type(part), gym.spaces.flatdim(part)) for part, _ in parts_of(space)], picture_scales(space)
+
+    stored = read_spaces(folder)
+    if not stored or simulator.backend != "jax" or read_config(folder)["format"] >= 3:
+        return False
+    return as_seen(stored.observation) == as_seen(simulator.pool.single_observation_space)
 
 
 def space_to_json(space: Any) -> dict[str, Any]:

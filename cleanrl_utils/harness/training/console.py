@@ -9,9 +9,9 @@ import numpy as np
 
 from cleanrl_utils.harness.envs import VectorEnvs
 from cleanrl_utils.harness.flags import RunArgs
+from cleanrl_utils.harness.masks import warn_of_unused_mask
 from cleanrl_utils.harness.pictures import warn_of_flat_images
 from cleanrl_utils.harness.progress import say
-from cleanrl_utils.harness.storage.config import training_flags
 from cleanrl_utils.harness.storage.folder import RunFolder
 
 
@@ -21,7 +21,8 @@ def say_opening(envs: Any, place: Path) -> None:
     if not isinstance(envs, VectorEnvs):
         return
     if left_out := envs.simulator.left_out:
-        say(f"The agent does not see text, so {' and '.join(left_out)} is left out.")
+        say(f"The agent sees neither text nor a privileged state, so {' and '.join(left_out)} is left out.")
+    warn_of_unused_mask(envs)
     warn_of_flat_images(envs.observation_space, envs.first_obs)
     for remark in envs.remarks:
         say(remark)
@@ -29,16 +30,22 @@ def say_opening(envs: Any, place: Path) -> None:
 
 def say_resuming(args: RunArgs, folder: RunFolder, step: int) -> None:
     say(f"Resuming at step {step}.")
-    if folder.is_extended_by(args):
-        earlier = training_flags(folder.path)["total_timesteps"]
+    if (earlier := folder.budget) != args.total_timesteps:
         before, after = (1 - step / total for total in (earlier, args.total_timesteps))
-        say(f"The budget grows from {earlier:,} to {args.total_timesteps:,} steps, and schedules follow it from here.")
+        verb = "grows" if args.total_timesteps > earlier else "falls"
+        say(f"The budget {verb} from {earlier:,} to {args.total_timesteps:,} steps, and schedules follow it from here.")
         say(f"So a learning rate that is annealed to 0 jumps from {before:.0%} to {after:.0%} of its first value.")
+
+
+def say_restarting(envs: Any) -> None:
+    text = "The environments restart, so episodes are logged in the order in which they began."
+    fix = " To keep a JAX task's state, call run.resume_envs and pass env_state to run.record."
+    say(text + (fix if envs.backend == "jax" else ""))
 
 
 def say_stopped(args: RunArgs, place: Path, step: int, saved_step: int) -> None:
     advice = f" To go on from step {saved_step}, repeat the command with --run-dir {shlex.quote(str(place))}"
-    say(f"Stopped at step {step}.{advice if args.save_model else ''}")
+    say(f"Stopped at step {step}.{advice if args.save_model and saved_step else ''}")
 
 
 def say_scores(args: RunArgs, title: str, returns: np.ndarray, info: dict[str, float], video: Path | None) -> None:
@@ -47,3 +54,9 @@ def say_scores(args: RunArgs, title: str, returns: np.ndarray, info: dict[str, f
     say(f"{whose}{title}: mean {returns.mean():.2f} of {np.round(returns, 2).tolist()}{more}")
     if video:
         say(f"video: {video}")
+
+
+def say_cut(cut: np.ndarray) -> None:
+    if cut.any():
+        fix = "give the task a time limit, or raise --eval-max-steps"
+        say(f"warning: {cut.sum()} of these {len(cut)} episodes had not ended, and were cut off: {fix}.")

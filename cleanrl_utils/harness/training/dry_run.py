@@ -1,6 +1,6 @@
 """Calling a script's `train` only for what it builds before `run.start`, with nothing trained or written.
 
-Loading a policy does that. So does the launcher, by $CLEANRL_DESCRIBE, to learn how large a seed is.
+Loading a policy does that. So does the launcher, by $CLEANRL_DESCRIBE, to learn a seed's size and how many fit.
 """
 
 import json
@@ -12,12 +12,13 @@ from typing import Any, NoReturn
 
 import jax
 
+from cleanrl_utils.harness.checks import most_seeds
 from cleanrl_utils.harness.device import run_once
 from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.flags import RunArgs
+from cleanrl_utils.harness.flags import MAX_SEEDS, RunArgs
 from cleanrl_utils.harness.memory import size_in_bytes
 from cleanrl_utils.harness.storage.pytrees import BUFFER
-from cleanrl_utils.harness.training.evaluation import Evaluator
+from cleanrl_utils.harness.training.evaluation import Evaluator, copies_per_seed
 
 LOADING = ContextVar("loading", default=False)
 
@@ -51,7 +52,9 @@ def end_dry_run(args: RunArgs, evaluator: Evaluator, state: Any, envs: Any) -> N
     if LOADING.get():
         raise Built(evaluator, without_placeholders(state), envs)
     observations = size_in_bytes(envs.first_obs) * getattr(args, "num_steps", 1)  # of one iteration
-    print(json.dumps({"bytes_per_seed": (size_in_bytes(state) + observations) // args.num_seeds}))
+    size = (size_in_bytes(state) + observations) // args.num_seeds
+    fitting = most_seeds(args, envs.backend, copies_per_seed(envs, args.num_seeds))
+    print(json.dumps({"bytes_per_seed": size, "most_seeds": min(fitting, MAX_SEEDS)}))
     sys.exit(0)
 
 

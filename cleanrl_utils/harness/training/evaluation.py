@@ -11,17 +11,20 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from cleanrl_utils.harness.checks import MOST_COPIES
 from cleanrl_utils.harness.envs import EnvState, Simulator, StepLogs, first_env_state, logs_of, tally
 from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.flags import RunArgs
-from cleanrl_utils.harness.simulators.override import as_opened, overriding
+from cleanrl_utils.harness.flags import RunArgs, for_evaluation
+from cleanrl_utils.harness.simulators.override import as_opened, overriding, scaling_as
 from cleanrl_utils.harness.simulators.python.global_seeds import seeded_globals
 from cleanrl_utils.harness.simulators.python.pool import PythonPool, hold_failures, raise_failure
 from cleanrl_utils.harness.system.lapack import without_batched_lapack
 from cleanrl_utils.harness.training.seeds import all_env_seeds, for_each_seed
-from cleanrl_utils.harness.training.video import open_video
+from cleanrl_utils.harness.training.video import Recorder
 
 STEPS_PER_CALL = 32  # of compiled code, where nothing needs Python between the steps
+MAX_STEPS = 100_000  # in an episode, unless the flag or the task says otherwise
+ENDLESS = 10_000_000  # A time limit above this is a task's way of saying that it has none.
 
 
 class EvalState(NamedTuple):
@@ -42,6 +45,8 @@ class Scores(NamedTuple):
     """The arrays are [seeds, episodes]."""
 
     returns: np.ndarray
+    env_seeds: np.ndarray
+    cut: np.ndarray  # where the episode had not ended when its steps ran out
     info: dict[str, np.ndarray]  # at each episode's last step
 
 
@@ -55,6 +60,7 @@ class Evaluator(NamedTuple):
     make_envs: Callable
     act: Callable
     blank_memory: Callable | None = None
+    trained_space: Any = None  # of the observations
 
     def evaluate(
         self,
@@ -67,6 +73,7 @@ class Evaluator(NamedTuple):
         beside_training: bool = False,
     ) -> Scores:
         """On environment seeds that belong to this training `step`, with up to `at_once` copies for each seed."""
+        args = for_evaluation(args)
         # One episode from each environment seed, because the first episodes to end would be the short ones.
         occasion = step + (args.eval_seed << 64)
         seeds = np.reshape(all_env_seeds(args, "eval", occasion, args.eval_episodes), (args.num_seeds, -1))
@@ -74,7 +81,7 @@ class Evaluator(NamedTuple):
         spare = -args.eval_episodes % num_rounds  # These fill up the last round, and do not count.
         rounds = np.split(np.pad(seeds, [(0, 0), (0, spare)], "edge"), num_rounds, axis=1)
         parts: list[Scores] = []
-        with seeded_globals(args.seed, occasion, 1), ExitStack() as pools:
+        with seeded_globals(args.seed, occasion, 1), scaling_as(self.trained_space), ExitStack() as pools:
             opened = None
             for round_seeds in rounds:
                 if opened and isinstance(opened.pool, PythonPool):  # The same copies serve, and the same compiled code.
@@ -90,7 +97,8 @@ class Evaluator(NamedTuple):
                     )
                 initialise = for_each_seed(args.num_seeds, self.initialise, envs)
                 first = (initialise if num_rounds > 1 else jax.jit(initialise))(np.uint32(round_seeds[:, 0]).squeeze())
-                parts.append(play_episodes(args, envs, first, partial(play, state), () if parts else videos, each_step))
+                scores = play_episodes(args, envs, first, partial(play, state), () if parts else videos, each_step)
+                parts.append(scores._replace(env_seeds=round_seeds))
         return jax.tree.map(lambda *x: np.hstack(x)[:, : args.eval_episodes], *parts)
 
     def open_envs(self, args: RunArgs, seeds: list[int], beside_training: bool) -> Any:
@@ -111,11 +119,22 @@ class Evaluator(NamedTuple):
         with overriding(lambda _: opened._replace(first_obs=first_obs)):
             return self.make_envs(args, seeds)
 
-    def trace(self, args: RunArgs, state: Any, training_envs: Any) -> None:
+    def try_test_set(self, args: RunArgs) -> Any:
+        """The environments of `--eval-env-kwargs`, opened and closed again before training's are opened."""
+        with seeded_globals(args.seed):
+            try:
+                envs = self.make_envs(for_evaluation(args), list(range(args.num_seeds)))
+            except UserError as error:
+                raise UserError(f"with --eval-env-kwargs, {error}") from error
+            envs.pool.close()
+        return envs
+
+    def trace(self, args: RunArgs, state: Any, example_envs: Any) -> None:
         """Trace a step of an evaluation, so that a fault in its code shows before training and not after."""
-        opened = as_opened(training_envs)
+        args = for_evaluation(args)
+        opened = as_opened(example_envs)
         copies = len(jax.tree.leaves(opened.first_obs)[0]) if opened else args.num_seeds
-        with overriding((lambda _: opened) if opened else None):
+        with overriding((lambda _: opened) if opened else None), scaling_as(self.trained_space):
             envs = self.make_envs(args, list(range(copies)))
 
         def first_step(envs: Any, state: Any) -> EvalSteps:
@@ -155,7 +174,8 @@ def play_episodes(
 ) -> Scores:
     """The first episode of each copy."""
     playing = np.ones(first.env_state.resetting.shape, bool).reshape(args.num_seeds, -1)
-    scores = Scores(np.zeros(playing.shape), {key: np.full(playing.shape, np.nan) for key in args.log_info})
+    info = {key: np.full(playing.shape, np.nan) for key in args.log_info}
+    returns = np.zeros(playing.shape)
 
     def steps() -> Iterator[EvalSteps]:
         now = first
@@ -164,7 +184,7 @@ def play_episodes(
             each_step()
             for i, recorder in enumerate(recorders):
                 if playing[i, 0]:
-                    recorder.append_data(envs.render(i * playing.shape[1]) if i else envs.render())
+                    recorder.add_frame(now.env_state)
             now, outcomes = play(now, t)
             leaves, structure = jax.tree.flatten(outcomes)
             by_step = [np.asarray(x).reshape(args.num_seeds, -1, playing.shape[1]).swapaxes(0, 1) for x in leaves]
@@ -174,22 +194,41 @@ def play_episodes(
                 t += 1
 
     with ExitStack() as files:
-        recorders = [files.enter_context(open_video(path)) for path in videos]
-        for _, outcome in zip(range(args.eval_max_steps), steps(), strict=False):
+        recorders = [files.enter_context(Recorder(path, envs, i * playing.shape[1])) for i, path in enumerate(videos)]
+        for _, outcome in zip(range(max_steps(args, envs)), steps(), strict=False):
             for fault, where in outcome.logs.faults.items():
                 if (where & playing).any():
                     raise UserError(f"{fault} in an evaluation")
             for key, values in outcome.logs.logged.items():
-                np.copyto(scores.info[key], values, where=playing)
-            scores.returns[playing] += outcome.reward[playing]
+                np.copyto(info[key], values, where=playing)
+            returns[playing] += outcome.reward[playing]
             playing &= ~outcome.over
             if not playing.any():
                 break
-    return scores
+    return Scores(returns, env_seeds=np.zeros(0), cut=playing, info=info)
 
 
-def copies_at_once(training_envs: Any, num_seeds: int) -> int | None:
+def max_steps(args: RunArgs, envs: Any) -> int:
+    opened = as_opened(envs)
+    own_limit = opened.time_limit if opened and opened.time_limit <= ENDLESS else 0
+    return args.eval_max_steps or max(MAX_STEPS, math.ceil(own_limit))
+
+
+def check_same_shapes(training_envs: Any, test_envs: Any) -> None:
+    def shapes(envs: Any) -> str:
+        observations = jax.tree.map(lambda x: x.shape[1:], envs.first_obs)
+        return f"observations of {observations} and actions of {getattr(envs, 'action_space', 'its game')}"
+
+    trained, tested = shapes(training_envs), shapes(test_envs)
+    require(trained == tested, f"with --eval-env-kwargs the task has {tested}, and in training {trained}")
+
+
+def copies_per_seed(envs: Any, num_seeds: int) -> int:
+    return len(jax.tree.leaves(envs.first_obs)[0]) // num_seeds
+
+
+def copies_at_once(training_envs: Any, num_seeds: int) -> int:
     """An evaluation opens no more Python environments than training has, since some allow only so many."""
     if training_envs.backend in ("envpool", "jax"):
-        return None
-    return len(jax.tree.leaves(training_envs.first_obs)[0]) // num_seeds
+        return MOST_COPIES["envpool"] // num_seeds
+    return copies_per_seed(training_envs, num_seeds)

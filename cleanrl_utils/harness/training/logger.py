@@ -14,10 +14,13 @@ from cleanrl_utils.harness.errors import Diverged
 from cleanrl_utils.harness.flags import RunArgs
 from cleanrl_utils.harness.metrics import Histogram, Image
 from cleanrl_utils.harness.progress import say
+from cleanrl_utils.harness.storage.config import UPLOAD_PENDING
 from cleanrl_utils.harness.storage.events import EventWriter
 from cleanrl_utils.harness.storage.folder import RunFolder
-from cleanrl_utils.harness.training.console import say_scores
+from cleanrl_utils.harness.training.console import say_cut, say_scores
+from cleanrl_utils.harness.training.episode_order import StartOrder
 from cleanrl_utils.harness.training.evaluation import Scores
+from cleanrl_utils.harness.training.info import EpisodeInfo
 from cleanrl_utils.harness.training.summaries import count_values, histogram_summary, image_summary, in_levels, to_bytes
 from cleanrl_utils.harness.training.tracking import open_tracker, track_histogram, track_image, track_video
 
@@ -39,9 +42,13 @@ class Logger(ExitStack):
         self.tracker: Any = None
         self.warnings: set[str] = set()
         self.has_learned = bool(folder.saved["step"])
+        self.evaluated = 0  # the step of the last evaluation on the curves
+        self.has_restarted = False  # whether the environments began anew at the checkpoint
+        self.start_order: StartOrder | None = None
+        self.info = EpisodeInfo()
 
     def open(self) -> None:
-        self.folder.cut_logs()
+        self.evaluated = self.folder.saved.get("evaluated", 0)
         self.events = EventWriter(self.folder.path)
         self.enter_context(self.events.file)
         if not self.folder.saved["step"]:
@@ -49,6 +56,9 @@ class Logger(ExitStack):
             self.events.write(summary=text_pb("hyperparameters", table))
         if self.args.track:
             self.tracker = self.enter_context(open_tracker(self.args, self.folder))
+
+    def restart(self) -> None:
+        self.has_restarted = True
 
     def warn_once(self, text: str) -> None:
         if text not in self.warnings:
@@ -91,7 +101,9 @@ class Logger(ExitStack):
         if self.tracker:
             track_image(self.tracker, step, tag, pixels)
 
-    def record(self, start: int, episodes: Episodes, metrics: dict[str, Any], has_diverged: Callable[[], Any]) -> None:
+    def record(
+        self, start: int, copies: int, episodes: Episodes, metrics: dict[str, Any], has_diverged: Callable[[], Any]
+    ) -> None:
         """Check and log the iteration that began at step `start`. `episodes` has an entry for each of its steps."""
         end = start + len(episodes.over)
         logs = logs_of(episodes)
@@ -104,43 +116,65 @@ class Logger(ExitStack):
             if any(math.isinf(scalars[tag]) for tag in faults) or has_diverged():
                 raise Diverged(f"not finite at step {end}: {', '.join(faults)}")
             metrics = {tag: x for tag, x in metrics.items() if tag not in faults}
-        ended = episodes.over.nonzero()[0]
-        if len(ended):
-            rows = list(map(list, zip(episodes.returns[ended].tolist(), episodes.lengths[ended].tolist(), strict=True)))
-            self.log_rows(EPISODE_TAGS, (start + ended + 1).tolist(), rows)
-            self.recent = (self.recent + rows[-100:])[-100:]
-            self.log_info(start + ended + 1, {key: values[ended] for key, values in logs.logged.items()})
+        self.log_episodes(start, copies, episodes)
         self.has_learned = self.has_learned or any(not tag.startswith("charts/") for tag in metrics)
         self.log(end, metrics)
 
+    def log_episodes(self, start: int, copies: int, episodes: Episodes) -> None:
+        info = logs_of(episodes).logged
+        ended = episodes.over.nonzero()[0]
+        steps = start + ended + 1
+        values = np.column_stack([x[ended] for x in (episodes.returns, episodes.lengths, *info.values())])
+        if self.has_restarted:
+            self.start_order = self.start_order or StartOrder(copies, values.shape[1])
+            steps, values = self.start_order.release(episodes.over, steps, values)
+        if len(steps):
+            rows = values[:, :2].tolist()
+            self.log_rows(EPISODE_TAGS, steps.tolist(), rows)
+            self.recent = (self.recent + rows[-100:])[-100:]
+            self.log_info(steps, dict(zip(info, values[:, 2:].T, strict=True)))
+
     def log_info(self, steps: np.ndarray, info: dict[str, np.ndarray]) -> None:
-        for key, values in info.items():
+        for key, given in info.items():
+            values = self.complete_info(key, given)
             known = np.isfinite(values)
             self.log_rows((f"info/{key}",), steps[known].tolist(), values[known, None].tolist())
-            if not known.all():
-                self.warn_once(f"an episode ended with no number in info[{key!r}]. Its curve leaves out such ones.")
+
+    def complete_info(self, key: str, given: np.ndarray) -> np.ndarray:
+        values = self.info.complete(key, given)
+        if not np.isfinite(given).all():
+            rule = "It is a flag, so that counts as 0" if np.isfinite(values).all() else "Such ones are left out"
+            self.warn_once(f"an episode ended with no number in info[{key!r}]. {rule}.")
+        return values
 
     def record_evaluation(self, step: int, scores: Scores, video: Path | None, held_out: bool) -> None:
         returns = scores.returns[self.index]
         if not np.isfinite(returns).all():
             raise Diverged(f"the reward is not finite in the evaluation at step {step}")
-        known = {key: values[self.index][np.isfinite(values[self.index])] for key, values in scores.info.items()}
+        completed = {key: self.complete_info(key, values[self.index]) for key, values in scores.info.items()}
+        known = {key: values[np.isfinite(values)] for key, values in completed.items()}
         info = {key: float(values.mean()) for key, values in known.items() if len(values)}
         prefix = "eval/held_out_" if held_out else "eval/"
         means = {"eval/held_out_return" if held_out else "eval/episodic_return": float(returns.mean())}
-        self.log(step, means | {prefix + key: mean for key, mean in info.items()})
-        self.result["held_out_returns" if held_out else "eval_returns"] = returns.tolist()
+        if step != self.evaluated:
+            self.log(step, means | {prefix + key: mean for key, mean in info.items()})
+        stem = "held_out" if held_out else "eval"
+        self.result[f"{stem}_returns"] = returns.tolist()
+        self.result[f"{stem}_seeds"] = scores.env_seeds[self.index].tolist()
+        self.result[f"{stem}_cut"] = scores.cut[self.index].tolist()
         if info:
-            self.result["held_out_info" if held_out else "eval_info"] = info
+            self.result[f"{stem}_info"] = info
         if self.tracker and video:
             track_video(self.tracker, step, video)
         say_scores(self.args, "on held-out levels" if held_out else f"evaluation at step {step}", returns, info, video)
+        say_cut(scores.cut[self.index])
 
     def average(self, count: int) -> list[Any]:
         """The mean return and length of the last `count` training episodes, up to 100."""
         return np.mean(self.recent[-count:], axis=0).tolist() if self.recent else [None, None]
 
     def flush(self) -> None:
+        self.folder.require_in_place()
         if self.events:
             self.events.file.flush()
 
@@ -149,7 +183,13 @@ class Logger(ExitStack):
         final_return, _ = self.average(100)
         summary = {"steps": step, "seconds": seconds, "final_return": final_return, "eval_returns": []}
         ending = {"stopped_early": True} if stopped_early else {}
+        if self.args.upload_model:
+            self.folder.require_in_place()
+            (self.folder.path / UPLOAD_PENDING).touch()
         self.folder.write_json("result.json", summary | ending | self.result)
+        if self.start_order and len(self.start_order.starts) and not self.start_order.released:
+            cause = "the episodes that began at the restart have not all ended"
+            say(f"warning: {cause}, so the training score is from before step {self.folder.reached.step}.")
         if not self.has_learned:
             what = "run" if stopped_early else "budget"
             say(f"warning: the {what} ended before learning started, so the agent is untrained.")

@@ -2,43 +2,38 @@
 
 import dataclasses
 import json
-import re
 import shlex
 import shutil
 import tempfile
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cleanrl_utils.harness.errors import flag, require
+from cleanrl_utils.harness.errors import UserError, flag, require
 from cleanrl_utils.harness.flags import with_flags
 from cleanrl_utils.harness.progress import say
-from cleanrl_utils.harness.storage.checkpoints import write_checkpoint
+from cleanrl_utils.harness.sharing.clean_copy import copy_to_share
+from cleanrl_utils.harness.sharing.hub import HUB, hub_library
+from cleanrl_utils.harness.sharing.repositories import check_write_access, choose_repository, repository_name
 from cleanrl_utils.harness.storage.config import read, training_flags
-from cleanrl_utils.harness.storage.hub import HUB, hub_library
+from cleanrl_utils.harness.storage.events import EVENTS
 from cleanrl_utils.harness.storage.pytrees import to_fields, without_buffer
 from cleanrl_utils.harness.training.evaluation import Evaluator
 from cleanrl_utils.harness.training.logger import Logger
 from cleanrl_utils.harness.training.video import video_path
 
-PUBLISHED = ["config.json", "result.json", "spaces.json", "script.py", "events.out.tfevents.*"]
-PUBLISHED += ["cleanrl_utils/__init__.py", "cleanrl_utils/harness/**/*.py", "videos/*.mp4", "checkpoints/*.msgpack"]
-REPLACED = [*PUBLISHED, "cleanrl_utils/harness/*", "replay.mp4"]  # In the Hub's patterns, `**/` needs a subfolder.
-
-
-def repository_name(args: Any, seed: int) -> str:
-    """CleanRL's, in the characters that the Hub allows."""
-    experiment = re.sub(r"\W+", "-", f"{args.env_id}-{args.exp_name}", flags=re.ASCII)[:80].strip("-")
-    return f"{args.hf_entity}/{experiment}-seed{seed}".lstrip("/")
+# An earlier upload's logs and checkpoints would be taken for this one's. They stay in the Hub's history.
+REPLACED = [EVENTS, "cleanrl_utils/harness/*", "videos/*.mp4", "checkpoints/*.msgpack", "replay.mp4"]
+OVERTAKEN = 412  # the Hub's status for a commit whose parent is no longer the latest
+ATTEMPTS = 3
 
 
 def check_upload(args: Any) -> None:
     with hub_library("upload to the Hugging Face Hub") as library:
         require(library.get_token(), "--upload-model needs a token: run `hf auth login`, or set HF_TOKEN")
-        library.utils.validate_repo_id(repository_name(args, args.seed))
-        library.HfApi().whoami()
+        library.utils.validate_repo_id(repository_name(args))
+        check_write_access(library.HfApi().whoami(), args.hf_entity)
 
 
 def training_command(args: Any, folder: Path) -> str:
@@ -60,7 +55,7 @@ def training_command(args: Any, folder: Path) -> str:
     return shlex.join(words)
 
 
-def model_card(args: Any, folder: Path, repository: str, has_video: bool) -> str:
+def model_card(args: Any, folder: Path, repository: str, left_out: str) -> str:
     """The user's words stand only in indented blocks, where Markdown leaves them as they are."""
 
     def block(text: str) -> str:
@@ -76,32 +71,44 @@ def model_card(args: Any, folder: Path, repository: str, has_video: bool) -> str
         f"It was trained for {result['steps']:,} steps, by `script.py` in these files:",
         block(training_command(args, folder)),
         f"Its return in the final evaluation: {score}.",
-        video if has_video else "",
+        video if (folder / "replay.mp4").exists() else "",
+        f"Credentials and local paths were left out of these:\n\n{block(left_out)}" if left_out else "",
         "To let it play, read `script.py` and `cleanrl_utils/`, which this runs:",
         block(f"python -m cleanrl_utils.enjoy {HUB}{repository} --trust-remote-code"),
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def upload_run(args: Any, folder: Path, write_latest: Any, video: Path) -> str:
-    """`write_latest(path)` writes the checkpoint without its buffer. Returns the run's new address."""
-    with hub_library(f"upload {folder}, which is whole: repeat the command to try again") as library:
-        api = library.HfApi()
-        repository = api.create_repo(repository_name(args, args.seed), exist_ok=True).repo_id
-        with tempfile.TemporaryDirectory() as temporary:
-            staged = Path(temporary)
-            write_latest(staged / "checkpoints/latest.msgpack")
-            for path in (path for pattern in PUBLISHED for path in folder.glob(pattern)):
-                copy = staged / path.relative_to(folder)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                if not copy.exists():
-                    shutil.copy(path, copy)
-            if video.exists():
-                shutil.copy(video, staged / "replay.mp4")
-            (staged / "README.md").write_text(model_card(args, folder, repository, video.exists()), "utf-8")
-            # An earlier upload's logs and checkpoints would be taken for this run's. They stay in the Hub's history.
-            api.upload_folder(repo_id=repository, folder_path=staged, delete_patterns=REPLACED)
-    return HUB + repository
+def upload_copy(library: Any, args: Any, folder: Path, copy: Path, left_out: str) -> str:
+    """Returns the repository's name. If another run takes that first, it chooses again."""
+    api = library.HfApi()
+    for _ in range(ATTEMPTS):
+        repository = choose_repository(api, args, folder, copy)
+        (copy / "README.md").write_text(model_card(args, copy, repository.name, left_out), "utf-8")
+        try:
+            api.upload_folder(
+                repo_id=repository.name, folder_path=copy, delete_patterns=REPLACED, parent_commit=repository.commit
+            )
+            return repository.name
+        except library.errors.HfHubHTTPError as error:
+            if error.response.status_code != OVERTAKEN:
+                raise
+    raise UserError(f"{folder} was not uploaded, since {repository.name} keeps changing: repeat the command")
+
+
+def upload_run(args: Any, folder: Path, details: dict[str, Any], agent: Any, video: Path) -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        copy = Path(temporary)
+        left_out = "; ".join(copy_to_share(folder, details, agent, copy))
+        if video.exists():
+            shutil.copyfile(video, copy / "replay.mp4")
+        with hub_library(f"upload {folder}, which is whole: repeat the command to try again") as library:
+            name = upload_copy(library, args, folder, copy, left_out)
+    say(f"Uploaded to {HUB}{name}, which is {'public' if args.hf_public else 'private'}.")
+    if not name.endswith(repository_name(args)):
+        say(f"The usual name, {repository_name(args)}, has another run or the other visibility.")
+    if left_out:
+        say(f"Left out, as credentials or local paths: {left_out}")
 
 
 def publish(logger: Logger, evaluator: Evaluator, state: Any, step: int) -> None:
@@ -117,5 +124,4 @@ def publish(logger: Logger, evaluator: Evaluator, state: Any, step: int) -> None
         except Exception as error:  # Environments have many ways of not drawing.
             video.unlink(missing_ok=True)
             say(f"warning: the model card has no video: {error}")
-    write_latest = partial(write_checkpoint, details=folder.saved, fields=without_buffer(to_fields(state)))
-    say(f"Uploaded to {upload_run(logger.args, folder.path, write_latest, video)}")
+    upload_run(logger.args, folder.path, folder.saved, without_buffer(to_fields(state)), video)

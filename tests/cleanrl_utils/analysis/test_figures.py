@@ -32,6 +32,19 @@ def legend(figure):
     return [text.get_text() for text in only.get_texts()]
 
 
+def faint_lines(figure):
+    return [line for line in figure.axes[0].lines if (line.get_alpha() or 1) < 0.5]
+
+
+def add_damaged_run(root, score, seed):
+    """Its log lacks the steps from 39 to 81."""
+    damaged = add_run(root, score, seed)
+    (file,) = damaged.glob("events*")
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 3])
+    write_events(damaged, [score] * 40, first_step=81, clock=2000.0)
+    return damaged
+
+
 def drawn(folder, unit="steps"):
     with open(folder / "curves.csv") as file:
         rows = [row for row in csv.DictReader(file) if row["unit"] == unit]
@@ -86,18 +99,33 @@ def test_a_label_for_nothing_is_refused(tmp_path, figures, flags, message):
 
 def test_the_csv_holds_the_curve_as_it_is_drawn(tmp_path, figures):
     add_run(tmp_path, 1), add_run(tmp_path, 3, 2)
-    (line,) = figures("--smooth", 20)["A-steps"].axes[0].lines
+    (line,) = [line for line in figures("--smooth", 20)["A-steps"].axes[0].lines if not line.get_alpha()]
     x, mean, _ = drawn(tmp_path)
     np.testing.assert_array_equal([x, mean], line.get_data())
     assert np.interp([5, 20.5, 40], x, mean) == pytest.approx([0, 1, 2], abs=0.1)  # The jump is spread over 24 steps.
 
 
+@pytest.mark.parametrize(("seeds", "levels"), [(1, []), (3, [1, 2, 3]), (5, [1, 2, 3, 4, 5]), (6, [])])
+def test_two_to_five_seeds_are_each_drawn_faintly(tmp_path, figures, seeds, levels):
+    add_run(tmp_path, 1, env_id="B")
+    for seed in range(1, seeds + 1):
+        add_run(tmp_path, seed, seed)
+    found = figures()
+    for name in ("A-steps", "A-time", "grid"):
+        assert [line.get_ydata()[-1] for line in faint_lines(found[name])] == pytest.approx(levels)
+        assert len(legend(found[name])) == 1
+
+
+def test_a_seeds_curve_is_broken_where_its_log_has_a_gap(tmp_path, figures):
+    add_run(tmp_path, 1), add_damaged_run(tmp_path, 4, 2)
+    whole, broken = faint_lines(figures()["A-steps"])
+    assert not np.isnan(whole.get_ydata()).any()
+    assert list(broken.get_xdata()[np.isnan(broken.get_ydata())]) == [60]
+
+
 def test_a_lost_part_of_one_log_is_named_and_leaves_the_curve_whole(tmp_path, figures, capsys):
     add_run(tmp_path, 1), add_run(tmp_path, 1, 2)
-    damaged = add_run(tmp_path, 4, 3)
-    (file,) = damaged.glob("events*")
-    file.write_bytes(file.read_bytes()[: file.stat().st_size // 3])
-    write_events(damaged, [4] * 40, first_step=81, clock=2000.0)
+    damaged = add_damaged_run(tmp_path, 4, 3)
     figures()
     x, mean, _ = drawn(tmp_path)
     assert (x[0], x[-1]) == pytest.approx((1, 120), abs=1)

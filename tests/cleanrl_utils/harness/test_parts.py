@@ -15,8 +15,8 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from cleanrl import ppo
 from cleanrl_utils.harness.envs import Timestep
 from cleanrl_utils.harness.loops import every, for_range, scan_until
+from cleanrl_utils.harness.projects.source import code_hash
 from cleanrl_utils.harness.storage.events import EventWriter
-from cleanrl_utils.harness.storage.source import code_hash
 from cleanrl_utils.harness.training.evaluation import Evaluator
 from cleanrl_utils.harness.training.summaries import read_metrics
 from cleanrl_utils.standalone import our_imports
@@ -34,7 +34,7 @@ def test_the_harness_imports_no_script_and_no_tool():
 
 def test_the_top_level_of_the_harness_is_what_the_scripts_import():
     top_level = {path.stem for path in (ROOT / "cleanrl_utils/harness").glob("[!_]*.py")}
-    for_edits = {"metrics"}
+    for_edits = {"metrics", "progress"}  # Released scripts import the second.
     assert imports_of("cleanrl") == {("cleanrl_utils", "harness", name) for name in top_level - for_edits}
 
 

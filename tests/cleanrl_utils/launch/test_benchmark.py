@@ -135,7 +135,7 @@ def test_swept_values_stay_text(tmp_path):
 def test_on_windows_the_tools_import_and_list_runs_but_start_none(tmp_path):
     pretend = """
 # These pick their code by the platform, and must see the real one.
-import asyncio, concurrent.futures.process, matplotlib.figure, scipy.special, tqdm
+import asyncio, concurrent.futures.process, matplotlib.figure, psutil, scipy.special, tqdm
 import os, sys
 sys.platform, sys.modules["fcntl"] = "win32", None
 del os.killpg, os.sched_getaffinity

@@ -133,3 +133,11 @@ def test_the_tuner_cancels_the_job_of_a_poor_trial(cluster, slurm, tmp_path):
     output = finish(tool("tuner", "--command", f"{HILL} --slow-width 7", *flags.split(), cwd=tmp_path, prefix=cluster))
     assert "trial 5 pruned" in output
     assert not slurm.call("squeue --noheader")
+
+
+def test_a_credential_reaches_the_node_and_none_of_the_launchers_files(slurm, tmp_path):
+    finish(slurm.launch("--num-seeds", 1, command=f"env API_TOKEN=sesame {STAND_IN}"))
+    assert [record["variables"]["API_TOKEN"] for record in starts(tmp_path)] == ["sesame"]
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file() and b"sesame" in path.read_bytes()] == [
+        "starts"
+    ]

@@ -123,3 +123,17 @@ def test_one_row_of_a_batchs_recurrent_state_can_be_reset(tmp_path):
     assert (policy(obs) == first).ravel().tolist() == [True, False]
     with pytest.raises(UserError, match="the recurrent state is of 2 environments, not 1"):
         policy(obs[0])
+
+
+def test_a_policy_that_needs_wrappers_names_them(tmp_path, capsys):
+    wrappers = ("wild:doubled", "gymnasium.wrappers:FlattenObservation")
+    ppo.train(quick(ppo, tmp_path / "run", env_id="FrozenLake-v1", env_wrappers=wrappers, total_timesteps=32))
+    capsys.readouterr()
+    policy = load_policy(tmp_path / "run")
+    assert policy.env_wrappers == wrappers
+    assert ", ".join(wrappers) in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"has shape \(\).*FlattenObservation"):
+        policy(0)
+    export.main([str(tmp_path / "run"), "--out", str(tmp_path / "policy.onnx")])
+    details = onnxruntime.InferenceSession(tmp_path / "policy.onnx").get_modelmeta()
+    assert details.custom_metadata_map["env_wrappers"].split() == list(wrappers)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import shlex
 import shutil
 import statistics
@@ -120,6 +121,18 @@ def test_an_edit_during_the_search_stops_it(tmp_path):
     (tmp_path / "mine.py").write_text("edited = True")
     (tmp_path / "open").touch()
     assert "mine.py was edited during the search" in search.communicate()[0]
+
+
+def test_so_does_an_edit_to_a_module_that_only_the_runs_know_of(tmp_path):
+    search = tool("tuner", *words("--env-ids A --search width=2,3", f"{HILL} --slow-width 2"), cwd=tmp_path)
+    wait_for(lambda: any(record["width"] == 2 for record in starts(tmp_path)), search)
+    (tmp_path / "nets.py").write_text("edited = True")
+    path = next(tmp_path.rglob("A__hill__1__*/config.json"))
+    recorded = {"origin": str(tmp_path), "modules": {"nets.py": {"hash": "other", "origin": str(tmp_path / "nets.py")}}}
+    path.with_suffix(".new").write_text(json.dumps(json.loads(path.read_text()) | recorded))
+    path.with_suffix(".new").replace(path)
+    (tmp_path / "open").touch()
+    assert "a module or the parent changed during the search" in search.communicate()[0]
 
 
 def test_the_search_closes_in_on_the_best_value_across_restarts():

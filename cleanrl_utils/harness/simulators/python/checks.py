@@ -1,4 +1,4 @@
-"""Stacking the observations of Python environments, and checking them against their space."""
+"""Between batches and single Python environments. Observations are checked against their space."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from cleanrl_utils.harness.errors import UserError
 
 ARRAY_SPACES = (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
+BLOWN_UP = 1e12  # A loss that squares a larger number may overflow, and 0 times infinity is NaN.
 
 
 class BadObservation(UserError):
@@ -52,6 +53,9 @@ def stack_arrays(space: Any, rows: Sequence, unused: Sequence[bool], name: str) 
         raise BadObservation(copy, f"{name} has shape {np.shape(rows[copy])}, where its space has {space.shape}")
     with np.errstate(invalid="ignore", over="ignore"):
         batch = given.astype(array_type(space), copy=False)
+    if batch.dtype.kind == "f" and any(unused):
+        final = batch[np.array(unused)]
+        batch[np.array(unused)] = np.where(np.abs(final) < np.float64(BLOWN_UP), final, 0)
     good = allowed_values(space, given, batch)
     if good.all():
         return batch
@@ -72,3 +76,15 @@ def allowed_values(space: Any, given: np.ndarray, batch: np.ndarray) -> np.ndarr
         count: Any = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
         return good & (space.start <= batch) & (batch < space.start + count)
     return good
+
+
+def unstack_actions(space: Any, batch: Any) -> Any:
+    """An action for each copy, of the space's own dtypes."""
+    if isinstance(space, gym.spaces.Dict):
+        columns = [unstack_actions(part, batch[name]) for name, part in space.items()]
+        return [dict(zip(space, row, strict=True)) for row in zip(*columns, strict=True)]
+    if isinstance(space, gym.spaces.Tuple):
+        return list(zip(*map(unstack_actions, space, batch), strict=True))
+    rows = np.array(batch, space.dtype)
+    is_scalar_box = isinstance(space, gym.spaces.Box) and not space.shape
+    return [np.array(row) for row in rows] if is_scalar_box else rows

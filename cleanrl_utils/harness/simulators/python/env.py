@@ -2,27 +2,39 @@
 
 import copy
 import inspect
+import math
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.simulators.python.masks import MaskInObservation
+from cleanrl_utils.harness.projects.imports import Module, loaded_modules, reachable_modules
+from cleanrl_utils.harness.simulators.python.hidden import WithoutHidden, hidden_parts
+from cleanrl_utils.harness.simulators.python.masks import MaskInObservation, offered_mask
 
 OLD_API = "which is the old API of Gym: port it, or wrap it with Shimmy (https://shimmy.farama.org)"
+RUNNING_STATISTICS = (
+    "keeps running statistics, which evaluations and checkpoints would lack: "
+    "drop it, and use ppo_general.py or ppo_continuous_action.py, which normalise by themselves"
+)
+SEVERAL_AGENTS = (
+    "is a PettingZoo environment, and this script trains one agent: "
+    "wrap it as a Gymnasium environment, or for two-player Atari use ppo_pettingzoo_ma_atari.py"
+)
 OWN_RESETS = "asks for its own way of resetting: drop `vector_kwargs`, since every copy resets on the next step"
 
 
 class Description(NamedTuple):
     observation_space: gym.Space
     action_space: gym.Space
-    left_out: list[str]  # the parts of the observation that are text
+    left_out: list[str]  # the parts of the observation that the agent does not see
     mask_source: str
+    offered_mask: str
+    time_limit: float
 
 
 class ResettingEnv:
@@ -32,14 +44,27 @@ class ResettingEnv:
         self.env = make()
         self.info_keys = info_keys
         self.ended = False
+        self.first_info: dict[str, Any] = {}
+
+    def layers(self) -> list[gym.Env]:
+        return layers_of(self.env)
+
+    def modules(self, has_own_process: bool) -> list[Module]:
+        if has_own_process:
+            return loaded_modules()
+        return reachable_modules(type(layer).__module__ for layer in self.layers())
 
     def describe(self) -> Description:
-        layers = [self.env]
-        while isinstance(layers[-1], gym.Wrapper):
-            layers.append(layers[-1].env)
-        left_out = [part for layer in layers if isinstance(layer, WithoutText) for part in layer.left_out]
-        mask_source = "".join(layer.source or "" for layer in layers if isinstance(layer, MaskInObservation))
-        return Description(self.env.observation_space, self.env.action_space, left_out, mask_source)
+        layers = self.layers()
+        limits = [layer._max_episode_steps for layer in layers if isinstance(layer, gym.wrappers.TimeLimit)]
+        return Description(
+            observation_space=self.env.observation_space,
+            action_space=self.env.action_space,
+            left_out=[part for layer in layers if isinstance(layer, WithoutHidden) for part in layer.left_out],
+            mask_source="".join(layer.source or "" for layer in layers if isinstance(layer, MaskInObservation)),
+            offered_mask=offered_mask(self.env, self.first_info),
+            time_limit=min(limits, default=math.inf),
+        )
 
     def get_attr(self, name: str) -> Any:
         require(self.env.has_wrapper_attr(name), f"neither the environment nor a wrapper has the attribute {name!r}")
@@ -54,7 +79,8 @@ class ResettingEnv:
 
     def reset(self, seed: int) -> Any:
         self.ended = False
-        obs, _ = self.env.reset(seed=seed)
+        seed_spaces(self.layers(), seed)
+        obs, self.first_info = self.env.reset(seed=seed)
         return obs
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, list[float]]:
@@ -82,6 +108,24 @@ class ResettingEnv:
         self.env.close()
 
 
+def layers_of(env: gym.Env) -> list[gym.Env]:
+    """Its wrappers from the outside in, and then the bare environment."""
+    return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def seed_spaces(layers: list[gym.Env], seed: int | None) -> None:
+    """`reset` seeds no space, and many environments draw from one, as for a random opponent's moves."""
+    spaces = []
+    for layer in layers:
+        for owner in type(layer).__mro__:  # All copies would share a space that their class has.
+            shared = {name: x for name, x in vars(owner).items() if isinstance(x, gym.Space)}
+            vars(layer).update({name: copy.deepcopy(x) for name, x in shared.items() if name not in vars(layer)})
+        spaces += [value for value in vars(layer).values() if isinstance(value, gym.Space)]
+    seeds = np.random.SeedSequence(seed, spawn_key=(1,)).generate_state(len(spaces))
+    for space, own_seed in zip(spaces, seeds, strict=True):
+        space.seed(int(own_seed))
+
+
 def one_number(name: str, x: Any) -> float:
     try:
         return x if isinstance(x, float) else float(np.asarray(x).item())
@@ -100,7 +144,9 @@ def make_python_env(
         made = gym.make(env, **kwargs)
     except (gym.error.Error, ImportError, TypeError) as error:
         require("vector_kwargs" not in kwargs and "'vector_kwargs'" not in str(error), f"{name} {OWN_RESETS}")
-        require("gymnasium.Env" not in str(error), f"{name} is no gymnasium.Env, {OLD_API}")
+        if "gymnasium.Env" in str(error):
+            refuse_other_api(name, env, kwargs)
+        require(not name.startswith("pettingzoo"), f"{name} {SEVERAL_AGENTS}")
         if isinstance(error, TypeError) and "argument" not in str(error):  # a fault in the environment's own code
             raise
         raise UserError(f"Gymnasium cannot make {name}: {error}") from error
@@ -109,7 +155,9 @@ def make_python_env(
     for wrapper, function in zip(wrappers, functions, strict=True):
         made = function(made)
         require(isinstance(made, gym.Env), f"the wrapper {wrapper} returns {made!r}, and not an environment")
-    made = WithoutText(made) if text_parts(made.observation_space) else made
+    for layer in layers_of(made):
+        require(not getattr(layer, "update_running_mean", False), f"{type(layer).__name__} {RUNNING_STATISTICS}")
+    made = WithoutHidden(made) if hidden_parts(made.observation_space) else made
     return last_wrapper(made) if last_wrapper else made
 
 
@@ -125,40 +173,16 @@ def find_wrapper(name: str) -> Callable:
     return wrapper
 
 
+def refuse_other_api(name: str, env: Any, kwargs: dict[str, Any]) -> None:
+    """For what Gymnasium has made, and found to be none of its own."""
+    spec: Any = gym.spec(name.rpartition(":")[2]) if isinstance(env, str) else env
+    make = pkgutil.resolve_name(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+    require(not hasattr(make(**spec.kwargs | kwargs), "possible_agents"), f"{name} {SEVERAL_AGENTS}")
+    raise UserError(f"{name} is no gymnasium.Env, {OLD_API}")
+
+
 def refuse_old_api(name: str, env: Any) -> None:
     try:
         inspect.signature(env.reset).bind(seed=0)
     except TypeError as error:
         raise UserError(f"the `reset` of {name} takes no seed, {OLD_API}") from error
-
-
-def is_text(space: gym.Space) -> bool:
-    return space.dtype is not None and space.dtype.kind in "US"
-
-
-def drop_text(space: Any, tree: Any) -> Any:
-    """`tree`, an observation or the space itself, less the parts that `space` says are text."""
-    if isinstance(space, gym.spaces.Dict):
-        named = {name: drop_text(part, tree[name]) for name, part in space.items() if not is_text(part)}
-        return gym.spaces.Dict(list(named.items())) if tree is space else named
-    if isinstance(space, gym.spaces.Tuple):
-        parts = tuple(drop_text(part, x) for part, x in zip(space, tree, strict=True) if not is_text(part))
-        return gym.spaces.Tuple(parts) if tree is space else parts
-    return tree
-
-
-def text_parts(space: gym.Space, name: str = "obs") -> list[str]:
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
-        return [found for key, part in parts for found in text_parts(part, f"{name}[{key!r}]")]
-    return [name] if is_text(space) else []
-
-
-class WithoutText(gym.wrappers.TransformObservation):
-    def __init__(self, env: gym.Env) -> None:
-        space = env.observation_space
-        kept = drop_text(space, space)
-        has_numbers = not is_text(space) and len(kept)
-        require(has_numbers, "the observation is nothing but text: add a wrapper that gives numbers")
-        super().__init__(env, partial(drop_text, space), kept)
-        self.left_out = text_parts(space)

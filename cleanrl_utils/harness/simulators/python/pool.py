@@ -8,7 +8,8 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.simulators.python.checks import BadObservation, stack_observations
+from cleanrl_utils.harness.projects.imports import Module
+from cleanrl_utils.harness.simulators.python.checks import BadObservation, stack_observations, unstack_actions
 from cleanrl_utils.harness.simulators.python.env import ResettingEnv
 from cleanrl_utils.harness.simulators.python.workers import ProcessWorkers, ThreadWorkers
 
@@ -85,7 +86,7 @@ class PythonPool(gym.vector.VectorEnv):
         return self.obs, zeros, zeros > 0, zeros == 0, dict.fromkeys(self.info_keys, zeros)
 
     def step_copies(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        answers = self.call_with("step", np.array(actions, self.single_action_space.dtype))
+        answers = self.call_with("step", unstack_actions(self.single_action_space, actions))
         rows, rewards, terminated, truncated, infos = zip(*answers, strict=True)
         try:
             self.obs = stack_observations(self.single_observation_space, rows, terminated)
@@ -106,10 +107,14 @@ def hold_failures(pool: Any, step: int = 0) -> None:
         pool.steps = step
 
 
-def has_failed(pool: Any) -> bool:
-    return isinstance(pool, PythonPool) and pool.failure is not None
-
-
 def raise_failure(pool: Any) -> None:
-    if has_failed(pool):
+    if isinstance(pool, PythonPool) and pool.failure is not None:
         raise pool.failure
+
+
+def modules_of(pool: Any) -> list[Module]:
+    """The user's own that define a Python environment and its wrappers. In a process of its own, that is all."""
+    if not isinstance(pool, PythonPool):
+        return []
+    (modules,) = pool.call_each("modules", (isinstance(pool.workers, ProcessWorkers),), [0])
+    return modules

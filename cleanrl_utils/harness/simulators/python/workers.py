@@ -25,10 +25,12 @@ THREAD = "environments"
 GRACE = 10  # seconds that a copy's process has to close in
 BOOT = (
     "import os, pickle, sys;"
+    "requests = os.fdopen(os.dup(0), 'rb');"
     "answers = os.fdopen(os.dup(1), 'wb');"
+    "os.dup2(os.open(os.devnull, os.O_RDONLY), 0);"  # A program that the environment starts must not read the requests.
     "os.dup2(2, 1);"  # What an environment prints, even on import, must not get among the answers.
-    "sys.path[:] = pickle.load(sys.stdin.buffer);"
-    "pickle.load(sys.stdin.buffer)(answers)"
+    "sys.path[:] = pickle.load(requests);"
+    "pickle.load(requests)(requests, answers)"
 )
 
 
@@ -150,12 +152,21 @@ def end_process(child: subprocess.Popen, deadline: float) -> int:
     return child.wait()
 
 
-def serve_copy(make: Callable[[], ResettingEnv], seed: int, answers: BinaryIO) -> None:
+def leave_pipes(*descriptors: int) -> None:
+    """In a helper process that an environment has forked. If it held them open, the copy's death would go unnoticed."""
+    with open(os.devnull, "r+b") as nothing:
+        for descriptor in descriptors:
+            os.dup2(nothing.fileno(), descriptor, inheritable=False)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # by which `multiprocessing` ends its helpers
+
+
+def serve_copy(make: Callable[[], ResettingEnv], seed: int, requests: BinaryIO, answers: BinaryIO) -> None:
     """The life of a copy's process, which ends when its input does."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # The run still needs this copy, until it has saved.
         signal.signal(getattr(signal, name, signal.SIGTERM), lambda *_: None)
     calls: queue.SimpleQueue = queue.SimpleQueue()
-    requests = os.fdopen(os.dup(0), "rb")
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=partial(leave_pipes, requests.fileno(), answers.fileno()))
 
     def listen() -> None:
         with suppress(EOFError, pickle.UnpicklingError):

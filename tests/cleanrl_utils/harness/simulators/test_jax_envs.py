@@ -76,12 +76,11 @@ def test_minatar_plays():
     [
         ({"env_id": "gymnax/Nothing-v0"}, "gymnax cannot make Nothing-v0"),
         ({"env_id": "gymnax/CartPole-v1", "env_kwargs": {"colour": 1}}, "colour"),
-        ({"env_id": "gymnax/CartPole-v1", "capture_video": True, "eval_episodes": 1}, "cannot be recorded on video"),
+        ({"env_id": "jax_probes:gymnax", "capture_video": True, "eval_episodes": 1}, "cannot be recorded on video"),
         ({"env_id": "brax/ant"}, "pip install brax"),
         ({"env_id": "CartPole-v1"}, "takes gymnax/ID"),
         ({"env_id": "jax_probes:nothing"}, "has no function nothing"),
         ({"env_id": "builtins:object"}, "must return gymnax's"),
-        ({"env_id": "jax_probes:resetting_brax"}, "loses an episode's final observation"),
         ({"env_id": "jax_probes:wrapped_gymnax", "env_kwargs": {"values": 5}}, "may lose an episode's end"),
     ],
 )

@@ -9,13 +9,13 @@ import numpy as np
 import psutil
 import pytest
 import wild
-from scripts import checkpoint, curves, each, finish, quick, quick_flags, result, start, wait_for
+from scripts import checkpoint, curves, each, finish, play, quick, quick_flags, result, start, wait_for
 
-from cleanrl import dqn, ppo, ppo_atari, ppo_atari_envpool, ppo_cnn
+from cleanrl import dqn, ppo, ppo_atari, ppo_atari_envpool, ppo_cnn, ppo_lstm, ppo_masked
 from cleanrl import ppo_continuous_action as continuous
 from cleanrl import sac_continuous_action as sac
 from cleanrl import td3_continuous_action as td3
-from cleanrl_utils import plot
+from cleanrl_utils import load_policy, plot
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.training.seeds import env_seeds
 
@@ -94,6 +94,9 @@ SAME_STEP = {"vector_kwargs": {"autoreset_mode": "SameStep"}}
     [
         (ppo, "Coin", SAME_STEP, "its own way of resetting"),
         (ppo, "SameStep", {}, "its own way of resetting"),
+        (ppo, "TwoPlayers", {}, "is a PettingZoo environment.*ppo_pettingzoo_ma_atari.py"),
+        (ppo_masked, "Additive", {}, "must hold 1 for allowed and 0 for forbidden"),
+        (ppo_masked, "Additive", {"in_obs": True}, "must hold 1 for allowed and 0 for forbidden"),
         (td3, "Vast", {}, "needs finite bounds"),
         (ppo, "Seedless", {}, "takes no seed, which is the old API.*Shimmy"),
         (ppo, "FourValues", {}, "gives four values, which is the old API.*Shimmy"),
@@ -114,11 +117,11 @@ def test_a_nan_that_follows_a_termination_is_never_used(tmp_path):
     assert checkpoint(tmp_path)["step"] == 128
 
 
-@pytest.mark.parametrize(("script", "step"), [(ppo, 128), (dqn, 160)], ids=["ppo", "dqn"])
-def test_an_environment_that_raises_leaves_its_exception_and_a_checkpoint(tmp_path, script, step):
+@pytest.mark.parametrize(("script", "interval"), [(ppo, 60), (dqn, 0)], ids=["ppo", "dqn"])
+def test_an_environment_that_raises_leaves_its_exception_and_a_checkpoint(tmp_path, script, interval):
     with pytest.raises(RuntimeError, match=r"^the simulator broke$"):
-        train(script, tmp_path, "Mortal", {"fate": "raises"}, total_timesteps=1000)
-    assert checkpoint(tmp_path)["step"] == step
+        train(script, tmp_path, "Mortal", {"fate": "raises"}, total_timesteps=1000, checkpoint_interval=interval)
+    assert checkpoint(tmp_path)["step"] == 128
     assert curves(tmp_path)["charts/SPS"][-1, 0] == 128
 
 
@@ -192,3 +195,56 @@ def test_a_second_interrupt_ends_a_run_whose_environment_hangs_and_leaves_no_pro
 def test_only_a_script_that_flattens_an_image_warns_of_it(script, tmp_path, capsys):
     train(script, tmp_path, "Square", {"side": 16}, total_timesteps=32)
     assert ("ppo_cnn.py learns from images" in capsys.readouterr().out) == (script is ppo)
+
+
+def test_draws_from_an_environments_spaces_follow_the_seed_whatever_is_evaluated(tmp_path):
+    for run, flags in {"a": {}, "b": {"eval_episodes": 3, "eval_frequency": 64}, "c": {"seed": 2}}.items():
+        train(ppo, tmp_path / run, "Rival", **flags)
+    first, again, other = (result(tmp_path / run)["final_return"] for run in "abc")
+    assert first == again != other
+
+
+def test_text_and_a_mask_in_info_go_together(tmp_path):
+    train(ppo_masked, tmp_path, "TalkativeAndMasked")
+    assert result(tmp_path)["final_return"] == 1
+    assert load_policy(tmp_path)({"coin": 1, "hint": "name it"}, mask=[0, 1]) == 1
+
+
+@pytest.mark.parametrize(("script", "warns"), [(ppo, True), (ppo_masked, False)])
+def test_a_script_that_does_not_heed_a_mask_names_one_that_does(script, warns, tmp_path, capsys):
+    train(script, tmp_path, "TalkativeAndMasked", total_timesteps=32)
+    assert ("mask in info['action_mask']. ppo_general.py" in capsys.readouterr().out) == warns
+
+
+@pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward"])
+def test_a_wrapper_with_running_statistics_is_refused_for_a_script_that_keeps_them(wrapper, tmp_path):
+    with pytest.raises(UserError, match=f"{wrapper} keeps running statistics.*ppo_general.py"):
+        train(ppo, tmp_path, "Coin", env_wrappers=(f"gymnasium.wrappers:{wrapper}",))
+
+
+@each([continuous, ppo_lstm])
+def test_ppo_explores_a_box_that_is_far_from_zero_and_its_policy_acts_on_the_bare_task(script, tmp_path):
+    train(script, tmp_path, "Valve", learning_rate=0.0)
+    paid = curves(tmp_path)["charts/episodic_return"][:, 1]
+    assert (paid.min(), paid.max()) == (100, 300)
+    assert load_policy(tmp_path, greedy=True)([0]) == pytest.approx([200, 0], abs=3)
+
+
+def test_helpers_of_a_copys_process_neither_take_its_requests_nor_hide_its_death(tmp_path):
+    try:
+        with pytest.raises(UserError, match="was killed by SIGKILL"):
+            kwargs = {"marks": str(tmp_path)}
+            train(ppo, tmp_path / "run", "Sociable", kwargs, env_backend="subprocess", total_timesteps=1000)
+        assert living(tmp_path)  # The run has not waited for them.
+    finally:
+        for pid in living(tmp_path):
+            psutil.Process(pid).kill()
+    assert checkpoint(tmp_path / "run")["step"] == 128
+
+
+@pytest.mark.parametrize("env_id", ["Humanoid-v4", "HumanoidStandup-v4"])
+def test_a_humanoid_feels_contact_forces_in_envpool_as_in_gymnasium(env_id):
+    for backend in ("envpool", "gymnasium"):
+        envs = continuous.Envs(continuous.Args(env_id=env_id, env_backend=backend), [1])
+        _, steps = play(envs, envs.handle, np.zeros((30, 1, 17), np.float32))
+        assert steps.obs[..., -84:].any()

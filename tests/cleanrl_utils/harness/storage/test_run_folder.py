@@ -31,7 +31,7 @@ from scripts import (
 from cleanrl import dqn, ppo
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.run import TrainingRun
-from cleanrl_utils.harness.storage import folder as folders
+from cleanrl_utils.harness.storage import description
 from cleanrl_utils.harness.storage.events import read_file
 
 
@@ -154,7 +154,7 @@ def test_the_folders_script_prefers_its_own_harness_to_the_installed_one(stopped
 
 
 def test_a_resume_with_another_harness_stores_it_and_keeps_the_earlier_one(stopped, tmp_path, monkeypatch):
-    monkeypatch.setitem(folders.HARNESS_FILES, "run.py", b"# upgraded")
+    monkeypatch.setitem(description.HARNESS_FILES, "run.py", b"# upgraded")
     ppo.train(stopped)
     assert (tmp_path / "cleanrl_utils/harness/run.py").read_bytes() == b"# upgraded"
     (earlier,) = tmp_path.glob("cleanrl_utils/until-step-64-*/harness/run.py")

@@ -107,8 +107,7 @@ def test_an_edited_copy_with_state_and_curves_of_its_own_needs_no_more_code(tmp_
         "key=key), first_env_state": "key=key, seen=jnp.float32(args.seed)), first_env_state",
         "    return state, env_state, episodes": "    state = state._replace(seen=state.seen + 10)\n"
         "    return state, env_state, episodes",
-        "            run.record(state, episodes, metrics)\n": "            run.record(state, episodes, metrics)\n"
-        "            run.log(run.step, {'charts/seen': state.seen})\n",
+        "metrics, env_state)\n": "metrics, env_state)\n            run.log(run.step, {'charts/seen': state.seen})\n",
     }
     idea = edited_copy(ppo, tmp_path, edits)
     idea.train(

@@ -49,7 +49,7 @@ def test_a_larger_budget_extends_a_run_which_is_then_pooled_with_no_other(finish
     np.testing.assert_allclose(curves(finished)["charts/learning_rate"][:, 1], 2.5e-4 * np.array(shares), rtol=1e-6)
     assert config(finished)["extensions"] == [{"step": 128, "earlier_total_timesteps": 128}]
     assert (result(finished)["steps"], json.loads((finished / "result-at-128.json").read_text())) == (256, earlier)
-    with pytest.raises(UserError, match="trained with --total-timesteps 256"):
+    with pytest.raises(UserError, match="has reached step 256"):
         ppo.train(quick(ppo, finished))
 
     ppo.train(quick(ppo, tmp_path / "runs/whole", total_timesteps=256, seed=2))

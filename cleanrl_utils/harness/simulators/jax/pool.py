@@ -1,9 +1,8 @@
-"""The adapter to environments written in JAX, which are compiled with the agent."""
+"""The copies of a task written in JAX, stepped as one."""
 
 from functools import partial
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +10,12 @@ from jax import Array, lax
 
 from cleanrl_utils.harness.envs import Outcome, Simulator, SpacesOnly
 from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.simulators.jax_tasks import Task, open_task
+from cleanrl_utils.harness.simulators.jax.libraries import open_task
+from cleanrl_utils.harness.simulators.jax.spaces import observation_space
+from cleanrl_utils.harness.simulators.jax.task import Task
+from cleanrl_utils.harness.simulators.python.checks import BLOWN_UP
+
+UNCHANGED: Any = object()  # for `set_params`: the value that the task was made with
 
 
 class Handle(NamedTuple):
@@ -27,31 +31,29 @@ class Handle(NamedTuple):
 
 def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Simulator:
     task = open_task(env_id, kwargs)
-
-    @jax.jit
-    def reset(keys: Array, params: dict[str, Any]) -> tuple[Any, Any]:
-        return jax.tree.map(lambda x: x.astype(x.dtype), jax.vmap(task.reset)(keys, params))  # with no weak types
+    reset = jax.jit(jax.vmap(task.reset))
 
     @jax.jit  # so that it is traced once
-    def step(copies: Handle, action: Array) -> tuple[Handle, Outcome]:
+    def step(copies: Handle, action: Any) -> tuple[Handle, Outcome]:
         def keys() -> Array:
             return jax.vmap(jax.random.fold_in)(copies.key, copies.steps)
 
+        def unless_resetting(flags: Array) -> Array:
+            return jnp.logical_and(flags.reshape(copies.ended.shape), ~copies.ended)
+
         state, outcome = jax.vmap(task.step)(keys(), copies.state, action, copies.episode_steps + 1, copies.params)
-        # A step may give other types than a reset, such as a float for a count that began as 0.
-        stepped = jax.tree.map(lambda x, like: x.astype(like.dtype), (outcome.obs, state), (first_obs, copies.state))
+        stepped = outcome.obs, state
 
         def with_resets() -> Any:
             return jax.tree.map(partial(choose_rows, copies.ended), reset(keys(), copies.params), stepped)
 
         obs, state = lax.cond(copies.ended.any(), with_resets, lambda: stepped)  # A reset may cost many steps.
-        terminated = jnp.logical_and(outcome.terminated.reshape(len(action)), ~copies.ended)
+        terminated = unless_resetting(outcome.terminated)
         outcome = outcome._replace(
-            # A simulation that ends by blowing up may show NaN. Nothing is learned from that, but 0 times NaN is NaN.
-            obs=jax.tree.map(lambda x: choose_rows(terminated, jnp.nan_to_num(x, posinf=0, neginf=0), x), obs),
-            reward=jnp.where(copies.ended, 0.0, outcome.reward.reshape(len(action))),
+            obs=jax.tree.map(lambda x: choose_rows(terminated, tame(x), x), obs),
+            reward=jnp.where(copies.ended, 0.0, outcome.reward.reshape(copies.ended.shape)),
             terminated=terminated,
-            truncated=jnp.logical_and(outcome.truncated.reshape(len(action)), ~copies.ended),
+            truncated=unless_resetting(outcome.truncated),
         )
         after = copies._replace(
             state=state,
@@ -64,11 +66,28 @@ def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Simu
     zeros: Any = np.zeros(len(seeds), np.int32)
     first_keys, keys = jax.vmap(lambda seed: jax.random.split(jax.random.PRNGKey(seed)), out_axes=1)(np.array(seeds))
     first_obs, state = reset(first_keys, {})
-    pool = SpacesOnly(task.observation_space or space_of(first_obs), task.action_space)
-    handle = Handle(state=state, key=keys, steps=zeros, episode_steps=zeros, ended=zeros.astype(bool), params={})
-    action = np.stack([task.action_space.sample()] * len(seeds))
-    jax.eval_shape(step, handle, action)  # An environment that cannot be stepped is refused before anything is written.
-    return Simulator("jax", pool, first_obs, handle, step, lambda index: None, set_params=partial(set_params, task))
+    return Simulator(
+        backend="jax",
+        pool=SpacesOnly(observation_space(first_obs, task.declared_space), task.action_space),
+        first_obs=first_obs,
+        handle=Handle(state=state, key=keys, steps=zeros, episode_steps=zeros, ended=zeros.astype(bool), params={}),
+        step=step,
+        render=lambda index: None,
+        set_params=partial(set_params, task),
+        draw=task.draw,
+        time_limit=task.time_limit,
+    )
+
+
+def state_of_copy(env_state: Any, index: int) -> Any:
+    """The task's own state in one copy, counted over all seeds."""
+    (handle,) = [x for x in jax.tree.leaves(env_state, lambda x: isinstance(x, Handle)) if isinstance(x, Handle)]
+
+    def row(x: Array) -> Any:
+        rows = x if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x)
+        return rows.reshape(handle.steps.size, *x.shape[handle.steps.ndim :])[index].copy()
+
+    return jax.tree.map(row, handle.state)
 
 
 def set_params(task: Task, env_state: Any, values: dict[str, Any]) -> Any:
@@ -86,6 +105,7 @@ def set_params(task: Task, env_state: Any, values: dict[str, Any]) -> Any:
             return x
         params = dict(x.params)
         for name, value in values.items():
+            value = task.parameter(name) if value is UNCHANGED else value
             value = jnp.array(value) if isinstance(value, list) else value
             params[name] = jax.tree.map(partial(for_each_copy, x.steps.shape, name), task.parameter(name), value)
         return x._replace(params=params)
@@ -93,16 +113,19 @@ def set_params(task: Task, env_state: Any, values: dict[str, Any]) -> Any:
     return jax.tree.map(change, env_state, is_leaf=lambda x: isinstance(x, Handle))
 
 
+def changed_params(fields: Any) -> list[str]:
+    """The names of those that were set, in a state that a checkpoint holds as nested dictionaries."""
+    if not isinstance(fields, dict):
+        return []
+    if set(fields) == set(Handle._fields):
+        return list(fields["params"])
+    return [name for part in fields.values() for name in changed_params(part)]
+
+
+def tame(x: Array) -> Array:
+    """A simulation that ends by blowing up may show NaN. Nothing is learned from that, but 0 times NaN is NaN."""
+    return jnp.where(jnp.abs(x) < BLOWN_UP, x, 0) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
 def choose_rows(chosen: Array, ours: Array, others: Array) -> Array:
     return jnp.where(jnp.expand_dims(chosen, range(1, ours.ndim)), ours, others)
-
-
-def space_of(obs: Any) -> gym.Space:
-    """Of one row of these observations."""
-    if isinstance(obs, dict):
-        return gym.spaces.Dict({name: space_of(part) for name, part in obs.items()})
-    if isinstance(obs, tuple | list):
-        return gym.spaces.Tuple(map(space_of, obs))
-    if obs.dtype == np.uint8:
-        return gym.spaces.Box(0, 255, obs.shape[1:], np.uint8)
-    return gym.spaces.Box(-np.inf, np.inf, obs.shape[1:])

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import warnings
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ HARNESS_FILES = python_files(Path(__file__).parents[1])
 PACKAGE_INIT = (Path(__file__).parents[2] / "__init__.py").read_bytes()
 
 
+@lru_cache  # Hundreds of runs store the same script, and parsing it is slow.
 def code_hash(source: bytes) -> str:
     """Eight hexadecimal digits. What is not Python is named by its text, whatever its line endings."""
     try:
@@ -28,6 +30,10 @@ def code_hash(source: bytes) -> str:
     except (SyntaxError, ValueError):
         code = b"\n".join(source.splitlines())
     return hashlib.sha256(code).hexdigest()[:8]
+
+
+def has_code(source: bytes) -> bool:
+    return code_hash(source) != code_hash(b"")
 
 
 def outline(node: Any) -> Any:

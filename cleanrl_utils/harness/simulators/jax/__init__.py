@@ -1,0 +1,1 @@
+"""The adapter to environments written in JAX, which are compiled with the agent."""

@@ -1,0 +1,136 @@
+"""The Atari scripts' buffers through a resume, and the uses of a run that have no need of a buffer."""
+
+import shutil
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+import pytest
+from images import shrink_the_network
+from scripts import SCRIPTS, each, has_replay, quick, same, stop_at
+from selection import each_slow_except
+
+from cleanrl import c51_atari, dqn, dqn_atari, rainbow_atari, sac_atari
+from cleanrl_utils import load_policy
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.storage import frames
+from cleanrl_utils.harness.training.seeds import all_env_seeds
+
+ATARI = [dqn_atari, c51_atari, rainbow_atari, sac_atari]
+SMALL_GAME = {"env_id": "Seaquest-v5", "env_kwargs": {"img_height": 36, "img_width": 36}}
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(frames, "PIECE", 30_000)
+
+
+def watch(method, monkeypatch):
+    """A list that gets a copy of the run's state after each call of this method."""
+    states, original = [], getattr(TrainingRun, method)
+
+    def call(run, *arguments):
+        result = original(run, *arguments)
+        states.append(jax.tree.map(np.array, run.state))
+        return result
+
+    monkeypatch.setattr(TrainingRun, method, call)
+    return states
+
+
+@each_slow_except(ATARI, quick=[rainbow_atari])
+def test_a_resumed_run_has_its_buffer_learns_at_once_and_marks_the_restart(script, tmp_path, monkeypatch):
+    shrink_the_network(script, monkeypatch)
+    args = quick(script, tmp_path, buffer_size=200, **SMALL_GAME)
+    started, recorded = watch("start", monkeypatch), watch("record", monkeypatch)
+    with stop_at(64, monkeypatch):
+        script.train(args)
+    assert any(tmp_path.glob("checkpoints/latest.frames/*.zst"))
+    state = script.train(args)
+    assert same(started[1], recorded[1])
+    assert optax.tree.get(state[0].opt_state, "count") == len(range(16, 128, 4))
+
+    before, after = (getattr(x.buffer, "frames", x.buffer) for x in (recorded[1], state))
+    env = np.arange(2)
+    assert np.flatnonzero(~after.valid[: after.added].all(axis=1)).tolist() == [32]
+    assert same(after.stack(np.full(2, 32), env), before.stack(np.full(2, 32), env))
+    new_games = script.Envs(args, all_env_seeds(args, "train", 64, 2))
+    assert same(after.stack(np.full(2, 33), env), new_games.first_obs)
+
+
+def play(buffer, first_frame, count):
+    """A game whose frames count up from `first_frame`. A step's action is its frame, and its reward is 1."""
+    numbers = first_frame + np.maximum(np.arange(count + 1)[:, None] - [3, 2, 1, 0], 0)
+    obs = np.uint8(numbers).reshape(-1, 1, 4, 1, 1)
+    steps = dqn_atari.Experience(obs[:-1], numbers[:-1, 3:], np.ones((count, 1)), obs[1:], np.zeros((count, 1), bool))
+    return jax.lax.scan(lambda own, step: (own.add(step, np.ones(1, bool)), None), buffer, steps)[0]
+
+
+def interrupted(script, kind, args):
+    """A buffer of 12 steps, after the frames 10 to 20, a resume, and the frames 50 to 56."""
+    first_obs = np.full((1, 4, 1, 1), 50, np.uint8)
+    state = script.TrainState(q=None, key=None, buffer=play(kind.empty(args, first_obs), 10, 10))
+    return play(script.add_restart(state, first_obs).buffer, 50, 6)
+
+
+def frames_of(batch):
+    """The frames in each observation and in its next, once each."""
+    return np.unique(np.c_[batch.obs[..., 0, 0], batch.next_obs[..., 0, 0]], axis=0).tolist()
+
+
+def test_no_transition_spans_a_restart():
+    buffer = jax.jit(partial(interrupted, dqn_atari, dqn_atari.FrameBuffer, dqn_atari.Args(buffer_size=12)))()
+    old = [[t - 3, t - 2, t - 1, t, t - 2, t - 1, t, t + 1] for t in range(15, 20)]
+    new = [np.maximum([t - 3, t - 2, t - 1, t, t - 2, t - 1, t, t + 1], 50).tolist() for t in range(50, 56)]
+    assert frames_of(buffer.sample(jax.random.key(0), 500)) == old + new
+
+
+def test_an_n_step_return_stops_at_a_restart_and_bootstraps():
+    args = rainbow_atari.Args(buffer_size=12, gamma=0.5)
+    buffer = jax.jit(partial(interrupted, rainbow_atari, rainbow_atari.PrioritisedBuffer, args))()
+    slots = np.flatnonzero(buffer.priorities.nodes[buffer.priorities.leaves :])
+    batch = buffer.n_step_transitions(args, slots)
+    found = np.c_[batch.action, batch.next_obs[:, -1, 0, 0], batch.reward, batch.discount].tolist()
+    whole = [[t, t + 3, 1.75, 0.125] for t in (15, 16, 17, 50, 51, 52, 53)]
+    assert sorted(found) == sorted([*whole, [18, 20, 1.5, 0.25], [19, 20, 1, 0.5]])
+
+
+@each([dqn_atari, rainbow_atari])
+def test_the_restart_is_added_in_place(script, tmp_path):
+    args, obs = quick(script, tmp_path), np.zeros((2, 4, 84, 84), np.uint8)
+    kind = getattr(script, "PrioritisedBuffer", script.FrameBuffer)
+    state = script.TrainState(q=None, key=None, buffer=jax.eval_shape(partial(kind.empty, args, obs)))
+    memory = jax.jit(script.add_restart, donate_argnums=0).lower(state, obs).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < args.buffer_size * 84 * 84 / 10
+    assert memory.alias_size_in_bytes > args.buffer_size * 84 * 84
+
+
+def test_only_training_on_reads_the_frames(tmp_path, monkeypatch):
+    shrink_the_network(dqn_atari, monkeypatch)
+    flags = {"buffer_size": 200, "learning_starts": 1000, **SMALL_GAME}
+    trained = dqn_atari.train(quick(dqn_atari, tmp_path / "run", **flags))
+    shutil.rmtree(tmp_path / "run/checkpoints/latest.frames")
+    repeated = dqn_atari.train(quick(dqn_atari, tmp_path / "run", **flags))
+    child = dqn_atari.train(quick(dqn_atari, tmp_path / "child", init_from=str(tmp_path / "run"), seed=2, **flags))
+    assert same(repeated.q.params, trained.q.params)
+    assert same(child.q.params, trained.q.params)
+    with pytest.raises(UserError, match="a piece of the replay buffer, is missing"):
+        dqn_atari.train(quick(dqn_atari, tmp_path / "run", total_timesteps=256, **flags))
+
+
+@pytest.mark.slow
+def test_a_policy_loads_without_the_frames(tmp_path):
+    dqn_atari.train(quick(dqn_atari, tmp_path, buffer_size=200, learning_starts=1000, **SMALL_GAME))
+    shutil.rmtree(tmp_path / "checkpoints/latest.frames")
+    assert load_policy(tmp_path)(np.zeros((4, 36, 36), np.uint8)) in range(18)
+
+
+@each_slow_except(filter(has_replay, SCRIPTS), quick=[dqn])
+def test_an_evaluation_neither_makes_nor_reads_a_buffer(script, probe, tmp_path):
+    trained = script.train(probe("Count"))
+    shutil.rmtree(tmp_path / "checkpoints/latest.frames", ignore_errors=script not in ATARI)
+    state = script.train(probe("Count", eval_only=True, eval_episodes=1))
+    assert jax.tree.leaves(state.buffer) == []
+    assert same(state._replace(buffer=None), trained._replace(buffer=None))

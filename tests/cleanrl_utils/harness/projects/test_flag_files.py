@@ -1,0 +1,134 @@
+"""`--config` gives what the same flags on the command line give."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+from scripts import parse, quick
+
+from cleanrl import ppo
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.flags import training_flag_names
+from cleanrl_utils.launch import jobs
+
+TEXT = """# my experiment
+learning_rate: 1e-3
+total-timesteps: 1e6
+anneal_lr: no
+torch_deterministic: False
+hidden_sizes: [32, 16]
+exp_name: 007
+target_kl:
+env_kwargs:
+  rate: 1e-3
+  slippery: no
+  name: "no"
+  size: 010
+"""
+KWARGS = {"rate": 0.001, "slippery": False, "name": "no", "size": 10}
+WORDS = "--learning-rate 0.001 --total-timesteps 1000000 --no-anneal-lr --no-deterministic --hidden-sizes 32 16"
+TYPED = [*WORDS.split(), "--exp-name", "007", "--env-kwargs", json.dumps(KWARGS)]
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def read(data, *words, name="flags.yaml"):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return parse(ppo, ["--config", tmp_path / name, *words])
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT,
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        "---\n" + TEXT.rstrip(),
+        TEXT.replace("[32, 16]", "32 16").replace("anneal_lr: no", "--no-anneal-lr: true"),
+        TEXT.replace("[32, 16]", "\n  - 32\n  - 16").replace("1e6", "1_000_000  # steps"),
+        TEXT.partition("env_kwargs")[0] + f"env_kwargs: '{json.dumps(KWARGS)}'",
+    ],
+    ids=["plain", "windows", "utf-16", "marked", "as typed", "block list", "json text"],
+)
+def test_a_file_as_people_save_it_equals_the_command_line(from_file, data):
+    assert from_file(data) == parse(ppo, TYPED)
+
+
+def test_the_command_line_wins(from_file):
+    args = from_file(TEXT, "--anneal_lr", "--hidden-sizes", 4, "--learning-rate=0.5", "--env-kwargs", "{}")
+    assert (args.anneal_lr, args.hidden_sizes, args.learning_rate, args.env_kwargs) == (True, (4,), 0.5, {})
+    assert args.total_timesteps == 10**6
+
+
+def test_the_home_folder_and_rarer_numbers_are_read(from_file):
+    args = from_file("run_dir: ~/x\nenv_kwargs: {a: .Inf, b: 0x10, c: 0.000_1, '0': 1}")
+    assert (args.run_dir, args.env_kwargs) == (str(Path.home() / "x"), {"a": float("inf"), "b": 16, "c": 1e-4, "0": 1})
+
+
+def test_json_may_have_tabs_and_any_letters(from_file):
+    args = from_file(json.dumps({"exp_name": "基线 🙂", "gamma": 0.5, "cuda": False}, indent="\t"), name="a.json")
+    assert (args.exp_name, args.gamma, args.cuda) == ("基线 🙂", 0.5, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lerning_rate: 1", "no flag lerning_rate. Is it learning_rate?"),
+        ("gamma: 0.9\ngamma: 0.8", "it has gamma twice"),
+        ("num-envs: 1\nnum_envs: 2", "it has num_envs twice"),
+        ("cuda: true\nno_cuda: true", "both no_cuda and cuda"),
+        ("gamma: 2", "--gamma must be from 0 to 1"),
+        ("gamma:", "gamma has no value"),
+        ("hidden_sizes:", "hidden_sizes has no value"),
+        ("env_kwargs: {rewards: {0: 1}}", "keys must be names"),
+        ("env_kwargs: {<<: {a: 1}}", "keys must be names"),
+        ("env_kwargs: {a: !!str 5}", "it has a tag"),
+        ("gamma: [0.9, 0.99]", "gamma takes one value"),
+        ("cuda: maybe", "cuda takes true or false"),
+        ("--gamma 0.9", "must hold a flag on each line"),
+        ("gamma: 0.9\n\tseed: 2", "line 2"),
+        ("config: other.yaml", "another --config file"),
+        ("exp_name: caf\xe9".encode("latin-1"), "cannot read --config"),
+    ],
+)
+def test_a_mistake_is_named(from_file, text, message):
+    with pytest.raises(UserError, match=message):
+        from_file(text)
+
+
+def test_a_runs_config_repeats_its_experiment_in_a_new_folder(tmp_path):
+    first = quick(ppo, tmp_path, hidden_sizes=(8,), env_id="probes:Count-v0", env_kwargs={"pay": 1e-5}, seed=4)
+    ppo.train(first)
+    again = parse(ppo, ["--config", tmp_path / "config.json"])
+    assert again == dataclasses.replace(first, run_dir=None)
+
+
+def test_a_script_keeps_its_own_flag_of_that_name():
+    @dataclasses.dataclass(frozen=True)
+    class Args(ppo.Args):
+        config: str = "small"
+
+    args = parse(type("script", (), {"Args": Args}), ["--config", "large"])
+    assert args.config == "large"
+    assert "config" in training_flag_names(args)
+
+
+def test_a_launch_goes_by_the_values(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def job_for(text, name="a.yaml"):
+        Path(name).write_text(text)
+        return jobs.plan([["train", "--config", name]], ["A"], range(1, 2), Path("runs"), [{}])[0]
+
+    first = job_for("gamma: 0.9\nlearning_rate: 1e-3")
+    assert job_for("learning-rate: 0.001  # same\ngamma: 0.9\nseed: 7", "b.yml").folder == first.folder
+    assert first.edited_scripts() == []
+    assert job_for("gamma: 0.8\nlearning_rate: 1e-3").folder != first.folder
+    assert first.edited_scripts() == [Path("a.yaml")]
+    for one, other in [("011", "11"), ("1.10", "1.1"), ("on", "yes")]:
+        assert job_for(f"mine: '{one}'").folder != job_for(f"mine: '{other}'").folder
+    with pytest.raises(UserError, match="leave run_dir out of"):
+        job_for("run_dir: here")

@@ -1,0 +1,105 @@
+"""What counts as a credential or a local path, and what does not. Every credential here is made up."""
+
+import ast
+import shlex
+
+import pytest
+from scripts import PATHS, ROOT
+
+from cleanrl_utils.harness.sharing.redaction import Redactor, redact_command
+from cleanrl_utils.standalone import standalone
+
+HUB_TOKEN = "hf_" + "madeup" * 5
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"api_key": "open sesame"}, {"api_key": "REDACTED"}),
+        ({"authToken": "sesame", "PGPASSWORD": "sesame"}, {"authToken": "REDACTED", "PGPASSWORD": "REDACTED"}),
+        ({"headers": {"X-Api-Key": "sesame"}}, {"headers": {"X-Api-Key": "REDACTED"}}),
+        ({"auth": ["me", "sesame"]}, {"auth": ["REDACTED", "REDACTED"]}),
+        ({"key": "9f86d081", "password": 12345678}, {"key": "REDACTED", "password": 0}),
+        ({"note": f"use {HUB_TOKEN} here"}, {"note": "use REDACTED here"}),
+        ({"id": "aB3" * 12}, {"id": "REDACTED"}),
+        ({"url": "redis://me:p@ss@sim.invalid:1/a"}, {"url": "redis://me:REDACTED@sim.invalid:1/a"}),
+        ({"url": "https://sim.invalid/?a=1&token=abc&b=2"}, {"url": "https://sim.invalid/?a=1&token=REDACTED&b=2"}),
+        ({"options": '{"password": "a b"}'}, {"options": '{"password": "REDACTED"}'}),
+        ({"maps": ["/home/ann/Ann's maps/a.txt", "~/b", "../c", "C:\\Users\\d"]}, {"maps": ["REDACTED"] * 4}),
+        ({"db": "sqlite:////home/ann/a.db"}, {"db": "sqlite:///REDACTED"}),
+        ({"map": "file:///home/ann/a.txt"}, {"map": "file://REDACTED"}),
+        ({"start": "sim --map=/home/ann/a.txt -v"}, {"start": "sim --map=REDACTED -v"}),
+        ({"/home/ann/a.txt": 1}, {"REDACTED": 1}),
+        ({"flags": {"init_from": "runs/parent"}}, {"flags": {"init_from": "REDACTED"}}),
+    ],
+)
+def test_credentials_and_local_paths_leave_the_flags(given, expected):
+    redactor = Redactor()
+    assert redactor.json(given) == expected
+    assert redactor.places
+    assert "ann" not in str(redactor.places)
+
+
+def test_ordinary_values_stay():
+    flags = {"log_info": ["is_success", "has_key", "token"], "init_from": "hf://team/CartPole-v1-ppo-seed1"}
+    flags["env_ids"] = ["ALE/Pong-v5", "minari/D4RL/door/human-v2", "playground/Go1JoystickRoughTerrain", "a.b:make"]
+    flags["config"] = "hard"
+    options = {"key_size": 3, "max_tokens": 5, "token": 2, "use_auth": True, "password": "", "scale": float("inf")}
+    options |= {"obs_key": "robot0_eef_pos", "keys": ["camera_0_rgb", "ArrowUp", "W"], "pad_token": "<pad>"}
+    options |= {"topic": "/camera/image", "url": "https://sim.invalid:80/home/a?level=3", "map": "maps/a.txt"}
+    options |= {"run_dir": "left", "tokenizer": "gpt2", "commit": "9f86d081" * 5, "bypass": "yes", "separator": "/"}
+    config = {"flags": flags | {"env_kwargs": options}}
+    redactor = Redactor()
+    assert redactor.json(config) == config
+    assert not redactor.places
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'API_TOKEN = "sesame"',
+        "api_key: str | None = 'sesame \\' sesame'",
+        'os.environ["WANDB_API_KEY"] = "sesame"',
+        'token = os.getenv("SIM_TOKEN", "sesame")',
+        'connect(host="sim", password="sesame", token=token)',
+        'HEADERS = {"Authorization": "Bearer sesame"}',
+        'URL = f"https://me:sesame@sim.invalid/{level}"',
+        'KEY = """-----BEGIN RSA PRIVATE KEY-----\nsesame\n-----END RSA PRIVATE KEY-----"""',
+        f"login()  # it's {HUB_TOKEN}sesame",
+        "# the password: sesame1",
+        'MAP = f"/home/open sesame/{level}.txt"',
+        'MAP = r"C:\\Users\\sesame\\a.txt"',
+        '"""Run it as: python /home/sesame/idea.py"""',
+    ],
+)
+def test_code_loses_them_and_stays_code(line):
+    redactor = Redactor()
+    clean = redactor.source(f"import os\n{line}\nhalf = a /tmp\n".encode(), "idea.py").decode()
+    assert "sesame" not in clean
+    assert clean.endswith("\nhalf = a /tmp\n")
+    assert redactor.places[0] == "idea.py, line 2"
+    assert len(ast.parse(clean).body) == len(ast.parse(line).body) + 2
+
+
+def test_our_own_code_stays_as_it_is():
+    sources = {path.name: path.read_bytes() for path in PATHS}
+    sources |= {str(path): path.read_bytes() for path in (ROOT / "cleanrl_utils/harness").rglob("*.py")}
+    sources["standalone"] = standalone(sources["ppo.py"].decode()).encode()
+    redactor = Redactor()
+    changed = [name for name, source in sources.items() if redactor.source(source, name) != source]
+    assert not changed, redactor.places
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "env API_TOKEN='{} {}' SIM_KEY={} OMP_NUM_THREADS=1 python /home/ann/ppo.py",
+        "python ppo.py --api-key {} --password={} --obs-key image --max-tokens 5 --use-auth --seed 1",
+        """python ppo.py --env-kwargs '{"token": "{}", "size": 3}'""",
+        "sh -c 'API_TOKEN={} python ppo.py'",
+        "env DATABASE=postgres://me:{}@db.invalid python ppo.py",
+    ],
+)
+def test_a_command_loses_its_credentials_and_nothing_else(command):
+    expected = command.replace("{} {}", "{}").replace("{}", "REDACTED")
+    assert redact_command(shlex.split(command.replace("{}", "sesame"))) == shlex.split(expected)

@@ -111,17 +111,22 @@ def project(values: Array, probs: Array, atoms: np.ndarray) -> Array:
     return shares.at[rows, below + 1].add(upper_part)
 
 
+def of_action(values: Array, action: Array) -> Array:
+    """From `values` [batch, actions, ...], each row's entry for its `action`."""
+    # The gradient is a scatter. A GPU in deterministic mode is slow at those, unless told that no index repeats.
+    return values.at[jnp.arange(len(action)), action].get(unique_indices=True)
+
+
 def c51_loss(
     params: Any, target_params: Any, args: Args, network: "CategoricalQNetwork", batch: Experience
 ) -> tuple[Array, Metrics]:
     """The cross-entropy of the distributions of the actions taken, and what to log."""
     atoms = network.atoms
-    rows = jnp.arange(len(batch.action))
     next_probs = network.apply(target_params, batch.next_obs, method="distributions")
-    best = next_probs[rows, jnp.argmax(next_probs @ atoms, axis=1)]
+    best = of_action(next_probs, jnp.argmax(next_probs @ atoms, axis=1))
     shifted_atoms = td_target(batch.reward[:, None], batch.terminated[:, None], atoms, args.gamma)
     target = project(shifted_atoms, best, atoms)
-    probs = network.apply(params, batch.obs, method="distributions")[rows, batch.action]
+    probs = of_action(network.apply(params, batch.obs, method="distributions"), batch.action)
     loss = -jnp.sum(target * jnp.log(jnp.clip(probs, 1e-5, 1 - 1e-5)), axis=1).mean()
     return loss, {"losses/loss": loss, "losses/q_values": jnp.mean(probs @ atoms)}
 

@@ -84,13 +84,19 @@ def td_target(reward: Array, terminated: Array, next_value: Array | np.ndarray, 
     return reward + gamma * jnp.where(terminated, 0.0, next_value)
 
 
+def of_action(values: Array, action: Array) -> Array:
+    """From `values` [batch, actions, ...], each row's entry for its `action`."""
+    # The gradient is a scatter. A GPU in deterministic mode is slow at those, unless told that no index repeats.
+    return values.at[jnp.arange(len(action)), action].get(unique_indices=True)
+
+
 def dqn_loss(
     params: Any, target_params: Any, args: Args, network: nn.Module, batch: Experience
 ) -> tuple[Array, Metrics]:
     """The mean squared error of the values of the actions taken, and what to log."""
     next_value = network.apply(target_params, batch.next_obs).max(axis=1)
     target = td_target(batch.reward, batch.terminated, next_value, args.gamma)
-    q = network.apply(params, batch.obs)[jnp.arange(len(target)), batch.action]
+    q = of_action(network.apply(params, batch.obs), batch.action)
     loss = jnp.mean((q - target) ** 2)
     return loss, {"losses/td_loss": loss, "losses/q_values": q.mean()}
 
@@ -181,8 +187,9 @@ class ReplayBuffer(NamedTuple):
 
     def add(self, new: Experience, valid: Array) -> "ReplayBuffer":
         size = len(self.rows.reward)
-        slots = jnp.where(valid, (self.added + jnp.cumsum(valid) - 1) % size, size)  # past the end is dropped
-        rows = jax.tree.map(lambda field, x: field.at[slots].set(x, mode="drop"), self.rows, new)
+        dropped = size + jnp.arange(len(valid))  # past the end
+        slots = jnp.where(valid, (self.added + jnp.cumsum(valid) - 1) % size, dropped)
+        rows = jax.tree.map(lambda field, x: field.at[slots].set(x, mode="drop", unique_indices=True), self.rows, new)
         return ReplayBuffer(rows=rows, added=self.added + valid.sum())
 
     def sample(self, key: Array, count: int) -> Experience:

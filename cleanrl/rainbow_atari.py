@@ -117,18 +117,23 @@ def project(values: Array, probs: Array, atoms: np.ndarray) -> Array:
     return shares.at[rows, below + 1].add(upper_part)
 
 
+def of_action(values: Array, action: Array) -> Array:
+    """From `values` [batch, actions, ...], each row's entry for its `action`."""
+    # The gradient is a scatter. A GPU in deterministic mode is slow at those, unless told that no index repeats.
+    return values.at[jnp.arange(len(action)), action].get(unique_indices=True)
+
+
 def rainbow_loss(
     params: Any, target_params: Any, network: "NoisyQNetwork", batch: NStepTransition, weight: Array, key: Array
 ) -> tuple[Array, tuple[Array, Metrics]]:
     """The weighted cross-entropy of the taken actions' distributions, each row's cross-entropy, and what to log."""
     atoms = network.atoms
-    rows = jnp.arange(len(batch.action))
     own_key, target_key = jax.random.split(key)
     # Double Q-learning: an action that one network overestimates is seldom overestimated by the other too.
     best = network.apply(params, batch.next_obs, own_key).argmax(axis=1)
-    next_probs = network.apply(target_params, batch.next_obs, target_key, method="distributions")[rows, best]
+    next_probs = of_action(network.apply(target_params, batch.next_obs, target_key, method="distributions"), best)
     target = project(batch.reward[:, None] + batch.discount[:, None] * atoms, next_probs, atoms)
-    probs = network.apply(params, batch.obs, own_key, method="distributions")[rows, batch.action]
+    probs = of_action(network.apply(params, batch.obs, own_key, method="distributions"), batch.action)
     errors = -jnp.sum(target * jnp.log(jnp.clip(probs, 1e-5, 1 - 1e-5)), axis=1)
     loss = jnp.mean(weight * errors)
     return loss, (errors, {"losses/td_loss": loss, "losses/q_values": jnp.mean(probs @ atoms)})
@@ -312,12 +317,18 @@ class SumTree(NamedTuple):
         return len(self.nodes) // 2
 
     def set(self, slots: Array, priority: Array) -> "SumTree":
+        def write(nodes: Array, indices: Array, values: Array) -> Array:
+            """The last of equal indices counts. The others go past the end, so that a GPU can write all at once."""
+            repeats = jnp.triu(indices[:, None] == indices, k=1).any(axis=1)
+            indices = jnp.where(repeats, len(nodes) + jnp.arange(len(indices)), indices)
+            return nodes.at[indices].set(values, mode="drop", unique_indices=True)
+
         def add_up(height: Array, nodes: Array) -> Array:
             parents = (self.leaves + slots) >> height
             # Summed anew, since adding the differences would gather rounding errors.
-            return nodes.at[parents].set(nodes[2 * parents] + nodes[2 * parents + 1])
+            return write(nodes, parents, nodes[2 * parents] + nodes[2 * parents + 1])
 
-        nodes = self.nodes.at[self.leaves + slots].set(priority)
+        nodes = write(self.nodes, self.leaves + slots, priority)
         return SumTree(lax.fori_loop(1, self.leaves.bit_length(), add_up, nodes))
 
     def draw(self, key: Array, count: int) -> tuple[Array, Array]:

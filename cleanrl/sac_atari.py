@@ -92,6 +92,12 @@ def td_target(reward: Array, terminated: Array, next_value: Array | np.ndarray, 
     return reward + gamma * jnp.where(terminated, 0.0, next_value)
 
 
+def of_action(values: Array, action: Array) -> Array:
+    """From `values` [batch, actions, ...], each row's entry for its `action`."""
+    # The gradient is a scatter. A GPU in deterministic mode is slow at those, unless told that no index repeats.
+    return values.at[jnp.arange(len(action)), action].get(unique_indices=True)
+
+
 def soft_value(logits: Array, q: Array, alpha: Array) -> Array:
     """The expectation of `q` under the policy, plus alpha times its entropy. Both are [batch, actions]."""
     return jnp.sum(nn.softmax(logits) * (q - alpha * nn.log_softmax(logits)), axis=1)
@@ -109,7 +115,7 @@ def update_discrete_critics(
     target = td_target(batch.reward, batch.terminated, next_value, args.gamma)
 
     def loss(critics: list[Any]) -> tuple[Array, Metrics]:
-        values = [network.apply(params, batch.obs)[jnp.arange(len(target)), batch.action] for params in critics]
+        values = [of_action(network.apply(params, batch.obs), batch.action) for params in critics]
         errors = jnp.array([jnp.mean((q - target) ** 2) for q in values])
         metrics = {"losses/qf_loss": errors.mean(), "losses/alpha": state.alpha(args)}
         for i, q in enumerate(values):

@@ -237,8 +237,9 @@ class ReplayBuffer(NamedTuple):
 
     def add(self, new: Experience, valid: Array) -> "ReplayBuffer":
         size = len(self.rows.reward)
-        slots = jnp.where(valid, (self.added + jnp.cumsum(valid) - 1) % size, size)  # past the end is dropped
-        rows = jax.tree.map(lambda field, x: field.at[slots].set(x, mode="drop"), self.rows, new)
+        dropped = size + jnp.arange(len(valid))  # past the end
+        slots = jnp.where(valid, (self.added + jnp.cumsum(valid) - 1) % size, dropped)
+        rows = jax.tree.map(lambda field, x: field.at[slots].set(x, mode="drop", unique_indices=True), self.rows, new)
         return ReplayBuffer(rows=rows, added=self.added + valid.sum())
 
     def sample(self, key: Array, count: int) -> Experience:

@@ -67,6 +67,8 @@ def locate(args: TaskArgs, prefer_gymnasium: bool = False) -> tuple[str, str]:
         return env_id, args.env_backend
     if env_id.partition("/")[0] in JAX_LIBRARIES:
         return env_id, "jax"
+    if ":" in env_id:  # a module's own
+        return env_id, "gymnasium"
     wants_python = prefer_gymnasium or args.env_kwargs or args.env_wrappers or sys.platform != "linux"
     takes_envpool = env_id in envpool_families() and not (wants_python and env_id in gym.registry)
     return env_id, "envpool" if takes_envpool else "gymnasium"

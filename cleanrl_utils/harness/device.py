@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from importlib.metadata import distributions
 from typing import Any
@@ -10,6 +11,8 @@ import jax
 
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs
+from cleanrl_utils.harness.system.compile_cache import keep_compiled_programs
+from cleanrl_utils.harness.system.cores import usable_cores
 from cleanrl_utils.harness.system.lapack import without_batched_lapack
 
 CPU_TRICKS = ContextVar("cpu_tricks", default=True)  # An export turns them off, since ONNX has only the plain formulas.
@@ -21,6 +24,9 @@ def use_cpu_tricks() -> bool:
 
 def choose_device(args: RunArgs) -> None:
     """JAX reads these settings on its first use, so the first run in a process decides for the rest."""
+    keep_compiled_programs()
+    if args.num_seeds > 1 and args.spread_seeds:
+        make_cpu_devices(min(args.num_seeds, len(usable_cores())))
     if args.deterministic:
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
     if not args.cuda:
@@ -31,6 +37,14 @@ def choose_device(args: RunArgs) -> None:
             fell_back = any(distributions(name=plugin)) and jax.default_backend() == "cpu"
             fix = "see JAX's message above and check the driver, or pass --no-cuda"
             require(not fell_back, f"{plugin} is installed, but JAX fell back to the CPU: {fix}")
+
+
+def make_cpu_devices(count: int) -> None:
+    """JAX takes all cores as one device, on which a small network keeps only one busy. The user's own count stands."""
+    is_set = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.getenv("XLA_FLAGS", "")
+    if not is_set:
+        with suppress(RuntimeError):  # JAX has made its devices already.
+            jax.config.update("jax_num_cpu_devices", count)
 
 
 def asked_for_cpu() -> bool:

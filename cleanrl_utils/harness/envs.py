@@ -7,7 +7,7 @@ next step ignores its action, pays 0 and is no transition.
 import copy
 import math
 from collections import namedtuple
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
@@ -19,6 +19,9 @@ from jax.custom_batching import custom_vmap
 
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.simulators.python.pool import PythonPool
+
+SEEDS_AXIS = "seeds"  # of the devices, when a run's seeds are spread over several
+OUTSIDE_RUN_JIT = "the seeds are on several devices: step these environments under run.jit, or pass --no-spread-seeds"
 
 
 class Timestep(NamedTuple):
@@ -106,6 +109,8 @@ class Simulator(NamedTuple):
     time_limit: float = math.inf  # the most steps in an episode, if the environment declares that
     offered_mask: str = ""  # where a Python environment has an action mask that is not in its observation
     seen_space: Any = None  # the observation space that the agent goes by, if that is not the pool's
+    can_spread: Callable[[], bool] = lambda: False  # whether from now on each device could step some of the copies
+    threads: Collection[int] = ()  # those that step the copies, if the library has its own
     opened: Any = None  # this simulator as it was opened, before anything was added to it
 
 
@@ -132,6 +137,8 @@ class VectorEnvs:
         return self.pool.single_action_space
 
     def step(self, handle: Any, action: Any) -> tuple[Any, Timestep]:
+        is_repeated = self.backend != "jax" and any(map(is_on_several_devices, jax.tree.leaves(action)))
+        require(not is_repeated, OUTSIDE_RUN_JIT)
         handle, outcome = self.raw_step(handle, action)
         return handle, self.timestep(outcome)
 
@@ -174,15 +181,20 @@ class VectorEnvs:
             raise UserError(f"envs.set_params needs a task written in JAX, not on {self.backend}: use envs.set_attr")
         return self.simulator.set_params(env_state, values)
 
-    def share(self, index: Array, num_seeds: int) -> Self:
-        """The copies of one of several seeds, for use under `vmap`."""
+    def share(self, index: Array, num_seeds: int, per_device: int) -> Self:
+        """The copies of one of several seeds, for use under a `vmap` over those of one device."""
         own = copy.copy(self)
         has_rows = self.backend == "jax"  # Its handle is the state of each copy. Any other is the pool's address.
         own.first_obs = jax.tree.map(lambda x: by_seed(x, num_seeds)[index], self.first_obs)
         if has_rows:
             own.handle = jax.tree.map(lambda x: by_seed(x, num_seeds)[index], self.handle)
-        own.raw_step = step_together(self.raw_step, num_seeds, has_rows)
+        own.raw_step = step_together(self.raw_step, per_device, has_rows)
         return own
+
+
+def is_on_several_devices(x: Any) -> bool:
+    """True outside `shard_map` for what derives from a spread state. Each device would step the same simulator."""
+    return isinstance(x, Array) and SEEDS_AXIS in jax.typeof(x).sharding.mesh.auto_axes
 
 
 def by_seed(rows: Array, num_seeds: int) -> Array:

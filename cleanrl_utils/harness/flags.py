@@ -30,8 +30,8 @@ JsonObject = Annotated[
     tyro.constructors.PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(words[0]), bool, lambda d: [str(d)]),
 ]
 NOT_TRAINING = {  # the flags of `RunArgs` that do not shape training, and so may change when a run resumes
-    *("num_seeds", "exp_name", "run_dir", "cuda", "deterministic", "log_info", "capture_video"),
-    *("save_model", "checkpoint", "checkpoint_interval", "keep_checkpoints"),
+    *("num_seeds", "exp_name", "run_dir", "cuda", "deterministic", "spread_seeds", "pin_threads"),
+    *("save_model", "checkpoint", "checkpoint_interval", "keep_checkpoints", "log_info", "capture_video"),
     *(*EVAL_FLAGS, "eval_seed", "eval_only", "eval_out"),
     *("track", "wandb_project_name", "wandb_entity", "upload_model", "hf_entity", "hf_public"),
 }
@@ -79,6 +79,8 @@ class RunArgs:
     hf_public: bool = False  # let everyone see the upload, which is otherwise private
     cuda: bool = True  # use a GPU if JAX finds one
     deterministic: bool = True  # use reproducible GPU kernels; also spelt --torch-deterministic
+    spread_seeds: bool = True  # share the seeds out among all cores, or all GPUs
+    pin_threads: bool = True  # keep a small run's threads on one or two cores, while that is faster
 
     script: ClassVar[ScriptFile] = ScriptFile(Path(__file__), b"")
     tuned_for: ClassVar[str] = ""  # the script whose settings --tuned takes

@@ -16,6 +16,7 @@ from cleanrl_utils.harness.envs import Outcome, Simulator, StepLogs, Timestep, T
 from cleanrl_utils.harness.simulators.python.env import make_python_env
 from cleanrl_utils.harness.simulators.python.pool import PythonPool
 from cleanrl_utils.harness.simulators.python.workers import ProcessWorkers, ThreadWorkers
+from cleanrl_utils.harness.simulators.reuse import relayed
 
 
 def gymnasium_simulator(
@@ -43,9 +44,10 @@ def python_simulator(
     pool = PythonPool(workers, make, seeds, info_keys)
     numbers: Any = np.zeros(len(seeds))
     example = Outcome(pool.obs, numbers, numbers > 0, numbers > 0, dict.fromkeys(info_keys, numbers))
+    host_step = relayed(lambda action: Outcome(*pool.step(action)))
 
     def step(handle: None, action: Any) -> tuple[None, Outcome]:
-        return handle, call_python(lambda action: Outcome(*pool.step(action)), example, action)
+        return handle, call_python(host_step, example, action)
 
     return Simulator(
         backend=workers.backend,

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from cleanrl_utils.harness.checks import check_open_files
-from cleanrl_utils.harness.device import choose_device, jit_convolutions, run_once
-from cleanrl_utils.harness.envs import Episodes
+from cleanrl_utils.harness.device import choose_device, run_once
+from cleanrl_utils.harness.envs import Episodes, VectorEnvs
 from cleanrl_utils.harness.errors import Diverged, require
-from cleanrl_utils.harness.flags import RunArgs, with_flags
+from cleanrl_utils.harness.flags import RunArgs
 from cleanrl_utils.harness.loops import Metrics
 from cleanrl_utils.harness.progress import ProgressBar, say
 from cleanrl_utils.harness.projects.imports import loaded_modules
@@ -31,9 +31,10 @@ from cleanrl_utils.harness.storage.paths import run_folders, run_place
 from cleanrl_utils.harness.storage.pytrees import BUFFER
 from cleanrl_utils.harness.storage.restoring import restore_state
 from cleanrl_utils.harness.storage.spaces import read_spaces
-from cleanrl_utils.harness.system.cores import CoreChooser
-from cleanrl_utils.harness.system.lapack import without_batched_lapack
+from cleanrl_utils.harness.system.cores import SHORT_ITERATION, CoreChooser
 from cleanrl_utils.harness.system.signals import StopRequest
+from cleanrl_utils.harness.training.backlog import Iteration, is_used_up
+from cleanrl_utils.harness.training.compiler import Compiler
 from cleanrl_utils.harness.training.console import say_opening, say_restarting, say_resuming, say_stopped
 from cleanrl_utils.harness.training.dry_run import end_dry_run, is_dry_run, run_without_buffer, without_placeholders
 from cleanrl_utils.harness.training.evaluation import Evaluator, check_same_shapes, copies_at_once
@@ -41,7 +42,6 @@ from cleanrl_utils.harness.training.logger import Logger
 from cleanrl_utils.harness.training.seeds import (
     all_env_seeds,
     check_arguments,
-    for_each_seed,
     mark_stacked,
     one_by_one,
     stack_seeds,
@@ -71,7 +71,7 @@ class TrainingRun(ExitStack):
         super().__init__()
         self.args = args
         self.project = Project(training_script(inspect.currentframe(), args.script), args)
-        self.evaluator = Evaluator(make_envs, act, blank_memory)
+        self.evaluator = Evaluator(make_envs, act, blank_memory, programs={})
         self.held_out = held_out
         self.test_envs: Any = None  # closed ones, if evaluations have options of their own
         self.dir = run_place(args)  # With several seeds, its name has `{seed}` in it.
@@ -80,7 +80,8 @@ class TrainingRun(ExitStack):
         self.seconds = 0.0
         self.env_state: Any = None  # for the next checkpoint, if the simulator's state is in it
         self.resumes_envs = False
-        self.last_num_steps = 0  # of an iteration that the budget ends inside
+        self.unlogged: Iteration | None = None
+        self.compiler = Compiler(args.num_seeds)
         self.cores = CoreChooser()
         self.callback(self.cores.release)
         self.training_envs = self.enter_context(ExitStack())
@@ -130,20 +131,7 @@ class TrainingRun(ExitStack):
 
     def jit(self, f: Callable, *fixed: Any, convolutions: bool = False, **options: Any) -> Callable:
         """`jax.jit(partial(f, *fixed), **options)`, for each seed. Say if `f` has `convolutions`: a CPU gains by it."""
-        num_seeds = self.args.num_seeds
-        compiler: Callable = jit_convolutions if convolutions else jax.jit
-        compiled: dict[int, Callable] = {}
-
-        def call(*arguments: Any, **named: Any) -> Any:
-            steps = self.last_num_steps
-            if not compiled:
-                check_arguments(f, fixed, [*arguments, *named.values()], num_seeds)
-            if steps not in compiled:
-                own = [with_flags(x, num_steps=steps) if steps and isinstance(x, RunArgs) else x for x in fixed]
-                compiled[steps] = compiler(without_batched_lapack(for_each_seed(num_seeds, f, *own)), **options)
-            return mark_stacked(compiled[steps](*arguments, **named), num_seeds)
-
-        return call
+        return self.compiler.jit(f, fixed, convolutions, options)
 
     def start(self, state: Any, envs: Any) -> Any:
         """Take the folder, and return its checkpoint's state if it has one, else `state` or its parent's."""
@@ -162,8 +150,10 @@ class TrainingRun(ExitStack):
         say_opening(envs, self.dir)
         state = stack_state(without_placeholders(state), args.num_seeds)
         self.writer = self.enter_context(RunWriter(args, self.project, state))
+        if args.spread_seeds and args.num_seeds > 1 and not args.eval_only:
+            self.compiler.choose_devices(state, envs)
         if args.eval_episodes or args.log_info:
-            self.evaluator.trace(args, state, self.test_envs or envs)
+            self.evaluator.trace(args, state, self.test_envs or envs, None if self.test_envs else self.compiler.spread)
         parents = []
         if args.init_from and not self.step:
             parents = [read_parent(args, args.seed + index) for index in range(args.num_seeds)]
@@ -181,7 +171,10 @@ class TrainingRun(ExitStack):
             if self.step:
                 say_resuming(args, folder, self.step)
             self.writer.open_logs(envs, parents)
+            state = self.compiler.place_state(state)
         hold_failures(envs.pool, self.step)
+        if isinstance(envs, VectorEnvs):
+            self.cores.beside_xla.update(envs.simulator.threads)
         self.state = mark_stacked(state, args.num_seeds)
         return state
 
@@ -227,7 +220,7 @@ class TrainingRun(ExitStack):
                 if is_due and any(logger.evaluated != self.step for logger in self.writer.loggers):
                     self.evaluate(beside_training=True)
                 left = self.total - self.step
-                self.last_num_steps = left // unit if left < batch_size else 0
+                self.compiler.last_num_steps = left // unit if left < batch_size else 0
                 first_step = self.step
                 yield 1 - self.step / self.total
                 require(self.step > first_step, "call run.record in every iteration, or its steps are not counted")
@@ -240,18 +233,21 @@ class TrainingRun(ExitStack):
             # An iteration that was not recorded may still be running, and closing its environments would crash it.
             with suppress(jax.errors.JaxRuntimeError):  # if it has failed
                 jax.block_until_ready(jax.live_arrays())
+        is_whole = not is_used_up([self.state, self.env_state])
         if error is None and self.trains:
-            require(not self.is_used_up(), "call run.record with the last iteration's state before leaving the loop")
+            require(is_whole, "call run.record with the last iteration's state before leaving the loop")
             self.finish()
             self.wind_up()
         elif isinstance(error, Exception) and not isinstance(error, Diverged) and self.step in self.resumable_steps:
             if self.writer.loggers and self.step > self.writer.saved_step:
                 with suppress(Exception):  # The first one is the one to show.
-                    if not self.is_used_up():
+                    self.catch_up()
+                    if is_whole:
                         self.save()
                     say_stopped(self.args, self.dir, self.step, self.writer.saved_step)
 
     def finish(self) -> None:
+        self.catch_up()
         self.trains = False
         stopped_early = self.step < self.total
         if stopped_early:
@@ -273,28 +269,51 @@ class TrainingRun(ExitStack):
 
     def record(self, state: Any, episodes: Episodes, metrics: Metrics, env_state: Any = None) -> None:
         """Check and log one iteration. The next checkpoint takes its `state`, and a JAX task's `env_state`."""
-        steps = np.asarray(episodes.over).size // self.args.num_seeds  # This waits for the iteration to end.
-        raise_failure(self.envs.pool)
-        now = time.monotonic()
-        elapsed = now - self.recorded_at
-        speed = {"charts/SPS": (self.step + steps) / (self.seconds + elapsed), "charts/SPS_update": steps / elapsed}
-        self.writer.record(self.step, state, episodes, metrics | speed)
+        steps = np.size(episodes.over) // self.args.num_seeds
+        iteration = Iteration(self.step, steps, state, episodes, dict(metrics))
+        self.catch_up(later_state=state)
+        if self.compiler.runs_ahead and iteration.can_wait(env_state):
+            self.unlogged = iteration
+        else:
+            self.log_iteration(iteration)
         self.state = state
         self.env_state = env_state if self.envs.backend == "jax" else None
         self.step += steps
-        self.seconds += elapsed
-        self.recorded_at = now
-        self.cores.note(elapsed)
         if self.progress.is_due():
             self.writer.for_each(Logger.flush)
             self.progress.show(self.step, self.seconds, self.writer.recent_return())
 
+    def catch_up(self, later_state: Any = None) -> None:
+        """Log the last iteration, if that has been put off. If its state was donated, a later one is checked."""
+        iteration, self.unlogged = self.unlogged, None
+        if iteration:
+            self.log_iteration(iteration._replace(state=later_state) if is_used_up(iteration.state) else iteration)
+
+    def log_iteration(self, iteration: Iteration) -> None:
+        episodes = jax.tree.map(np.asarray, iteration.episodes)  # This waits for the iteration to end.
+        raise_failure(self.envs.pool)
+        now = time.monotonic()
+        elapsed = now - self.recorded_at
+        speed = {
+            "charts/SPS": (iteration.first_step + iteration.steps) / (self.seconds + elapsed),
+            "charts/SPS_update": iteration.steps / elapsed,
+        }
+        self.writer.record(iteration.first_step, iteration.state, episodes, iteration.metrics | speed)
+        self.seconds += elapsed
+        self.recorded_at = now
+        # A Python environment needs Python itself, and may raise.
+        self.compiler.runs_ahead = elapsed < SHORT_ITERATION and self.envs.backend in ("envpool", "jax")
+        if self.args.pin_threads and not self.compiler.spread:
+            self.cores.note(elapsed)
+
     def log(self, step: int, scalars: Metrics) -> None:
         """Log numbers, and any `Histogram` or `Image`. With `--num-seeds`, each may have a first axis for the seeds."""
+        self.catch_up()
         self.writer.log(step, scalars)
 
     def log_recent_games(self, count: int) -> None:
         """Log the mean return and length of the last `count` episodes, once there is one."""
+        self.catch_up()
         for logger in self.writer.loggers:
             if logger.recent:
                 score, length = logger.average(count)
@@ -304,13 +323,14 @@ class TrainingRun(ExitStack):
         args = self.args
         if not args.eval_episodes:
             return
+        self.catch_up()
         self.cores.release()  # or the threads and processes that start here would stay on one core
         for folder in self.folders:
             folder.require_in_place()
         videos = [video_path(args, folder, self.step) for folder in self.dirs if args.capture_video]
         play = partial(
             self.evaluator.evaluate,
-            state=self.state,
+            state=self.compiler.agent_on_one_device(self.state),
             step=self.step,
             each_step=self.stop_if_signalled,
             at_once=copies_at_once(self.envs, args.num_seeds),
@@ -321,6 +341,7 @@ class TrainingRun(ExitStack):
         self.writer.record_evaluation(self.step, self.state, scores, unseen, videos)
 
     def save(self) -> None:
+        self.catch_up()
         if self.args.save_model and self.step:
             self.writer.save(self.step, self.seconds, self.state, self.env_state)
         self.saved_at = time.monotonic()
@@ -329,11 +350,8 @@ class TrainingRun(ExitStack):
         """Exit if asked to. Where the state alone is not enough to go on from, say not to `save` it."""
         if status := self.stop_request.exit_status:
             if not self.args.eval_only:
+                self.catch_up()
                 if save:
                     self.save()
                 say_stopped(self.args, self.dir, self.step, self.writer.saved_step)
             sys.exit(status)
-
-    def is_used_up(self) -> bool:
-        """Whether what was last recorded has been donated to a compiled function."""
-        return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves([self.state, self.env_state]))

@@ -48,6 +48,12 @@ def has_buffer(fields: Any) -> bool:
     return isinstance(fields, dict) and fields.get(BUFFER) is not None
 
 
+def is_in_buffer(keys: Any) -> bool:
+    """For the path of a leaf in a state, or in a tuple that holds one."""
+    names = [jax.tree_util.keystr((key,), simple=True) for key in keys]
+    return next((name for name in names if not name.isdigit()), None) == BUFFER
+
+
 def without_buffer(fields: Any) -> Any:
     return fields | {BUFFER: None} if isinstance(fields, dict) and BUFFER in fields else fields
 

@@ -1,4 +1,4 @@
-"""Keeping a small run on one core, where that is faster.
+"""Keeping the threads of a small run on one or two cores, where that is faster.
 
 XLA and EnvPool hand tiny pieces of work from thread to thread, and waking a thread on another core can take longer than
 the work. The number of threads stays the same, and so do the results.
@@ -8,71 +8,97 @@ import os
 import socket
 import statistics
 import sys
+import threading
 from contextlib import ExitStack, suppress
 
 import psutil
 
-WINDOW = 0.2  # seconds over which a pace is measured
-WINDOWS_PER_TRIAL = 50  # then the slower way gets another try
-LONG_ITERATION = 0.1  # seconds. Such an iteration has work for several cores.
+WINDOW = 0.15  # seconds over which a pace is measured
+WINDOWS_PER_TRIAL = 40  # then one of the slower ways gets another try
+SHORT_ITERATION = 0.1  # seconds. A longer one has work for several cores.
+FREE = 0  # A way of placing the threads is the number of cores that they are kept on, or this.
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
+
+
+def all_threads() -> set[int]:
+    return set(map(int, os.listdir("/proc/self/task"))) if sys.platform == "linux" else set()
 
 
 class CoreChooser:
-    """Times the iterations with all threads on one core and with them free, and stays with the faster way."""
+    """Times the iterations with the threads free, on one core and on two, and stays with the fastest way.
+
+    On two, XLA has one core, and the threads `beside_xla` have the other.
+    """
 
     def __init__(self) -> None:
-        self.cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
-        self.claim: ExitStack | None = None  # while the threads are on one core
+        self.cores = usable_cores() if sys.platform == "linux" else []
+        self.beside_xla = {threading.get_native_id()}  # Python's thread, and any of the simulator's
+        self.way = FREE
+        self.claims = ExitStack()
         self.window: list[float] = []
         self.windows = 0
-        self.pace = {False: 0.0, True: 0.0}  # on one core or not -> seconds an iteration
+        self.pace = {FREE: 0.0, 2: 0.0, 1: 0.0}  # seconds an iteration
+        self.tried = dict.fromkeys(self.pace, 0)  # the last window of each
 
     def note(self, seconds: float) -> None:
         """Take note of how long an iteration took."""
         if len(self.cores) < 2:
             return
         self.window.append(seconds)
-        if sum(self.window) < WINDOW:
+        if sum(self.window) < WINDOW or (len(self.window) == 1 and not self.windows):  # The first one compiles.
             return
-        pinned = self.claim is not None
-        self.pace[pinned] = statistics.median(self.window)
-        self.window = []
         self.windows += 1
-        if self.pace[pinned] > LONG_ITERATION:
-            pin = False
+        self.pace[self.way] = statistics.median(self.window)
+        self.tried[self.way] = self.windows
+        self.window = []
+        if self.pace[self.way] > SHORT_ITERATION:
+            way = FREE
         elif self.windows % WINDOWS_PER_TRIAL == 0:
-            pin = not pinned
+            way = min(self.tried, key=self.tried.__getitem__)
         else:
-            pin = self.pace[True] < self.pace[False]
-        if not pin:
-            self.release()
-        elif not pinned:
-            self.pin()
+            way = min(self.pace, key=self.pace.__getitem__)
+        if way != self.way:
+            self.pin(way)
 
-    def pin(self) -> None:
-        """Move to a core that no other run has claimed, if there is one. The scheduler's own choice comes first."""
+    def pin(self, count: int) -> None:
+        """Move to this many cores that no other run has claimed, if there are. The scheduler's choice comes first."""
+        self.release()
         current = psutil.Process().cpu_num()
+        claimed: list[int] = []
         for core in sorted(self.cores, key=lambda core: core != current):
-            with ExitStack() as claim, suppress(OSError):
-                # A name in Linux's abstract namespace is a lock that all users share, and that dies with its process.
-                claim.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0cleanrl-core-{core}")
-                claim.callback(move_threads, self.cores)
-                move_threads([core])
-                self.claim = claim.pop_all()
-                return
+            if len(claimed) < count and self.claim(core):
+                claimed.append(core)
+        if len(claimed) < count:
+            self.release()
+            self.pace[count] = float("inf")
+            self.tried[count] = self.windows
+        elif count:
+            self.way = count
+            self.claims.callback(lambda: move_threads(all_threads(), self.cores))
+            move_threads(all_threads() - self.beside_xla, claimed[:1])
+            move_threads(self.beside_xla, claimed[-1:])
+
+    def claim(self, core: int) -> bool:
+        """A name in Linux's abstract namespace is a lock that all users share, and that dies with its process."""
+        with suppress(OSError):
+            self.claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0cleanrl-core-{core}")
+            return True
+        return False
 
     def release(self) -> None:
-        if self.claim is not None:
-            self.claim.close()
-            self.claim = None
-            self.window = []
+        self.claims.close()
+        self.way = FREE
+        self.window = []
 
 
-def move_threads(cores: list[int]) -> None:
-    for thread in os.listdir("/proc/self/task"):
+def move_threads(threads: set[int], cores: list[int]) -> None:
+    for thread in threads & all_threads():
         with suppress(OSError):  # It has just ended, or a sandbox forbids this.
-            os.sched_setaffinity(int(thread), cores)
-            if os.sched_getscheduler(int(thread)) in (os.SCHED_OTHER, os.SCHED_BATCH):
+            os.sched_setaffinity(thread, cores)
+            if os.sched_getscheduler(thread) in (os.SCHED_OTHER, os.SCHED_BATCH):
                 # On one core, a thread that is woken should wait until the one that woke it has finished.
                 policy = os.SCHED_BATCH if len(cores) == 1 else os.SCHED_OTHER
-                os.sched_setscheduler(int(thread), policy, os.sched_param(0))
+                os.sched_setscheduler(thread, policy, os.sched_param(0))

@@ -17,7 +17,7 @@ from cleanrl_utils.harness.device import run_once
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.flags import MAX_SEEDS, RunArgs
 from cleanrl_utils.harness.memory import size_in_bytes
-from cleanrl_utils.harness.storage.pytrees import BUFFER
+from cleanrl_utils.harness.storage.pytrees import is_in_buffer
 from cleanrl_utils.harness.training.evaluation import Evaluator, copies_per_seed
 
 LOADING = ContextVar("loading", default=False)
@@ -60,10 +60,6 @@ def end_dry_run(args: RunArgs, evaluator: Evaluator, state: Any, envs: Any) -> N
 
 def run_without_buffer(f: Callable[[], Any]) -> Any:
     """`run_once(f)`, but the arrays of a state's buffer are never made. Their shapes stand in their places."""
-
-    def is_in_buffer(keys: Any) -> bool:
-        names = [jax.tree_util.keystr((key,), simple=True) for key in keys]
-        return next((name for name in names if not name.isdigit()), None) == BUFFER
 
     f = jax.jit(f)  # so that it is traced once
     shapes, structure = jax.tree.flatten_with_path(jax.eval_shape(f))

@@ -18,8 +18,9 @@ from cleanrl_utils.harness.flags import RunArgs, for_evaluation
 from cleanrl_utils.harness.simulators.override import as_opened, overriding, scaling_as
 from cleanrl_utils.harness.simulators.python.global_seeds import seeded_globals
 from cleanrl_utils.harness.simulators.python.pool import PythonPool, hold_failures, raise_failure
-from cleanrl_utils.harness.system.lapack import without_batched_lapack
+from cleanrl_utils.harness.training.eval_programs import EvalProgram
 from cleanrl_utils.harness.training.seeds import all_env_seeds, for_each_seed
+from cleanrl_utils.harness.training.spread import Spread
 from cleanrl_utils.harness.training.video import Recorder
 
 STEPS_PER_CALL = 32  # of compiled code, where nothing needs Python between the steps
@@ -61,6 +62,7 @@ class Evaluator(NamedTuple):
     act: Callable
     blank_memory: Callable | None = None
     trained_space: Any = None  # of the observations
+    programs: dict[str, EvalProgram] | None = None  # where to keep compiled code for later evaluations
 
     def evaluate(
         self,
@@ -81,22 +83,22 @@ class Evaluator(NamedTuple):
         spare = -args.eval_episodes % num_rounds  # These fill up the last round, and do not count.
         rounds = np.split(np.pad(seeds, [(0, 0), (0, spare)], "edge"), num_rounds, axis=1)
         parts: list[Scores] = []
+        programs = {} if self.programs is None else self.programs
+        program = programs.setdefault(f"{args!r} {num_rounds} {bool(videos)}", EvalProgram(args.num_seeds))
         with seeded_globals(args.seed, occasion, 1), scaling_as(self.trained_space), ExitStack() as pools:
             opened = None
             for round_seeds in rounds:
-                if opened and isinstance(opened.pool, PythonPool):  # The same copies serve, and the same compiled code.
+                if opened and isinstance(opened.pool, PythonPool):  # The same copies serve.
                     envs = self.reset_envs(args, opened, round_seeds.ravel().tolist())
                 else:
                     pools.close()
-                    envs = self.open_envs(args, round_seeds.ravel().tolist(), beside_training)
+                    with program.reuse.opening():
+                        envs = self.open_envs(args, round_seeds.ravel().tolist(), beside_training)
                     pools.callback(envs.pool.close)
                     opened = as_opened(envs)
-                    num_steps = STEPS_PER_CALL if envs.handle is not None and not videos else 1
-                    play = jax.jit(
-                        without_batched_lapack(for_each_seed(args.num_seeds, self.play, args, envs, num_steps))
-                    )
-                initialise = for_each_seed(args.num_seeds, self.initialise, envs)
-                first = (initialise if num_rounds > 1 else jax.jit(initialise))(np.uint32(round_seeds[:, 0]).squeeze())
+                num_steps = STEPS_PER_CALL if envs.handle is not None and not videos else 1
+                initialise, play = program.compiled(envs, self.initialise, self.player(args, num_steps))
+                first = initialise(np.uint32(round_seeds[:, 0]).squeeze())
                 scores = play_episodes(args, envs, first, partial(play, state), () if parts else videos, each_step)
                 parts.append(scores._replace(env_seeds=round_seeds))
         return jax.tree.map(lambda *x: np.hstack(x)[:, : args.eval_episodes], *parts)
@@ -129,7 +131,7 @@ class Evaluator(NamedTuple):
             envs.pool.close()
         return envs
 
-    def trace(self, args: RunArgs, state: Any, example_envs: Any) -> None:
+    def trace(self, args: RunArgs, state: Any, example_envs: Any, spread: Spread | None) -> None:
         """Trace a step of an evaluation, so that a fault in its code shows before training and not after."""
         args = for_evaluation(args)
         opened = as_opened(example_envs)
@@ -141,7 +143,7 @@ class Evaluator(NamedTuple):
             _, steps = self.play(args, envs, 1, state, self.initialise(envs, np.uint32(0)), 0)
             return steps
 
-        steps = jax.eval_shape(for_each_seed(args.num_seeds, first_step, envs), state)
+        steps = jax.eval_shape(for_each_seed(args.num_seeds, first_step, envs, spread=spread), state)
         if not opened:
             envs.pool.close()
         require(set(steps.logs.logged) == set(args.log_info), "--log-info: this script's `Envs` passes on no info")
@@ -150,6 +152,9 @@ class Evaluator(NamedTuple):
         env_state = first_env_state(envs)
         recurrent_state = self.blank_memory(len(env_state.resetting)) if self.blank_memory else None
         return EvalState(env_state, recurrent_state, jax.random.key(seed))
+
+    def player(self, args: RunArgs, num_steps: int) -> Callable:
+        return lambda envs, *rest: self.play(args, envs, num_steps, *rest)
 
     def play(
         self, args: RunArgs, envs: Any, num_steps: int, state: Any, start: EvalState, first_step: Any

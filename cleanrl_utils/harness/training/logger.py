@@ -21,8 +21,8 @@ from cleanrl_utils.harness.training.console import say_cut, say_scores
 from cleanrl_utils.harness.training.episode_order import StartOrder
 from cleanrl_utils.harness.training.evaluation import Scores
 from cleanrl_utils.harness.training.info import EpisodeInfo
-from cleanrl_utils.harness.training.summaries import count_values, histogram_summary, image_summary, in_levels, to_bytes
-from cleanrl_utils.harness.training.tracking import open_tracker, track_histogram, track_image, track_video
+from cleanrl_utils.harness.training.summaries import histogram_summary, image_summary, in_levels, to_bytes
+from cleanrl_utils.harness.training.tracking import Tracker, open_tracker
 
 EPISODE_TAGS = ("charts/episodic_return", "charts/episodic_length")
 MAY_BE_NAN = "losses/explained_variance"  # when the targets are all alike
@@ -39,7 +39,7 @@ class Logger(ExitStack):
         self.recent: list[list[Any]] = folder.saved["recent"]  # the return and length of the last 100 episodes
         self.result: dict[str, Any] = {}
         self.events: EventWriter | None = None
-        self.tracker: Any = None
+        self.tracker: Tracker | None = None
         self.warnings: set[str] = set()
         self.has_learned = bool(folder.saved["step"])
         self.evaluated = 0  # the step of the last evaluation on the curves
@@ -68,28 +68,25 @@ class Logger(ExitStack):
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         scalars = {}
         for tag, metric in metrics.items():
-            if isinstance(metric, Histogram):
-                self.log_histogram(step, tag, metric)
-            elif isinstance(metric, Image):
+            if isinstance(metric, Image):
                 self.log_image(step, tag, metric)
-            else:
+            elif not isinstance(metric, Histogram):
                 scalars[tag] = metric
-        if scalars:
-            self.log_rows(tuple(scalars), [step], [list(scalars.values())])
-
-    def log_rows(self, tags: tuple[str, ...], steps: list[int], rows: list[list[Any]]) -> None:
-        if self.events:
-            self.events.write_scalars(tags, steps, rows)
+            elif self.events:
+                self.events.write(step=step, summary=histogram_summary(tag, metric))
+        if scalars and self.events:
+            self.events.write_scalars(tuple(scalars), [step], [scalars.values()])
         if self.tracker:
-            for step, row in zip(steps, rows, strict=True):
-                self.tracker.log(dict(zip(tags, row, strict=True), global_step=step))
+            self.tracker.add(step, metrics)
+            self.tracker.send_if_due()
 
-    def log_histogram(self, step: int, tag: str, histogram: Histogram) -> None:
+    def log_rows(self, tags: tuple[str, ...], steps: np.ndarray, rows: np.ndarray) -> None:
+        """A row for each episode, with a number for each tag."""
         if self.events:
-            self.events.write(step=step, summary=histogram_summary(tag, histogram))
-        if self.tracker:
-            _, counts, edges = count_values(histogram)
-            track_histogram(self.tracker, step, tag, counts, edges)
+            self.events.write_scalars(tags, steps.tolist(), rows.tolist())
+        if self.tracker and len(steps):
+            for tag, values in zip(tags, rows.T, strict=True):
+                self.tracker.add_episodes(int(steps[-1]), tag, values)
 
     def log_image(self, step: int, tag: str, image: Image) -> None:
         pixels = to_bytes(tag, image)
@@ -98,8 +95,6 @@ class Logger(ExitStack):
             self.warn_once(f"the image {tag} is clipped: floats span 0 to 1, and integers 0 to 255.")
         if self.events:
             self.events.write(step=step, summary=image_summary(tag, pixels))
-        if self.tracker:
-            track_image(self.tracker, step, tag, pixels)
 
     def record(
         self, start: int, copies: int, episodes: Episodes, metrics: dict[str, Any], has_diverged: Callable[[], Any]
@@ -129,16 +124,15 @@ class Logger(ExitStack):
             self.start_order = self.start_order or StartOrder(copies, values.shape[1])
             steps, values = self.start_order.release(episodes.over, steps, values)
         if len(steps):
-            rows = values[:, :2].tolist()
-            self.log_rows(EPISODE_TAGS, steps.tolist(), rows)
-            self.recent = (self.recent + rows[-100:])[-100:]
+            self.log_rows(EPISODE_TAGS, steps, values[:, :2])
+            self.recent = (self.recent + values[-100:, :2].tolist())[-100:]
             self.log_info(steps, dict(zip(info, values[:, 2:].T, strict=True)))
 
     def log_info(self, steps: np.ndarray, info: dict[str, np.ndarray]) -> None:
         for key, given in info.items():
             values = self.complete_info(key, given)
             known = np.isfinite(values)
-            self.log_rows((f"info/{key}",), steps[known].tolist(), values[known, None].tolist())
+            self.log_rows((f"info/{key}",), steps[known], values[known, None])
 
     def complete_info(self, key: str, given: np.ndarray) -> np.ndarray:
         values = self.info.complete(key, given)
@@ -164,8 +158,9 @@ class Logger(ExitStack):
         self.result[f"{stem}_cut"] = scores.cut[self.index].tolist()
         if info:
             self.result[f"{stem}_info"] = info
-        if self.tracker and video:
-            track_video(self.tracker, step, video)
+        if self.tracker:
+            self.tracker.add(step, {"videos": video} if video else {})
+            self.tracker.send()  # Every evaluation counts.
         say_scores(self.args, "on held-out levels" if held_out else f"evaluation at step {step}", returns, info, video)
         say_cut(scores.cut[self.index])
 

@@ -19,6 +19,7 @@ from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.flags import RunArgs, with_flags
 from cleanrl_utils.harness.progress import say
 from cleanrl_utils.harness.storage.pytrees import is_typed_key, open_node
+from cleanrl_utils.harness.training.spread import Spread, row_of
 
 STACKED: dict[int, weakref.ref] = {}  # by their ids
 
@@ -59,10 +60,11 @@ def looks_stacked(tree: Any, num_seeds: int) -> bool:
     return {len(x) for x in jax.tree.leaves(tree) if has_axes(x)} == {num_seeds}
 
 
-def for_each_seed(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
+def for_each_seed(num_seeds: int, f: Callable, *fixed: Any, spread: Spread | None = None) -> Callable:
     """`partial(f, *fixed)`, mapped over the seeds. All share an argument of a call, unless it `looks_stacked`."""
     if num_seeds == 1:
         return partial(f, *fixed)
+    per_device = spread.per_device if spread else num_seeds
 
     def for_all(*arguments: Any, **named: Any) -> Any:
         leaves, structure = jax.tree.flatten([*arguments, *named.values()])
@@ -73,9 +75,11 @@ def for_each_seed(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
         def for_one(index: Array, rows: dict[int, Array]) -> Any:
             own = jax.tree.unflatten(structure, [rows.get(i, x) for i, x in enumerate(leaves)])
             own_named = dict(zip(named, own[len(arguments) :], strict=True))
-            return f(*(seeds_view(x, index, num_seeds) for x in fixed), *own[: len(arguments)], **own_named)
+            views = [seeds_view(x, index, num_seeds, per_device) for x in fixed]
+            return f(*views, *own[: len(arguments)], **own_named)
 
-        return jax.vmap(for_one)(jnp.arange(num_seeds), {i: x for i, x in enumerate(leaves) if is_split[i]})
+        mapped = partial(spread.map, for_one) if spread else jax.vmap(for_one)
+        return mapped(jnp.arange(num_seeds), {i: jnp.asarray(x) for i, x in enumerate(leaves) if is_split[i]})
 
     return for_all
 
@@ -89,7 +93,7 @@ def one_by_one(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
         raise UserError("with --num-seeds, environments are stepped under `run.jit`, and not under `run.once`")
 
     def for_one(index: Array) -> Any:
-        views = [seeds_view(x, index, num_seeds) for x in fixed]
+        views = [seeds_view(x, index, num_seeds, num_seeds) for x in fixed]
         for view in jax.tree.leaves(views):
             if isinstance(view, VectorEnvs):
                 view.raw_step = refuse  # type: ignore[assignment]
@@ -98,7 +102,7 @@ def one_by_one(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
     return partial(lax.map, for_one, jnp.arange(num_seeds))
 
 
-def seeds_view(argument: Any, index: Array, num_seeds: int) -> Any:
+def seeds_view(argument: Any, index: Array, num_seeds: int, per_device: int) -> Any:
     """Flags with one seed's `seed`, environments with its copies alone, and its rows of stacked arrays."""
 
     def is_personal(x: Any) -> bool:
@@ -108,7 +112,7 @@ def seeds_view(argument: Any, index: Array, num_seeds: int) -> Any:
         if isinstance(x, RunArgs):
             return with_flags(x, seed=jnp.uint32(x.seed) + index.astype(jnp.uint32))
         if isinstance(x, VectorEnvs):
-            return x.share(index, num_seeds)
+            return x.share(index, num_seeds, per_device)
         return jnp.asarray(x)[index] if is_stacked(x, num_seeds) else x
 
     return jax.tree.map(view, argument) if any(map(is_personal, jax.tree.leaves(argument))) else argument
@@ -146,7 +150,7 @@ def stack_state(node: Any, num_seeds: int, path: str = "state") -> Any:
 def take_seed(stacked: Any, index: int, num_seeds: int) -> Any:
     if num_seeds == 1:
         return stacked
-    return jax.tree.map(lambda x: x[index] if is_typed_key(x) else np.asarray(x)[index], stacked)
+    return jax.tree.map(lambda x: x[index] if is_typed_key(x) else row_of(x, index), stacked)
 
 
 def stack_seeds(trees: Sequence[Any]) -> Any:

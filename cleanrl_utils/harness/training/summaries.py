@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import imageio.v3 as imageio
 import jax.numpy as jnp
 import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -41,7 +40,7 @@ def split_number(tag: str, metric: Any, num_seeds: int) -> list[float | None]:
 
 
 def split_array(metric: Histogram | Image, num_seeds: int) -> list[Any]:
-    array = np.asarray(metric[0])
+    array = np.array(metric[0])  # a copy, since it may be sent later
     own_axes = 2 if isinstance(metric, Image) else 0
     has_seeds = num_seeds > 1 and array.ndim > own_axes and len(array) == num_seeds
     return [type(metric)(own) for own in (array if has_seeds else [array] * num_seeds)]
@@ -84,6 +83,8 @@ def to_bytes(tag: str, image: Image) -> np.ndarray:
 
 
 def image_summary(tag: str, pixels: np.ndarray) -> Summary:
+    import imageio.v3 as imageio  # Few runs need it.
+
     height, width, channels = np.atleast_3d(pixels).shape
     png = imageio.imwrite("<bytes>", pixels, extension=".png")
     image = {"height": height, "width": width, "colorspace": channels, "encoded_image_string": png}

@@ -7,8 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import imageio.v2 as imageio
-
 from cleanrl_utils.harness.envs import EnvState
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import ENV_FLAGS, RunArgs, for_evaluation
@@ -36,6 +34,8 @@ class Recorder(ExitStack):
     """An MP4 of the copy at `index`."""
 
     def __init__(self, path: Path, envs: Any, index: int) -> None:
+        import imageio.v2 as imageio  # Few runs need it.
+
         super().__init__()
         if envs.backend == "jax":
             check_can_draw(envs)

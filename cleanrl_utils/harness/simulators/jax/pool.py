@@ -1,19 +1,22 @@
 """The copies of a task written in JAX, stepped as one."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from cleanrl_utils.harness.envs import Outcome, Simulator, SpacesOnly
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.simulators.jax.libraries import open_task
+from cleanrl_utils.harness.simulators.jax.resets import choose_rows, with_resets
 from cleanrl_utils.harness.simulators.jax.spaces import observation_space
 from cleanrl_utils.harness.simulators.jax.task import Task
 from cleanrl_utils.harness.simulators.python.checks import BLOWN_UP
+from cleanrl_utils.harness.simulators.reuse import kept
 
 UNCHANGED: Any = object()  # for `set_params`: the value that the task was made with
 
@@ -29,25 +32,56 @@ class Handle(NamedTuple):
     params: dict[str, Any]  # those of the task's parameters that the script has changed
 
 
+class Copies(NamedTuple):
+    """A task's compiled functions, for any number of copies."""
+
+    task: Task
+    begin: Callable[[Any], tuple[Any, Handle]]  # seeds -> the first observations, and the handle
+    step: Callable[[Handle, Any], tuple[Handle, Outcome]]
+
+
 def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Simulator:
-    task = open_task(env_id, kwargs)
-    reset = jax.jit(jax.vmap(task.reset))
+    task, begin, step = kept(f"{env_id} {kwargs}", lambda: many_copies(open_task(env_id, kwargs)))
+    first_obs, handle = begin(np.array(seeds))
+    return Simulator(
+        backend="jax",
+        pool=SpacesOnly(observation_space(first_obs, task.declared_space), task.action_space),
+        first_obs=first_obs,
+        handle=handle,
+        step=step,
+        render=lambda index: None,
+        set_params=partial(set_params, task),
+        draw=task.draw,
+        time_limit=task.time_limit,
+        can_spread=lambda: True,
+    )
+
+
+def many_copies(task: Task) -> Copies:
+    reset = jax.jit(task.reset)  # so that it is traced once
+
+    @jax.jit
+    @jax.vmap
+    def begin(seed: Array) -> tuple[Any, Handle]:
+        first_key, key = jax.random.split(jax.random.PRNGKey(seed))
+        obs, state = reset(first_key, {})
+        zero = jnp.int32(0)
+        return obs, Handle(state=state, key=key, steps=zero, episode_steps=zero, ended=jnp.array(False), params={})
+
+    @jax.vmap
+    def reset_anew(inputs: tuple[Array, Array, dict[str, Any]]) -> Any:
+        key, steps, params = inputs
+        return reset(jax.random.fold_in(key, steps), params)
 
     @jax.jit  # so that it is traced once
     def step(copies: Handle, action: Any) -> tuple[Handle, Outcome]:
-        def keys() -> Array:
-            return jax.vmap(jax.random.fold_in)(copies.key, copies.steps)
-
         def unless_resetting(flags: Array) -> Array:
             return jnp.logical_and(flags.reshape(copies.ended.shape), ~copies.ended)
 
-        state, outcome = jax.vmap(task.step)(keys(), copies.state, action, copies.episode_steps + 1, copies.params)
-        stepped = outcome.obs, state
-
-        def with_resets() -> Any:
-            return jax.tree.map(partial(choose_rows, copies.ended), reset(keys(), copies.params), stepped)
-
-        obs, state = lax.cond(copies.ended.any(), with_resets, lambda: stepped)  # A reset may cost many steps.
+        keys = jax.vmap(jax.random.fold_in)(copies.key, copies.steps)
+        state, outcome = jax.vmap(task.step)(keys, copies.state, action, copies.episode_steps + 1, copies.params)
+        inputs = copies.key, copies.steps, copies.params
+        obs, state = with_resets(copies.ended, reset_anew, inputs, (outcome.obs, state))
         terminated = unless_resetting(outcome.terminated)
         outcome = outcome._replace(
             obs=jax.tree.map(lambda x: choose_rows(terminated, tame(x), x), obs),
@@ -63,20 +97,7 @@ def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Simu
         )
         return after, outcome
 
-    zeros: Any = np.zeros(len(seeds), np.int32)
-    first_keys, keys = jax.vmap(lambda seed: jax.random.split(jax.random.PRNGKey(seed)), out_axes=1)(np.array(seeds))
-    first_obs, state = reset(first_keys, {})
-    return Simulator(
-        backend="jax",
-        pool=SpacesOnly(observation_space(first_obs, task.declared_space), task.action_space),
-        first_obs=first_obs,
-        handle=Handle(state=state, key=keys, steps=zeros, episode_steps=zeros, ended=zeros.astype(bool), params={}),
-        step=step,
-        render=lambda index: None,
-        set_params=partial(set_params, task),
-        draw=task.draw,
-        time_limit=task.time_limit,
-    )
+    return Copies(task, begin, step)
 
 
 def state_of_copy(env_state: Any, index: int) -> Any:
@@ -125,7 +146,3 @@ def changed_params(fields: Any) -> list[str]:
 def tame(x: Array) -> Array:
     """A simulation that ends by blowing up may show NaN. Nothing is learned from that, but 0 times NaN is NaN."""
     return jnp.where(jnp.abs(x) < BLOWN_UP, x, 0) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-
-def choose_rows(chosen: Array, ours: Array, others: Array) -> Array:
-    return jnp.where(jnp.expand_dims(chosen, range(1, ours.ndim)), ours, others)

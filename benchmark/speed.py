@@ -1,6 +1,6 @@
 """Time our scripts beside their peers, in turn and several times. Run nothing else meanwhile.
 
-python -m benchmark.speed                     # every task, about an hour on 2 cores
+python -m benchmark.speed                     # every task, about an hour and a half on 2 cores
 python -m benchmark.speed --tasks cartpole
 """
 
@@ -21,6 +21,7 @@ from benchmark.timing import flag_value, read_clock, steps_per_second, timed
 from cleanrl_utils.analysis.tables import markdown_table
 
 HERE = Path(__file__).resolve().parent
+BEFORE = ", before"  # ends the name of a program from `--before`
 
 
 @dataclasses.dataclass
@@ -34,7 +35,7 @@ class Args:
     peers: tuple[str, ...] = tuple(PEER_PACKAGES)  # whom to compare with
     peer_dir: Path = Path(".venv-peers")  # where the peers' environments are kept
     out: Path = Path("runs/speed.csv")  # every measurement
-    before: Path | None = None  # another checkout, whose scripts are timed in turn with these, on one seed
+    before: Path | None = None  # a checkout of the last release, whose scripts are timed in turn with these
 
 
 class Measurement(NamedTuple):
@@ -69,8 +70,9 @@ def programs(task: Task, args: Args) -> list[Program]:
     for python in args.pythons:
         for name, ours in task.ours.items():
             found.append(Program(name, python, HERE.parent / "cleanrl", ours.command))
-            if args.before and "--num-seeds" not in ours.command:
-                found.append(Program(f"{name}, before", python, args.before.absolute() / "cleanrl", ours.command))
+            script, *_ = ours.command.split()
+            if args.before and (args.before / "cleanrl" / script).exists():
+                found.append(Program(name + BEFORE, python, args.before.absolute() / "cleanrl", ours.command))
     for name, command in task.peers.items():
         peer, _, _ = name.partition(",")
         if peer in args.peers:
@@ -84,8 +86,11 @@ def measure(
     steps = round(flag_value(flags, "--total-timesteps", steps) * scale)
     command = [python, str(script), *flags, "--total-timesteps", str(steps)]
     with tempfile.TemporaryDirectory() as folder:
-        seconds, megabytes, output = timed(command, CLEANRL_RUN_DIR=folder, PYTHONPATH=str(script.parents[1]))
-        speed = steps_per_second(read_clock(Path(folder), output), TASKS[name].warm_up * scale)
+        run_dir = Path(folder, "run")
+        places = {"CLEANRL_RUN_DIR": str(run_dir), "WANDB_DIR": folder, "PYTHONPATH": str(script.parents[1])}
+        # The peers compile in every run, so we do too.
+        seconds, megabytes, output = timed(command, **places, WANDB_MODE="offline", JAX_ENABLE_COMPILATION_CACHE="0")
+        speed = steps_per_second(read_clock(run_dir, output), TASKS[name].warm_up * scale)
     if speed is None:
         sys.exit(f"{steps} steps leave nothing to time after the warm-up: raise --scale")
     speed *= flag_value(flags, "--num-seeds", 1)
@@ -107,13 +112,17 @@ def table(name: str, measurements: list[Measurement], goals: bool = True) -> str
 
     rows = []
     for (program, python), own in repeats.items():
+        if program.endswith(BEFORE):
+            continue
         speed = medians[program, python]
+        before = medians.get((program + BEFORE, python))
         speeds = [m.steps_per_second for m in own]
         megabytes = max(m.megabytes for m in own)
         row = [
             f"{program}, Python {python}" if several_pythons else program,
             f"{speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})" if len(own) > 1 else f"{speed:,.0f}",
             f"{speed / fastest(*RIVALS):.2f}" if fastest(*RIVALS) else "",
+            f"{speed / before:.2f}" if before else "",
             f"{statistics.median(m.seconds for m in own):.1f} s for {own[0].steps:,}",
             f"{megabytes:,.0f} MB",
         ]
@@ -124,8 +133,10 @@ def table(name: str, measurements: list[Measurement], goals: bool = True) -> str
             verdict = f"{ours.goal}x {ours.versus}".strip() + f", {ours.megabytes:,} MB: {'met' if met else 'missed'}"
         elif ours and not ours.goal:
             verdict = f"{ours.megabytes:,} MB: {'met' if megabytes < ours.megabytes else 'missed'}"
+        if ours and before:
+            verdict += f"; {ours.gain}x before: {'met' if speed / before >= ours.gain else 'missed'}"
         rows.append([*row, verdict] if goals else row)
-    header = [task.title, "Steps/s (range)", "Ratio", "Whole command", "Peak memory"]
+    header = [task.title, "Steps/s (range)", "Ratio", "To last release", "Whole command", "Peak memory"]
     return markdown_table([*header, "Goals"] if goals else header, rows)
 
 

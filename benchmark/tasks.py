@@ -17,6 +17,7 @@ class Ours(NamedTuple):
     goal: float = 0  # the least ratio of speeds that we aim at
     versus: str = ""  # the program that the goal is relative to, if not the fastest rival
     megabytes: int = 3000  # the most memory that we aim at
+    gain: float = 0.95  # the least ratio to the same command in release 0.2.0
 
 
 class Task(NamedTuple):
@@ -53,6 +54,7 @@ def beside_general(title: str, name: str, flags: str, steps: int) -> Task:
 
 
 BLIND = "--env-wrappers benchmark.wrappers:no_velocities --lstm-size 64"
+CATCH = "--env-id gymnax/Catch-bsuite --num-envs 256"
 EARLY = "--learning-starts 1000"
 GYMNAX = "--env-id gymnax/CartPole-v1"
 PYTHON = "--env-backend gymnasium"
@@ -65,8 +67,8 @@ TASKS = {
         "PPO, CartPole-v1",
         25_000,
         10_000,
-        script("ppo", "--total-timesteps 250000", goal=12, megabytes=1000)
-        | ten_seeds("ppo", "--total-timesteps 80000", goal=30),
+        script("ppo", "--total-timesteps 250000", goal=12, megabytes=1000, gain=1.3)
+        | ten_seeds("ppo", "--total-timesteps 80000", goal=30, gain=1.5),
         baselines("cartpole", small=True),
     ),
     "python": Task(
@@ -80,8 +82,8 @@ TASKS = {
         "PPO, gymnax's CartPole-v1",
         500_000,
         20_000,
-        script("ppo", GYMNAX, goal=1.3)
-        | ten_seeds("ppo", f"{GYMNAX} --total-timesteps 100000", goal=1, versus="rejax, 10 seeds"),
+        script("ppo", GYMNAX, goal=1)
+        | ten_seeds("ppo", f"{GYMNAX} --total-timesteps 100000", goal=1.3, versus="rejax, 10 seeds"),
         {
             "rejax": "rejax_cartpole.py ppo",
             "rejax, 10 seeds": "rejax_cartpole.py ppo --num-seeds 10 --total-timesteps 100000",
@@ -124,7 +126,7 @@ TASKS = {
         "DQN and C51, CartPole-v1",
         12_000,
         5_000,
-        script("dqn", f"{EARLY} --total-timesteps 80000", goal=8, megabytes=1000)
+        script("dqn", f"{EARLY} --total-timesteps 80000", goal=8, megabytes=1000, gain=1.2)
         | ten_seeds("dqn", f"{EARLY} --total-timesteps 25000", goal=16)
         | script("c51", f"{EARLY} --total-timesteps 30000", goal=0.33, versus="dqn.py", megabytes=1000),
         baselines("dqn", small=True),
@@ -139,6 +141,20 @@ TASKS = {
     "ddpg": hopper("ddpg", 1.5),
     "td3": hopper("td3", 1.5),
     "sac": hopper("sac", 1.6),
+    "sac_seeds": Task(
+        "SAC, Hopper-v4, several seeds",
+        1_000,
+        400,
+        script("sac_continuous_action", "--env-id Hopper-v4 --learning-starts 300 --num-seeds 4", "4 seeds", gain=1.2),
+        {},
+    ),
+    "track": Task(
+        "PPO, 256 copies of Catch-bsuite",
+        655_360,
+        65_536,
+        script("ppo", CATCH) | script("ppo", f"{CATCH} --track", "--track", goal=0.9, versus="ppo.py"),
+        {},
+    ),
     "masks": Task(
         "PPO with masks, Taxi-v4",
         10_240,

@@ -31,9 +31,9 @@ from cleanrl_utils.harness.storage.paths import run_folders, run_place
 from cleanrl_utils.harness.storage.pytrees import BUFFER
 from cleanrl_utils.harness.storage.restoring import restore_state
 from cleanrl_utils.harness.storage.spaces import read_spaces
-from cleanrl_utils.harness.system.cores import SHORT_ITERATION, CoreChooser
+from cleanrl_utils.harness.system.cores import CoreChooser
 from cleanrl_utils.harness.system.signals import StopRequest
-from cleanrl_utils.harness.training.backlog import Iteration, is_used_up
+from cleanrl_utils.harness.training.backlog import Backlog, Iteration, is_used_up
 from cleanrl_utils.harness.training.compiler import Compiler
 from cleanrl_utils.harness.training.console import say_opening, say_restarting, say_resuming, say_stopped
 from cleanrl_utils.harness.training.dry_run import end_dry_run, is_dry_run, run_without_buffer, without_placeholders
@@ -80,7 +80,7 @@ class TrainingRun(ExitStack):
         self.seconds = 0.0
         self.env_state: Any = None  # for the next checkpoint, if the simulator's state is in it
         self.resumes_envs = False
-        self.unlogged: Iteration | None = None
+        self.backlog = Backlog()
         self.compiler = Compiler(args.num_seeds)
         self.cores = CoreChooser()
         self.callback(self.cores.release)
@@ -173,8 +173,8 @@ class TrainingRun(ExitStack):
             self.writer.open_logs(envs, parents)
             state = self.compiler.place_state(state)
         hold_failures(envs.pool, self.step)
-        if isinstance(envs, VectorEnvs):
-            self.cores.beside_xla.update(envs.simulator.threads)
+        if isinstance(envs, VectorEnvs) and envs.simulator.threads:
+            self.cores.set_apart = set(envs.simulator.threads)
         self.state = mark_stacked(state, args.num_seeds)
         return state
 
@@ -271,11 +271,8 @@ class TrainingRun(ExitStack):
         """Check and log one iteration. The next checkpoint takes its `state`, and a JAX task's `env_state`."""
         steps = np.size(episodes.over) // self.args.num_seeds
         iteration = Iteration(self.step, steps, state, episodes, dict(metrics))
-        self.catch_up(later_state=state)
-        if self.compiler.runs_ahead and iteration.can_wait(env_state):
-            self.unlogged = iteration
-        else:
-            self.log_iteration(iteration)
+        self.backlog.add(iteration, env_state)
+        self.log_iterations(self.backlog.due())
         self.state = state
         self.env_state = env_state if self.envs.backend == "jax" else None
         self.step += steps
@@ -283,28 +280,30 @@ class TrainingRun(ExitStack):
             self.writer.for_each(Logger.flush)
             self.progress.show(self.step, self.seconds, self.writer.recent_return())
 
-    def catch_up(self, later_state: Any = None) -> None:
-        """Log the last iteration, if that has been put off. If its state was donated, a later one is checked."""
-        iteration, self.unlogged = self.unlogged, None
-        if iteration:
-            self.log_iteration(iteration._replace(state=later_state) if is_used_up(iteration.state) else iteration)
+    def catch_up(self) -> None:
+        """Log all that has been put off."""
+        self.log_iterations(self.backlog.due(everything=True))
 
-    def log_iteration(self, iteration: Iteration) -> None:
-        episodes = jax.tree.map(np.asarray, iteration.episodes)  # This waits for the iteration to end.
+    def log_iterations(self, iterations: list[Iteration]) -> None:
+        if not iterations:
+            return
+        jax.block_until_ready(iterations[-1].episodes.over)
         raise_failure(self.envs.pool)
         now = time.monotonic()
-        elapsed = now - self.recorded_at
-        speed = {
-            "charts/SPS": (iteration.first_step + iteration.steps) / (self.seconds + elapsed),
-            "charts/SPS_update": iteration.steps / elapsed,
-        }
-        self.writer.record(iteration.first_step, iteration.state, episodes, iteration.metrics | speed)
-        self.seconds += elapsed
+        each = (now - self.recorded_at) / len(iterations)
         self.recorded_at = now
-        # A Python environment needs Python itself, and may raise.
-        self.compiler.runs_ahead = elapsed < SHORT_ITERATION and self.envs.backend in ("envpool", "jax")
-        if self.args.pin_threads and not self.compiler.spread:
-            self.cores.note(elapsed)
+        for iteration in iterations:
+            seconds = self.seconds + each
+            end = iteration.first_step + iteration.steps
+            metrics = iteration.metrics | {"charts/SPS": end / seconds, "charts/SPS_update": iteration.steps / each}
+            state = partial(self.backlog.state_after, iteration)
+            self.writer.record(iteration.first_step, state, iteration.episodes, metrics)
+            self.seconds = seconds
+            if self.args.pin_threads and not self.compiler.spread:
+                self.cores.note(each)
+        if self.envs.backend in ("envpool", "jax"):  # A Python environment needs Python itself, and may raise.
+            self.backlog.note(each)
+            self.compiler.runs_ahead = self.backlog.at_once > 0
 
     def log(self, step: int, scalars: Metrics) -> None:
         """Log numbers, and any `Histogram` or `Image`. With `--num-seeds`, each may have a first axis for the seeds."""

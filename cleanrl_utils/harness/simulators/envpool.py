@@ -154,7 +154,7 @@ def envpool_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any], on_
         step=lambda handle, action: (handle, Outcome(*pool.step(action))),
         render=pools.render,
         time_limit=pool.config["max_episode_steps"],
-        threads=all_threads() - earlier_threads,
+        threads=sorted(all_threads() - earlier_threads)[-pool.config["num_threads"] :],  # It starts these last.
     )
     if on_host:
         return simulator

@@ -15,6 +15,7 @@ import psutil
 
 WINDOW = 0.15  # seconds over which a pace is measured
 WINDOWS_PER_TRIAL = 40  # then one of the slower ways gets another try
+WINDOWS_KEPT = 4  # A way is judged by the best of these, since other programs slow some windows down.
 SHORT_ITERATION = 0.1  # seconds. A longer one has work for several cores.
 FREE = 0  # A way of placing the threads is the number of cores that they are kept on, or this.
 
@@ -30,18 +31,18 @@ def all_threads() -> set[int]:
 class CoreChooser:
     """Times the iterations with the threads free, on one core and on two, and stays with the fastest way.
 
-    On two, XLA has one core, and the threads `beside_xla` have the other.
+    On two, the threads that are `set_apart` have the second to themselves.
     """
 
     def __init__(self) -> None:
         self.cores = usable_cores() if sys.platform == "linux" else []
-        self.beside_xla = {threading.get_native_id()}  # Python's thread, and any of the simulator's
+        self.set_apart = {threading.get_native_id()}  # Python's thread, unless the simulator has threads of its own
         self.way = FREE
         self.claims = ExitStack()
         self.window: list[float] = []
         self.windows = 0
-        self.pace = {FREE: 0.0, 2: 0.0, 1: 0.0}  # seconds an iteration
-        self.tried = dict.fromkeys(self.pace, 0)  # the last window of each
+        self.paces: dict[int, list[float]] = {FREE: [], 2: [], 1: []}  # seconds an iteration, in each way's windows
+        self.tried = dict.fromkeys(self.paces, 0)  # the last window of each
 
     def note(self, seconds: float) -> None:
         """Take note of how long an iteration took."""
@@ -51,17 +52,21 @@ class CoreChooser:
         if sum(self.window) < WINDOW or (len(self.window) == 1 and not self.windows):  # The first one compiles.
             return
         self.windows += 1
-        self.pace[self.way] = statistics.median(self.window)
-        self.tried[self.way] = self.windows
+        pace = statistics.median(self.window)
         self.window = []
-        if self.pace[self.way] > SHORT_ITERATION:
+        self.keep(self.way, pace)
+        if pace > SHORT_ITERATION:
             way = FREE
         elif self.windows % WINDOWS_PER_TRIAL == 0:
             way = min(self.tried, key=self.tried.__getitem__)
         else:
-            way = min(self.pace, key=self.pace.__getitem__)
+            way = min(self.paces, key=lambda way: min(self.paces[way], default=0))
         if way != self.way:
             self.pin(way)
+
+    def keep(self, way: int, pace: float) -> None:
+        self.paces[way] = [*self.paces[way], pace][-WINDOWS_KEPT:]
+        self.tried[way] = self.windows
 
     def pin(self, count: int) -> None:
         """Move to this many cores that no other run has claimed, if there are. The scheduler's choice comes first."""
@@ -73,13 +78,13 @@ class CoreChooser:
                 claimed.append(core)
         if len(claimed) < count:
             self.release()
-            self.pace[count] = float("inf")
-            self.tried[count] = self.windows
+            self.paces[count] = []
+            self.keep(count, float("inf"))
         elif count:
             self.way = count
             self.claims.callback(lambda: move_threads(all_threads(), self.cores))
-            move_threads(all_threads() - self.beside_xla, claimed[:1])
-            move_threads(self.beside_xla, claimed[-1:])
+            move_threads(all_threads() - self.set_apart, claimed[:1])
+            move_threads(self.set_apart, claimed[-1:])
 
     def claim(self, core: int) -> bool:
         """A name in Linux's abstract namespace is a lock that all users share, and that dies with its process."""

@@ -99,14 +99,14 @@ class RunWriter(ExitStack):
             fix = "give it its final shape from the start, or checkpoints cannot be resumed"
             require(before == after, f"{path} was {before} in run.start, and is {after} in run.record: {fix}")
 
-    def record(self, step: int, state: Any, episodes: Episodes, metrics: Metrics) -> None:
-        """The iteration that began at `step`."""
+    def record(self, step: int, state: Callable[[], Any], episodes: Episodes, metrics: Metrics) -> None:
+        """The iteration that began at `step`. Its `state` is seldom needed."""
         num_seeds = self.args.num_seeds
         if not self.has_recorded:
             self.has_recorded = True
             self.store_modules()
             if self.args.save_model:
-                self.check_shapes(state)
+                self.check_shapes(state())
         copies = np.shape(episodes.over)[-1]
         leaves, structure = jax.tree.flatten(episodes)
         rows = [np.asarray(x).reshape(num_seeds, -1) for x in leaves]  # an entry for each step
@@ -114,7 +114,7 @@ class RunWriter(ExitStack):
 
         def write(logger: Logger) -> None:
             def has_diverged() -> bool:
-                return bool(not_finite(self.agent_fields(logger, state)) - self.first_not_finite)
+                return bool(not_finite(self.agent_fields(logger, state())) - self.first_not_finite)
 
             own_episodes = jax.tree.unflatten(structure, [x[logger.index] for x in rows])
             logger.record(step, copies, own_episodes, by_seed[logger.index], has_diverged)

@@ -9,6 +9,7 @@ from cleanrl_utils.harness.errors import UserError, import_extra, require
 from cleanrl_utils.harness.simulators.jax.brax import Timing, brax_task, declared_timing
 from cleanrl_utils.harness.simulators.jax.gymnax import gymnax_task
 from cleanrl_utils.harness.simulators.jax.task import Task
+from cleanrl_utils.harness.system.late_imports import importing_late
 
 
 def with_options(params: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -21,7 +22,8 @@ def with_options(params: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, An
 
 
 def open_gymnax(name: str, kwargs: dict[str, Any]) -> Task:
-    gymnax = import_extra("gymnax", "gymnax")
+    with importing_late("seaborn", "matplotlib.pyplot"):  # They take two seconds, and only drawing needs them.
+        gymnax = import_extra("gymnax", "gymnax")
     _, defaults = gymnax.make(name)
     _, options = with_options(defaults, kwargs)
     env, params = gymnax.make(name, **options)

@@ -21,6 +21,8 @@ def test_it_lowers_for_cuda(script, tmp_path, monkeypatch):
     programs = [traced.lower(lowering_platforms=("cuda",)).as_text() for traced in traces]
     assert any("stablehlo.dot_general" in program for program in programs)
     assert not any("optimization_barrier" in program or "xla_buffer_python" in program for program in programs)
+    scatters = [line for program in programs for line in program.splitlines() if "stablehlo.scatter" in line]
+    assert not [line for line in scatters if "unique_indices = true" not in line]  # slow in deterministic mode
 
 
 def test_a_fall_back_to_the_cpu_stops_the_run_and_names_the_flag(tmp_path, monkeypatch):

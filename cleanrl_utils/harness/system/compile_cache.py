@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import platformdirs
 
-MOST_BYTES = 300_000_000  # Past this, JAX deletes the programs that were used longest ago.
+MOST_BYTES = 100_000_000  # Past this, JAX deletes the programs that were used longest ago.
 LEAST_SECONDS = 0.02  # of compiling, below which a program is not kept
 
 

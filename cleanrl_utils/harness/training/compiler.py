@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from cleanrl_utils.harness.device import jit_convolutions
@@ -11,7 +12,7 @@ from cleanrl_utils.harness.envs import VectorEnvs
 from cleanrl_utils.harness.flags import RunArgs, with_flags
 from cleanrl_utils.harness.memory import size_in_bytes
 from cleanrl_utils.harness.progress import say
-from cleanrl_utils.harness.storage.pytrees import is_in_buffer
+from cleanrl_utils.harness.storage.pytrees import data_to_key, is_in_buffer, key_to_data
 from cleanrl_utils.harness.system.lapack import without_batched_lapack
 from cleanrl_utils.harness.training.seeds import check_arguments, for_each_seed, has_axes, looks_stacked, mark_stacked
 from cleanrl_utils.harness.training.spread import Spread
@@ -51,8 +52,12 @@ class Compiler:
         """For an evaluation, which needs no buffer."""
         if not self.spread:
             return state
-        first = self.spread.mesh.devices[0]
-        return jax.tree.map_with_path(lambda keys, x: None if is_in_buffer(keys) else jax.device_put(x, first), state)
+
+        def fetch(keys: Any, x: Any) -> Any:
+            """By way of NumPy, or JAX would keep the devices in the array's type."""
+            return None if is_in_buffer(keys) else data_to_key(x, jax.device_put(np.asarray(key_to_data(x))))
+
+        return jax.tree.map_with_path(fetch, state)
 
     def jit(self, f: Callable, fixed: tuple[Any, ...], convolutions: bool, options: dict[str, Any]) -> Callable:
         compiled: dict[int, Callable] = {}

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 MANY = 8  # If one copy in this many has ended, all are reset at once.
-FEW = 128  # Otherwise they are reset in turns, each for one copy in this many.
+FEW = 256  # Otherwise a CPU resets them in turns, each for one copy in this many.
+FEW_ON_GPU = 16  # A GPU waits for the host in each turn, and does a turn's resets side by side.
 
 
 def with_resets(ended: Array, reset: Callable[[Any], Any], inputs: Any, stepped: Any) -> Any:
@@ -28,7 +29,7 @@ def with_resets(ended: Array, reset: Callable[[Any], Any], inputs: Any, stepped:
         return lax.cond(ended.any(), reset_all, lambda before: before, stepped)
     count = ended.sum()
     are_many = count * MANY >= copies
-    per_turn = math.ceil(copies / FEW)
+    per_turn = math.ceil(copies / (FEW if jax.default_backend() == "cpu" else FEW_ON_GPU))
     ended_so_far = jnp.cumsum(ended)
 
     def reset_some(turn: Array, before: Any) -> Any:

@@ -1,17 +1,22 @@
 """Evaluations play whole episodes, on the options that were meant, and say what they did."""
 
 import csv
+import dataclasses
 import json
 
 import gymnasium as gym
+import jax
 import numpy as np
 import pytest
 from launches import tool
-from scripts import curves, finish, parse, quick, result
+from scripts import curves, finish, parse, play, quick, result, same
 
 from cleanrl import ppo
 from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.simulators.envpool import envpool_simulator
+from cleanrl_utils.harness.simulators.reuse import Reuse
 from cleanrl_utils.harness.training import evaluation
+from cleanrl_utils.harness.training.evaluation import Evaluator
 from cleanrl_utils.harness.training.info import EpisodeInfo
 
 
@@ -94,3 +99,49 @@ def test_a_test_set_that_cannot_be_played_is_refused_before_training(tmp_path, o
     with pytest.raises(UserError, match=message):
         train(tmp_path / "run", "wild:Split-v0", eval_env_kwargs=options, eval_episodes=1)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"env_backend": "gymnasium", "eval_episodes": 3}, {"env_id": "gymnax/CartPole-v1", "num_seeds": 2}],
+    ids=str,
+)
+def test_only_the_first_evaluation_compiles_and_the_others_score_as_if_they_did(tmp_path, caplog, flags):
+    args = quick(ppo, tmp_path, **{"eval_episodes": 4} | flags)
+    state = jax.device_get(ppo.train(dataclasses.replace(args, eval_episodes=0)))
+    evaluator = Evaluator(ppo.Envs, ppo.act, programs={})
+    first = evaluator.evaluate(args, state, step=1)
+    with jax.log_compiles():
+        second = evaluator.evaluate(args, state, step=2)
+        assert "Compiling" not in caplog.text
+        alone = Evaluator(ppo.Envs, ppo.act).evaluate(args, state, step=2)
+        assert "Compiling" in caplog.text
+    assert second.returns.tolist() == alone.returns.tolist() != first.returns.tolist()
+
+
+def test_environments_that_keep_something_of_their_seeds_are_compiled_again(tmp_path):
+    class Paid(ppo.Envs):
+        def __init__(self, args, seeds):
+            super().__init__(args, seeds)
+            self.pay = np.float32(seeds) % 100
+
+        def step(self, handle, action):
+            handle, timestep = super().step(handle, action)
+            return handle, timestep._replace(raw_reward=self.pay * timestep.episode_over)
+
+    evaluator = Evaluator(Paid, lambda args, envs, state, obs, key: np.zeros(len(obs), int), programs={})
+    for step in (1, 2):
+        scores = evaluator.evaluate(quick(ppo, tmp_path, eval_episodes=2), None, step)
+        assert scores.returns.tolist() == (np.float32(scores.env_seeds) % 100).tolist()
+
+
+@pytest.mark.parametrize("env_id", ["Hopper-v4", "MiniGrid-DoorKey-5x5-v0"])
+def test_envpool_answers_an_evaluation_as_it_answers_training(env_id):
+    inside_xla = envpool_simulator(env_id, [1, 2], {})
+    with Reuse().opening():
+        relayed = envpool_simulator(env_id, [1, 2], {})
+    space = inside_xla.pool.single_action_space
+    space.seed(0)
+    actions = np.array([[space.sample(), space.sample()] for _ in range(60)])
+    (_, ours), (_, theirs) = (play(simulator, simulator.handle, actions) for simulator in (relayed, inside_xla))
+    assert same(ours, theirs)

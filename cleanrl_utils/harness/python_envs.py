@@ -16,7 +16,7 @@ from cleanrl_utils.harness.envs import Outcome, Simulator, StepLogs, Timestep, T
 from cleanrl_utils.harness.simulators.python.env import make_python_env
 from cleanrl_utils.harness.simulators.python.pool import PythonPool
 from cleanrl_utils.harness.simulators.python.workers import ProcessWorkers, ThreadWorkers
-from cleanrl_utils.harness.simulators.reuse import relayed
+from cleanrl_utils.harness.simulators.reuse import kept, relayed
 
 
 def gymnasium_simulator(
@@ -98,8 +98,12 @@ def called_back(make_envs: Callable) -> Callable:
 
     def make(args: Any, seeds: list[int]) -> Any:
         envs = make_envs(args, seeds)
-        host_step = envs.step
-        envs.step = lambda handle, action: (handle, call_host(host_step, envs.first_obs, action, args.log_info))
+        host_step = relayed(envs.step)
+
+        def step(handle: Any, action: Array) -> tuple[Any, Timestep]:
+            return handle, call_host(host_step, envs.first_obs, action, args.log_info)
+
+        envs.step = kept("called back", lambda: step)
         return envs
 
     return make

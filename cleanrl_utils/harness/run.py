@@ -287,7 +287,6 @@ class TrainingRun(ExitStack):
     def log_iterations(self, iterations: list[Iteration]) -> None:
         if not iterations:
             return
-        jax.block_until_ready(iterations[-1].episodes.over)
         raise_failure(self.envs.pool)
         now = time.monotonic()
         each = (now - self.recorded_at) / len(iterations)

@@ -30,6 +30,8 @@ from selection import each_slow_except, slow_except
 
 from cleanrl import dqn, dqn_atari, ppo, ppo_continuous_action, ppo_procgen
 from cleanrl_utils.harness.atari import EnvPoolGames
+from cleanrl_utils.harness.simulators.reuse import Reuse
+from cleanrl_utils.harness.training.eval_programs import are_set_up_alike
 from cleanrl_utils.policy.loading import load_agent, sample_observations
 
 EVALUATION = {"eval_episodes": 1, "eval_max_steps": 24}
@@ -83,6 +85,17 @@ def test_its_checkpoint_replays_the_final_evaluation_and_changes_nothing(trained
     assert same(state, trained.state)
     assert capsys.readouterr().out.splitlines()[-1] in trained.output.splitlines()
     assert contents(trained.folder) == before
+
+
+def test_its_evaluations_can_share_their_compiled_code(trained):
+    agent = load_agent(trained.folder, "best", greedy=True)
+    reuse, opened = Reuse(), []
+    for seed in (1, 2):
+        with reuse.opening():
+            opened.append(agent.evaluator.make_envs(agent.args, [seed]))
+        opened[-1].pool.close()
+    opens_its_own_games = hasattr(trained.script, "open_game")
+    assert are_set_up_alike(*opened) != opens_its_own_games
 
 
 def test_its_agent_loads_as_a_function_from_observations_to_actions(trained):

@@ -11,9 +11,12 @@ from jax import Array
 
 from cleanrl_utils.harness.envs import Episodes
 from cleanrl_utils.harness.loops import Metrics
+from cleanrl_utils.harness.memory import size_in_bytes
 from cleanrl_utils.harness.system.cores import SHORT_ITERATION
 
+AHEAD = 2  # the most iterations that may still be unfinished when the loop goes on. A signal waits for them.
 MOST_AT_ONCE = 8
+LARGE_STATE = 20_000_000  # bytes. Each iteration that waits keeps its state, apart from what has been donated.
 
 
 class Iteration(NamedTuple):
@@ -33,25 +36,31 @@ class Iteration(NamedTuple):
 class Backlog:
     def __init__(self) -> None:
         self.waiting: list[Iteration] = []
-        self.at_once = 0  # how many are logged together, while as many run. With 0, none waits.
+        self.at_once = 0  # how many are logged together. With 0, none waits.
         self.can_wait = False
         self.last_state: Any = None
+        self.kept_bytes: int | None = None  # of a state, once the next iteration has begun
 
     def note(self, seconds: float) -> None:
         """Take note of how long an iteration took."""
         self.at_once = min(int(SHORT_ITERATION / max(seconds, 1e-9)), MOST_AT_ONCE)
 
     def add(self, iteration: Iteration, env_state: Any) -> None:
+        if self.at_once and self.kept_bytes is None:
+            arrays = [x for x in jax.tree.leaves(self.last_state) if isinstance(x, Array)]
+            self.kept_bytes = size_in_bytes([x for x in arrays if not x.is_deleted()])
         self.waiting.append(iteration)
-        self.can_wait = self.at_once > 0 and iteration.can_wait(env_state)
+        self.can_wait = self.at_once > 0 and (self.kept_bytes or 0) < LARGE_STATE and iteration.can_wait(env_state)
         self.last_state = iteration.state
 
     def due(self, everything: bool = False) -> list[Iteration]:
-        """Take out those to log now."""
-        if everything or not self.can_wait:
-            count = len(self.waiting)
-        else:
-            count = len(self.waiting) - self.at_once if len(self.waiting) >= 2 * self.at_once else 0
+        """Take out those to log now, which have finished."""
+        waits = self.can_wait and not everything
+        count = len(self.waiting) - AHEAD if waits else len(self.waiting)
+        if count > 0:
+            jax.block_until_ready(self.waiting[count - 1].episodes.over)
+        if waits and count < self.at_once:
+            return []
         due, self.waiting = self.waiting[:count], self.waiting[count:]
         return due
 

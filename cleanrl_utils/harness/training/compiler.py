@@ -42,7 +42,7 @@ class Compiler:
 
         def move(keys: Any, x: Any) -> Array:
             moved = spread.place(x).block_until_ready()
-            if is_in_buffer(keys) and isinstance(x, Array) and spread.is_even:
+            if is_in_buffer(keys) and isinstance(x, Array) and spread.is_even and moved is not x:
                 x.delete()  # or the script's reference to it would double the memory
             return moved
 

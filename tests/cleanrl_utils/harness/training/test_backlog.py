@@ -25,12 +25,21 @@ def test_the_curves_are_those_of_logging_at_once(tmp_path, monkeypatch):
     flags = LONG | {"eval_episodes": 1, "eval_frequency": 700}
     script.WAITING = []
     script.train(quick(script, tmp_path / "late", **flags))
-    assert max(script.WAITING) == 2 * backlog.MOST_AT_ONCE - 1
+    assert max(script.WAITING) == backlog.AHEAD + backlog.MOST_AT_ONCE - 1
     monkeypatch.setattr(backlog, "SHORT_ITERATION", 0)
     script.WAITING = []
     script.train(quick(script, tmp_path / "at once", **flags))
     assert max(script.WAITING) == 0
     assert same(logs(tmp_path / "late"), logs(tmp_path / "at once"))
+
+
+@pytest.mark.parametrize(("script", "waits"), [(dqn, True), (ppo, False)])
+def test_a_large_state_is_kept_only_if_it_is_donated(script, waits, tmp_path, monkeypatch):
+    monkeypatch.setattr(backlog, "LARGE_STATE", 100)
+    script = edited_copy(script, tmp_path, {RECORD: f"{RECORD}            WAITING.append(len(run.backlog.waiting))\n"})
+    script.WAITING = []
+    script.train(quick(script, tmp_path / "run"))
+    assert any(script.WAITING) == waits
 
 
 def test_a_break_ends_the_run_at_the_step_that_it_saw(tmp_path):

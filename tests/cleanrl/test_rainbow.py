@@ -93,7 +93,8 @@ def test_the_network_picks_the_next_action_and_the_target_network_evaluates_it()
     batch = rainbow.NStepTransition(
         None, np.array([0]), reward=np.array([0.5]), next_obs=None, discount=np.array([0.9])
     )
-    loss, (errors, _) = rainbow.rainbow_loss(own, target, network, batch, np.array([0.1]), jax.random.key(0))
+    params = jax.device_put([own, target])
+    loss, (errors, _) = rainbow.rainbow_loss(*params, network, batch, np.array([0.1]), jax.random.key(0))
     assert [errors.item(), 10 * loss] == pytest.approx([-0.5 * np.log(0.25) - 0.5 * np.log(0.5)] * 2)
 
 

@@ -149,7 +149,7 @@ def trace_only(script, monkeypatch):
         return partial(zeros_from, jax.jit(f))
 
     def run_jit(run, f, *fixed, **options):
-        return jit(for_each_seed(run.args.num_seeds, f, *fixed))
+        return jit(for_each_seed(run.args.num_seeds, f, *fixed, spread=run.compiler.spread))
 
     def run_once(f):
         results = jit(f)()

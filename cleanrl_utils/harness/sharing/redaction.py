@@ -14,7 +14,8 @@ CREDENTIAL_NAME = re.compile(
     r"|(?<!pad_)(?<!bos_)(?<!eos_)(?<!unk_)(?<!sep_)(?<!mask_)(?<!stop_)(?<!start_)(?<!end_)token)(_?\d+)?$"
 )
 DOUBTFUL_NAME = re.compile(r"(^|_)(key|token|secret|password|auth|pat|sig|signature)s?(_|$)")
-WORDS = re.compile(r"(([A-Z]?[a-z]++|[A-Z]\b|\d{1,4}+\b)(\d{1,2}+(?![a-z\d]))?|[\W_](\d{1,4}+(?=_))?)*+")
+# It has no capturing group, on which Python's `re` can crash inside a possessive repeat.
+WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]++|[A-Z]\b|\d{1,4}+\b)(?:\d{1,2}+(?![a-z\d]))?|[\W_](?:\d{1,4}+(?=_))?)*+")
 
 # What each of these calls `value` is a credential, wherever it stands.
 CREDENTIAL_FORMS = [

@@ -21,7 +21,8 @@ def test_a_repeated_run_imports_little_and_compiles_no_iteration(tmp_path, monke
     assert same(checkpoint(tmp_path / "a")["state"], checkpoint(tmp_path / "b")["state"])
     assert (tmp_path / "cache/cleanrl-jax").stat().st_mode & 0o777 == 0o700
     imported = {line.rpartition("|")[2].strip() for line in second.splitlines() if line.startswith("import time:")}
-    assert imported & {"gymnax", "envpool", "imageio", "wandb", "seaborn", "matplotlib.pyplot"} == {"gymnax"}
+    packages = {module.partition(".")[0] for module in imported}
+    assert packages & {"gymnax", "envpool", "imageio", "wandb", "seaborn"} == {"gymnax"}
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,11 @@ def test_code_loses_them_and_stays_code(line):
     assert len(ast.parse(clean).body) == len(ast.parse(line).body) + 2
 
 
+def test_a_dotted_name_with_underscores_is_no_credential():
+    source = b"# min(ways, key=self.tried.__getitem__)"
+    assert Redactor().source(source, "idea.py") == source
+
+
 def test_our_own_code_stays_as_it_is():
     sources = {path.name: path.read_bytes() for path in PATHS}
     sources |= {str(path): path.read_bytes() for path in (ROOT / "cleanrl_utils/harness").rglob("*.py")}

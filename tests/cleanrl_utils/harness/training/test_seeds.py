@@ -71,9 +71,9 @@ def test_a_seeds_first_iteration_is_that_of_the_seed_alone(script, tmp_path):
 @each(script for script in SCRIPTS if script not in [*ONE_SEED_ONLY, *COMPILED])
 def test_every_other_script_traces_for_many_seeds(script, tmp_path, monkeypatch):
     traces = trace_only(script, monkeypatch)
-    script.train(quick(script, tmp_path, num_seeds=3))
+    script.train(quick(script, tmp_path, num_seeds=6))  # three on each device
     _, _, episodes, _ = traces[-1].out_info
-    assert episodes.over.shape == (3, 16, 2)
+    assert episodes.over.shape == (6, 16, 2)
 
 
 @each(ONE_SEED_ONLY)

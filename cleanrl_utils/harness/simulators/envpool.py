@@ -22,12 +22,13 @@ from cleanrl_utils.harness.simulators.override import overridable
 from cleanrl_utils.harness.simulators.reuse import REUSE, relayed
 from cleanrl_utils.harness.system.cores import all_threads, usable_cores
 
+with suppress(OSError):  # EnvPool 1.2.5 can render MuJoCo only if EGL is loaded first. A script may import it too.
+    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+
 
 @cache
 def library() -> ModuleType:
     """EnvPool. It takes a second to import, which a run on another backend is spared."""
-    with suppress(OSError):  # EnvPool 1.2.5 can render MuJoCo only if EGL is loaded before it.
-        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
     try:
         import envpool
     except ModuleNotFoundError:

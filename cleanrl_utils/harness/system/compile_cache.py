@@ -30,7 +30,7 @@ def is_private(folder: Path) -> bool:
         return True
 
     def is_safe_parent(status: os.stat_result) -> bool:
-        is_sticky = status.st_mode & 0o1000  # as /tmp is, in which no one can replace another's folder
+        is_sticky = status.st_mode & 0o1000  # Then no one can replace what another has put there.
         return status.st_uid in (0, os.getuid()) and bool(is_sticky or not status.st_mode & 0o002)
 
     own = folder.stat()

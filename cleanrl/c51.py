@@ -220,7 +220,7 @@ class ReplayBuffer(NamedTuple):
 
     def add(self, new: Experience, valid: Array) -> "ReplayBuffer":
         size = len(self.rows.reward)
-        dropped = size + jnp.arange(len(valid))  # past the end
+        dropped = size + np.arange(len(valid))  # past the end
         slots = jnp.where(valid, (self.added + jnp.cumsum(valid) - 1) % size, dropped)
         rows = jax.tree.map(lambda field, x: field.at[slots].set(x, mode="drop", unique_indices=True), self.rows, new)
         return ReplayBuffer(rows=rows, added=self.added + valid.sum())

@@ -51,13 +51,15 @@ def stack_arrays(space: Any, rows: Sequence, unused: Sequence[bool], name: str) 
     if given.shape != (len(rows), *space.shape):
         copy = next(i for i, row in enumerate(rows) if np.shape(row) != space.shape)
         raise BadObservation(copy, f"{name} has shape {np.shape(rows[copy])}, where its space has {space.shape}")
-    with np.errstate(invalid="ignore", over="ignore"):
-        batch = given.astype(array_type(space), copy=False)
+    batch = given
+    if given.dtype != array_type(space):
+        with np.errstate(invalid="ignore", over="ignore"):
+            batch = given.astype(array_type(space))
     if batch.dtype.kind == "f" and any(unused):
         final = batch[np.array(unused)]
         batch[np.array(unused)] = np.where(np.abs(final) < np.float64(BLOWN_UP), final, 0)
     good = allowed_values(space, given, batch)
-    if good.all():
+    if np.count_nonzero(good) == good.size:  # which is faster than `all` on small arrays
         return batch
     for copy in np.flatnonzero(~good.reshape(len(rows), -1).all(axis=1)).tolist():
         if not unused[copy]:

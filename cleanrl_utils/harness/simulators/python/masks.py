@@ -7,10 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.errors import UserError, require
 
 MASK = "action_mask"
 MASK_NAMES = re.compile("(z+_)?(legal_|valid_)?(actions?_)?masks?")  # Some begin with z, to be sorted last.
+MISSING_AFTER_STEP = f"`reset` gives info[{MASK!r}], and each `step` must too"
 NOT_FLAGS = "an action mask must hold 1 for allowed and 0 for forbidden, but this one has other values"
 
 
@@ -84,15 +85,15 @@ def mask_flags(actions: gym.Space, mask: Any) -> np.ndarray:
         is_nested = isinstance(x, tuple | list) and not all(map(np.isscalar, x))
         return np.hstack([flat(part) for part in x]) if is_nested else np.ravel(x)
 
-    is_plain = isinstance(mask, np.ndarray) and not isinstance(actions, gym.spaces.Dict | gym.spaces.Tuple)
+    is_plain = isinstance(mask, np.ndarray) and actions.shape is not None  # A Dict or a Tuple has no shape.
     flags = mask.ravel() if is_plain else flat(mask_parts(actions, mask))
-    require(flags.dtype == bool or ((flags == 0) | (flags == 1)).all(), NOT_FLAGS)
+    require(flags.dtype == bool or np.count_nonzero(flags) == np.count_nonzero(flags == 1), NOT_FLAGS)
     return flags
 
 
 def check_mask_size(size: int, choices: list[int]) -> None:
-    message = f"the action mask has {size} flags, and needs one for each choice of each part: {sum(choices)}"
-    require(size == sum(choices), message)
+    if size != sum(choices):
+        raise UserError(f"the action mask has {size} flags, and needs one for each choice of each part: {sum(choices)}")
 
 
 class MaskInObservation(gym.Wrapper):
@@ -132,7 +133,7 @@ class MaskInObservation(gym.Wrapper):
         elif self.source == "action_masks()":
             mask = self.env.get_wrapper_attr("action_masks")()
         else:
-            require(MASK in info, f"`reset` gives info[{MASK!r}], and each `step` must too")
+            require(MASK in info, MISSING_AFTER_STEP)
             mask = info[MASK]
         flags = mask_flags(self.action_space, mask)
         check_mask_size(flags.size, self.choices)

@@ -196,7 +196,7 @@ class Weights(NamedTuple):
         opt_state = make_optimiser(learning_rate=0.0).init(params)
         return Weights(params=params, target=params if has_target else None, opt_state=opt_state)
 
-    def descend(self, grads: Any, learning_rate: float, eps: float = 1e-8) -> "Weights":
+    def descend(self, grads: Any, learning_rate: Array | float, eps: float = 1e-8) -> "Weights":
         change, opt_state = make_optimiser(learning_rate, eps).update(grads, self.opt_state, self.params)
         return self._replace(params=optax.apply_updates(self.params, change), opt_state=opt_state)
 

@@ -24,11 +24,11 @@ import optax
 from jax import Array, lax
 
 from cleanrl_utils.harness.backends import open_simulator
-from cleanrl_utils.harness.checks import check_range, check_replay_args
+from cleanrl_utils.harness.checks import check_range, check_replay_args, check_updates_per_step
 from cleanrl_utils.harness.command import main
 from cleanrl_utils.harness.envs import EnvState, Episodes, Timestep, VectorEnvs, advance, first_env_state
 from cleanrl_utils.harness.flags import TaskArgs
-from cleanrl_utils.harness.loops import Metrics, every, for_range
+from cleanrl_utils.harness.loops import Metrics, every, for_range, updates_before
 from cleanrl_utils.harness.memory import check_buffer_fits, size_in_bytes
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.spaces import action_bounds, check_finite_bounds, flatten
@@ -40,15 +40,16 @@ class Args(TaskArgs):
 
     env_id: str = "Hopper-v4"  # an id of EnvPool or Gymnasium, brax/ID, or my_module:MyEnv-v0
     total_timesteps: int = 5_000_000  # the budget, summed over all environments
-    num_envs: int = 1  # environments played side by side; each of their steps gets its own update
+    num_envs: int = 1  # environments played side by side
     num_steps: int = 100  # steps in each environment per iteration, which is one point of the logs
     buffer_size: int = 1_000_000  # the most transitions that the replay buffer holds
     batch_size: int = 256  # transitions per gradient step
+    updates_per_step: float = 1.0  # updates after each step of each environment; it may be a fraction, such as 1/64
     learning_starts: int = 5_000  # steps of random play before the first update
     learning_rate: float = 1e-3  # Adam's step size, for the actor, the critics and alpha
     adam_b1: float = 0.5  # Adam's momentum, for the actor and the critics
     gamma: float = 0.99  # the discount
-    policy_frequency: int = 3  # steps between updates of the actor and alpha
+    policy_frequency: int = 3  # the critics' updates for each one of the actor and alpha
     renorm_starts: int = 100_000  # updates of a network with plain batch normalisation, before renormalisation
     hidden_sizes: tuple[int, ...] = (256, 256)  # the widths of the actor's hidden layers
     critic_sizes: tuple[int, ...] = (2048, 2048)  # the widths of the critics' hidden layers
@@ -58,6 +59,7 @@ class Args(TaskArgs):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_replay_args(self)
+        check_updates_per_step(self)
         check_range(self, 2, math.inf, "batch_size")  # A batch is normalised by its own moments.
         check_range(self, 0, 0.9999, "adam_b1")
         check_range(self, 1, 2**31 - 1, "policy_frequency")
@@ -303,14 +305,14 @@ class TrainState(NamedTuple):
 
 
 def learn(
-    args: Args, actor: RenormalisedActor, state: TrainState, step: Array, key: Array
+    args: Args, actor: RenormalisedActor, state: TrainState, number: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """The updates that are due after one step of one environment."""
+    """One update, which is the run's `number`-th."""
     batch_key, critic_key, actor_key = jax.random.split(key, 3)
     batch = state.buffer.sample(batch_key, args.batch_size)
     state, metrics = update_crossq_critics(args, actor, batch, state, critic_key)
     update_actor = partial(update_crossq_actor, args, actor, batch)
-    state, actor_metrics = every(args.policy_frequency, step, update_actor, state, actor_key)
+    state, actor_metrics = every(args.policy_frequency, number, update_actor, state, actor_key)
     return state, metrics | actor_metrics
 
 
@@ -325,14 +327,14 @@ def explore(args: Args, actor: RenormalisedActor, state: TrainState, obs: Array,
 def play_and_learn(
     args: Args, network: nn.Module, envs: "Envs", state: TrainState, env_state: EnvState, first_step: Array
 ) -> tuple[TrainState, EnvState, Episodes, Metrics]:
-    """Play `num_steps` steps in every environment. After `learning_starts`, each step of each calls `learn`."""
+    """Play `num_steps` steps in every environment. After `learning_starts`, `learn` as often as is due."""
     steps = first_step + jnp.arange(args.num_steps * args.num_envs).reshape(args.num_steps, args.num_envs)
     play_key, learn_key = jax.random.split(jax.random.fold_in(state.key, first_step))
     play_keys = jax.random.split(play_key, steps.shape)
-    learn_keys = jax.random.split(learn_key, steps.size)
+    first_number = updates_before(first_step, args.updates_per_step)
 
-    def learn_at(state: TrainState, step: Array) -> tuple[TrainState, Metrics]:
-        return learn(args, network, state, step, learn_keys[step - first_step])
+    def learn_at(state: TrainState, number: Array) -> tuple[TrainState, Metrics]:
+        return learn(args, network, state, number, jax.random.fold_in(learn_key, number - first_number))
 
     def play(carry: tuple[TrainState, EnvState], row: tuple[Array, Array]) -> tuple[Any, Any]:
         state, now = carry
@@ -344,8 +346,9 @@ def play_and_learn(
         )
         # The step after an episode's last only resets, and is no transition.
         state = state._replace(buffer=state.buffer.add(new, valid=~now.resetting))
-        first_due = jnp.maximum(steps[0], args.learning_starts + 1)
-        state, metrics = for_range(first_due, steps[-1] + 1, learn_at, state)
+        start = updates_before(jnp.maximum(steps[0], args.learning_starts + 1), args.updates_per_step)
+        stop = updates_before(steps[-1] + 1, args.updates_per_step)
+        state, metrics = for_range(start, stop, learn_at, state)
         return (state, after), (episodes, metrics)
 
     (state, env_state), (episodes, metrics) = lax.scan(play, (state, env_state), (steps, play_keys))

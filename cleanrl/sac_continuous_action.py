@@ -24,12 +24,12 @@ import optax
 from jax import Array, lax
 
 from cleanrl_utils.harness.backends import open_simulator
-from cleanrl_utils.harness.checks import check_range, check_replay_args
+from cleanrl_utils.harness.checks import check_range, check_replay_args, check_updates_per_step
 from cleanrl_utils.harness.command import main
 from cleanrl_utils.harness.envs import EnvState, Episodes, Timestep, VectorEnvs, advance, first_env_state
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import TaskArgs
-from cleanrl_utils.harness.loops import Metrics, for_range
+from cleanrl_utils.harness.loops import Metrics, for_range, updates_before
 from cleanrl_utils.harness.memory import check_buffer_fits, size_in_bytes
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.spaces import action_bounds, check_finite_bounds, flatten
@@ -41,17 +41,18 @@ class Args(TaskArgs):
 
     env_id: str = "Hopper-v4"  # an id of EnvPool or Gymnasium, brax/ID, or my_module:MyEnv-v0
     total_timesteps: int = 1_000_000  # the budget, summed over all environments
-    num_envs: int = 1  # environments played side by side; each of their steps gets its own update
+    num_envs: int = 1  # environments played side by side
     num_steps: int = 100  # steps in each environment per iteration, which is one point of the logs
     buffer_size: int = 1_000_000  # the most transitions that the replay buffer holds
     batch_size: int = 256  # transitions per gradient step
+    updates_per_step: float = 1.0  # updates after each step of each environment; it may be a fraction, such as 1/64
     learning_starts: int = 5_000  # steps of random play before the first update
     policy_lr: float = 3e-4  # Adam's step size for the actor
     q_lr: float = 1e-3  # Adam's step size for the critics and alpha
     gamma: float = 0.99  # the discount
     tau: float = 0.005  # the share of the way that a target network moves towards its network at a time
-    policy_frequency: int = 2  # every this many steps, the actor is updated this many times
-    target_network_frequency: int = 1  # steps between updates of the target networks
+    policy_frequency: int = 2  # after this many updates of the critics, the actor has as many
+    target_network_frequency: int = 1  # the critics' updates for each one of their targets
     autotune: bool = True  # learn alpha, the weight of the entropy, starting from 1
     alpha: float = 0.2  # the weight of the entropy with --no-autotune
     hidden_sizes: tuple[int, ...] = (256, 256)  # the widths of the hidden layers
@@ -61,6 +62,7 @@ class Args(TaskArgs):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_replay_args(self)
+        check_updates_per_step(self)
         check_range(self, 0, 1, "tau")
         check_range(self, 1, 2**31 - 1, "policy_frequency", "target_network_frequency")
         check_range(self, 0, math.inf, "policy_lr", "q_lr", "alpha")
@@ -213,7 +215,7 @@ class Weights(NamedTuple):
         opt_state = make_optimiser(learning_rate=0.0).init(params)
         return Weights(params=params, target=params if has_target else None, opt_state=opt_state)
 
-    def descend(self, grads: Any, learning_rate: float, eps: float = 1e-8) -> "Weights":
+    def descend(self, grads: Any, learning_rate: Array | float, eps: float = 1e-8) -> "Weights":
         change, opt_state = make_optimiser(learning_rate, eps).update(grads, self.opt_state, self.params)
         return self._replace(params=optax.apply_updates(self.params, change), opt_state=opt_state)
 
@@ -272,8 +274,8 @@ class TrainState(NamedTuple):
         return jnp.exp(self.log_alpha.params) if args.autotune else jnp.array(args.alpha)
 
 
-def learn(args: Args, actor: GaussianActor, state: TrainState, step: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """The updates that are due after one step of one environment."""
+def learn(args: Args, actor: GaussianActor, state: TrainState, number: Array, key: Array) -> tuple[TrainState, Metrics]:
+    """One update, which is the run's `number`-th."""
     batch_key, critic_key, actor_key = jax.random.split(key, 3)
     batch = state.buffer.sample(batch_key, args.batch_size)
     state, metrics = update_sac_critics(args, actor, batch, state, critic_key)
@@ -281,10 +283,10 @@ def learn(args: Args, actor: GaussianActor, state: TrainState, step: Array, key:
     def update_actor(state: TrainState, i: Array) -> tuple[TrainState, Metrics]:
         return update_sac_actor(args, actor, batch, state, jax.random.fold_in(actor_key, i))
 
-    # The actor's updates are delayed, and then as many are made as there were steps in between.
-    actor_updates = jnp.where(step % args.policy_frequency == 0, args.policy_frequency, 0)
+    # The actor's updates are delayed, and then as many are made as the critics had in between.
+    actor_updates = jnp.where(number % args.policy_frequency == 0, args.policy_frequency, 0)
     state, actor_metrics = for_range(0, actor_updates, update_actor, state)
-    tau = jnp.where(step % args.target_network_frequency == 0, args.tau, 0.0)
+    tau = jnp.where(number % args.target_network_frequency == 0, args.tau, 0.0)
     return state._replace(critics=state.critics.move_target(tau)), metrics | actor_metrics
 
 
@@ -299,14 +301,14 @@ def explore(args: Args, actor: GaussianActor, state: TrainState, obs: Array, ste
 def play_and_learn(
     args: Args, network: nn.Module, envs: "Envs", state: TrainState, env_state: EnvState, first_step: Array
 ) -> tuple[TrainState, EnvState, Episodes, Metrics]:
-    """Play `num_steps` steps in every environment. After `learning_starts`, each step of each calls `learn`."""
+    """Play `num_steps` steps in every environment. After `learning_starts`, `learn` as often as is due."""
     steps = first_step + jnp.arange(args.num_steps * args.num_envs).reshape(args.num_steps, args.num_envs)
     play_key, learn_key = jax.random.split(jax.random.fold_in(state.key, first_step))
     play_keys = jax.random.split(play_key, steps.shape)
-    learn_keys = jax.random.split(learn_key, steps.size)
+    first_number = updates_before(first_step, args.updates_per_step)
 
-    def learn_at(state: TrainState, step: Array) -> tuple[TrainState, Metrics]:
-        return learn(args, network, state, step, learn_keys[step - first_step])
+    def learn_at(state: TrainState, number: Array) -> tuple[TrainState, Metrics]:
+        return learn(args, network, state, number, jax.random.fold_in(learn_key, number - first_number))
 
     def play(carry: tuple[TrainState, EnvState], row: tuple[Array, Array]) -> tuple[Any, Any]:
         state, now = carry
@@ -318,8 +320,9 @@ def play_and_learn(
         )
         # The step after an episode's last only resets, and is no transition.
         state = state._replace(buffer=state.buffer.add(new, valid=~now.resetting))
-        first_due = jnp.maximum(steps[0], args.learning_starts + 1)
-        state, metrics = for_range(first_due, steps[-1] + 1, learn_at, state)
+        start = updates_before(jnp.maximum(steps[0], args.learning_starts + 1), args.updates_per_step)
+        stop = updates_before(steps[-1] + 1, args.updates_per_step)
+        state, metrics = for_range(start, stop, learn_at, state)
         return (state, after), (episodes, metrics)
 
     (state, env_state), (episodes, metrics) = lax.scan(play, (state, env_state), (steps, play_keys))

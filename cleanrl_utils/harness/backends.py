@@ -24,30 +24,49 @@ SHOW_CONTACTS = ("Humanoid-v4", "HumanoidStandup-v4")
 
 
 def open_simulator(
-    args: TaskArgs, seeds: list[int], last_wrapper: Callable | None = None, prefer_gymnasium: bool = False
+    args: TaskArgs,
+    seeds: list[int],
+    last_wrapper: Callable | None = None,
+    prefer_gymnasium: bool = False,
+    privileged: bool = False,
+    randomised: bool = False,
 ) -> Simulator:
-    """One copy of the environment for each of `seeds`. A Python environment gets `last_wrapper` after the user's."""
-    return with_info(open_backend(args, seeds, last_wrapper, prefer_gymnasium), args.log_info)
+    """One copy of the environment for each of `seeds`. A Python environment gets `last_wrapper` after the user's.
+
+    With `privileged`, observations keep their privileged state. With `randomised`, each copy has its own physics.
+    """
+    hidden = [] if privileged else [PRIVILEGED]
+    return with_info(open_backend(args, seeds, last_wrapper, prefer_gymnasium, hidden, randomised), args.log_info)
 
 
 @overridable
-def open_backend(args: TaskArgs, seeds: list[int], last_wrapper: Callable | None, prefer_gymnasium: bool) -> Simulator:
+def open_backend(
+    args: TaskArgs,
+    seeds: list[int],
+    last_wrapper: Callable | None,
+    prefer_gymnasium: bool,
+    hidden: list[str],
+    randomised: bool,
+) -> Simulator:
     env_id, backend = locate(args, prefer_gymnasium)
+    fix = "use a task such as playground/Go1JoystickFlatTerrain"
+    require(backend == "jax" or not randomised, f"{env_id} runs on {backend}, which has no domain randomisation: {fix}")
     if backend in ("gymnasium", "subprocess"):
         in_processes = backend == "subprocess"
         options = env_options(args)
-        return gymnasium_simulator(env_id, seeds, options, args.env_wrappers, last_wrapper, args.log_info, in_processes)
+        wrappers = args.env_wrappers
+        return gymnasium_simulator(env_id, seeds, options, wrappers, last_wrapper, args.log_info, in_processes, hidden)
     fix = "name Gymnasium's version, as in minigrid:MiniGrid-Empty-5x5-v0, or edit the script's `Envs`"
     require(not args.env_wrappers, f"--env-wrappers needs a Python environment, and {env_id} runs on {backend}: {fix}")
     if backend == "jax":
-        return without_parts(jax_simulator(env_id, seeds, args.env_kwargs), [PRIVILEGED])
+        return without_parts(jax_simulator(env_id, seeds, args.env_kwargs, randomised), hidden)
     # Handing small environments to several threads costs more than it saves.
     threads = {} if is_mujoco(env_id) else {"num_threads": 1}
     contacts = {"post_constraint": True} if env_id in SHOW_CONTACTS else {}
     simulator = envpool_simulator(env_id, seeds, threads | contacts | env_options(args))
     # EnvPool gives MiniGrid's mission as the codes of its characters, which would drown the rest.
     text = ["mission"] if envpool_families()[env_id] == "envpool.minigrid" else []
-    return without_parts(simulator, [*text, PRIVILEGED])
+    return without_parts(simulator, [*text, *hidden])
 
 
 def env_options(args: RunArgs) -> dict[str, Any]:

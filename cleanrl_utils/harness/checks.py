@@ -79,5 +79,11 @@ def check_replay_args(args: Any) -> None:
     check_range(args, args.num_envs, 2**31 - 1, "total_timesteps")  # Compiled code counts steps in 32 bits.
 
 
+def check_updates_per_step(args: Any) -> None:
+    check_range(args, 1e-6, 1000, "updates_per_step")
+    updates = round(args.total_timesteps * args.updates_per_step)
+    require(updates < 2**31 - 1, f"--total-timesteps x --updates-per-step must be below 2**31, not {updates:,}")
+
+
 def check_one_seed(args: Any, reason: str) -> None:
     require(args.num_seeds == 1, f"--num-seeds must be 1, since {reason}: cleanrl_utils.benchmark launches many")

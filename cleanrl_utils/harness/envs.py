@@ -263,6 +263,13 @@ def tally(now: EnvState, timestep: Timestep) -> tuple[EnvState, Episodes]:
     return after, EpisodesWithLogs(*episodes, logs) if logs.logged or logs.faults else episodes
 
 
+def with_faults(episodes: Episodes, faults: dict[str, Array]) -> Episodes:
+    """Where one of these messages holds, the run stops with it."""
+    logs = logs_of(episodes)
+    logs = logs._replace(faults=logs.faults | faults)
+    return EpisodesWithLogs(episodes.over, episodes.returns, episodes.lengths, logs)
+
+
 def step_logs(outcome: Outcome) -> StepLogs:
     return outcome.info.get(STEP_LOGS, StepLogs(logged={}, faults={}))
 

@@ -141,12 +141,13 @@ def parse_flags(args_class: type[AnyArgs], argv: list[str]) -> AnyArgs:
     types = {field.name: hints[field.name] for field in dataclasses.fields(args_class)}
     switches = {flag(field.name) for field in dataclasses.fields(args_class) if field.type in (bool, "bool")}
     counts = {flag(name) for name, kind in types.items() if kind in (int, int | None)}
+    reals = {flag(name) for name, kind in types.items() if kind in (float, float | None)}
     typed = [re.sub(r"^(--(no[-_])?)torch[-_]", r"\1", word) for word in argv]
     file = None
     if has_config_flag(args_class):
         file, typed = take_flag_file(typed)
     tuned_from = file.values.pop("tuned_from", None) if file and file.is_of_a_run else None
-    words = respell_flags([*(file.words(types, typed) if file else []), *typed], switches, counts)
+    words = respell_flags([*(file.words(types, typed) if file else []), *typed], switches, counts, reals)
     if file and tuned_from and named_env_id(args_class, words) != file.values["env_id"]:
         tuned_from = None
     chosen = flag_names(typed)
@@ -224,14 +225,16 @@ def with_flags(args: AnyArgs, **changes: Any) -> AnyArgs:
     return changed
 
 
-def respell_flags(argv: list[str], switches: Container[str] = (), counts: Container[str] = ()) -> list[str]:
-    """`--env-id` for `--env_id`, `--no-cuda` for the switch `--cuda False`, and `1000` for the count `1e3`."""
+def respell_flags(
+    argv: list[str], switches: Container[str] = (), counts: Container[str] = (), reals: Container[str] = ()
+) -> list[str]:
+    """`--env-id` for `--env_id`, `--no-cuda` for `--cuda False`, `1000` for the count `1e3`, and `0.25` for `1/4`."""
     words: list[str] = []
     for word in argv:
         if word.startswith("--"):
             name, equals, value = word.partition("=")
             name = name.replace("_", "-")
-            if not equals or not (name in switches or name in counts):
+            if not equals or not (name in switches or name in counts or (name in reals and is_ratio(value))):
                 words.append(name + equals + value)
                 continue
             words.append(name)
@@ -241,9 +244,15 @@ def respell_flags(argv: list[str], switches: Container[str] = (), counts: Contai
             words[-1] = "--no-" + before.removeprefix("--")
         elif before in counts and is_whole_power(word):
             words.append(str(Fraction(word)))
+        elif before in reals and is_ratio(word):
+            words.append(str(float(Fraction(word))))
         elif not (before in switches and word.lower() == "true"):
             words.append(word)
     return words
+
+
+def is_ratio(word: str) -> bool:
+    return bool(re.fullmatch(r"\d{1,20}/[1-9]\d{0,20}", word))
 
 
 def is_whole_power(word: str) -> bool:

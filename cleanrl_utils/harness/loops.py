@@ -1,6 +1,8 @@
 """Loops and conditions for compiled code, which keep the metrics of what they ran."""
 
+import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -48,6 +50,13 @@ def for_range(
     _, tags = jax.eval_shape(update, state, jnp.int32(0))
     state, sums = lax.fori_loop(jnp.int32(start), jnp.int32(stop), turn, (state, dict.fromkeys(tags, jnp.zeros(2))))
     return state, {tag: Total(*both) for tag, both in sums.items()}
+
+
+def updates_before(step: Array, updates_per_step: float) -> Array:
+    """`step * updates_per_step`, rounded down. In float32 that would go wrong after 16 million steps."""
+    ratio = Fraction(updates_per_step).limit_denominator(math.isqrt(int(2**30 / updates_per_step)))
+    periods, rest = jnp.divmod(step, ratio.denominator)
+    return periods * ratio.numerator + rest * ratio.numerator // ratio.denominator
 
 
 def scan_until(enough: Callable[[Any], Array], f: Callable, state: State, xs: Array) -> tuple[State, Any]:

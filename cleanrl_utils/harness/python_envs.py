@@ -14,6 +14,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from cleanrl_utils.harness.checks import check_copies
 from cleanrl_utils.harness.envs import Outcome, Simulator, StepLogs, Timestep, TimestepWithLogs
 from cleanrl_utils.harness.simulators.python.env import make_python_env
+from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED
 from cleanrl_utils.harness.simulators.python.pool import PythonPool
 from cleanrl_utils.harness.simulators.python.workers import ProcessWorkers, ThreadWorkers
 from cleanrl_utils.harness.simulators.reuse import kept, relayed
@@ -27,12 +28,12 @@ def gymnasium_simulator(
     last_wrapper: Callable | None = None,
     info_keys: Sequence[str] = (),
     in_processes: bool = False,
+    hidden: Sequence[str] = (PRIVILEGED,),
 ) -> Simulator:
     # Another process has not seen what the script itself has registered.
     env = gym.registry.get(env_id, env_id) if in_processes else env_id
-    return python_simulator(
-        partial(make_python_env, env, kwargs, wrappers, last_wrapper), seeds, info_keys, in_processes
-    )
+    make = partial(make_python_env, env, kwargs, wrappers, last_wrapper, hidden)
+    return python_simulator(make, seeds, info_keys, in_processes)
 
 
 def python_simulator(
@@ -79,6 +80,21 @@ def call_python(f: Callable[[Any], Any], example: Any, action: Any) -> Any:
     if jax.default_backend() == "cpu":  # Where NumPy can reach XLA's buffers, filling them is twice as fast.
         return buffer_callback(fill, shapes, has_side_effect=True)(action)
     return io_callback(lambda action: f(on_host(action)), shapes, action, ordered=True)
+
+
+def call_pure(f: Callable[..., np.ndarray], shape: tuple[int, ...], *arrays: Array) -> Array:
+    """`f(*arrays)` from inside compiled code, for an `f` that changes nothing. `vmap` gives its arrays more axes."""
+    result = jax.ShapeDtypeStruct(shape, np.float32)
+
+    def on_arrays(*arrays: Any) -> np.ndarray:
+        return np.asarray(f(*map(np.asarray, arrays)), np.float32)
+
+    def fill(_: Any, buffer: Any, *arrays: Any) -> None:
+        np.asarray(buffer)[:] = on_arrays(*arrays)
+
+    if jax.default_backend() == "cpu":
+        return buffer_callback(fill, result, vmap_method="broadcast_all")(*arrays)
+    return jax.pure_callback(on_arrays, result, *arrays, vmap_method="broadcast_all")
 
 
 def call_host(

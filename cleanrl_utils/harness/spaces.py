@@ -10,6 +10,7 @@ from jax import Array
 
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.progress import say
+from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED, seen_space
 
 UNBOUNDED = 1e18  # The greatest float32 is many environments' way of saying infinity.
 
@@ -29,6 +30,20 @@ def flatten(space: gym.Space, obs: Any) -> Array:
         f"cannot flatten observations of {space}: add a wrapper",
     )
     return jnp.array(obs, jnp.float32).reshape(len(obs), -1)
+
+
+def has_privileged_state(space: gym.Space) -> bool:
+    return isinstance(space, gym.spaces.Dict) and PRIVILEGED in space.keys()
+
+
+def actor_space(space: gym.Space) -> gym.Space:
+    """The parts of an observation that a real robot could sense: all but the privileged state."""
+    return seen_space(space, [PRIVILEGED])
+
+
+def critic_space(space: Any) -> gym.Space:
+    """The privileged state if there is one, and else the whole observation."""
+    return gym.spaces.Dict({PRIVILEGED: space[PRIVILEGED]}) if has_privileged_state(space) else space
 
 
 def fix_for(actions: gym.Space) -> str:

@@ -21,6 +21,8 @@ from cleanrl_utils.harness.projects.source import code_hash
 from cleanrl_utils.harness.projects.stored_code import StoredModules, script_variables
 from cleanrl_utils.harness.simulators.override import overriding
 from cleanrl_utils.harness.simulators.python.checks import stack_observations
+from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED
+from cleanrl_utils.harness.spaces import has_privileged_state
 from cleanrl_utils.harness.storage.checkpoints import checkpoint_path, read_checkpoint
 from cleanrl_utils.harness.storage.config import read_config
 from cleanrl_utils.harness.storage.older_formats import require_whole_script, todays_script, with_installed_harness
@@ -125,7 +127,7 @@ def load_agent(folder: Path, checkpoint: str | int, greedy: bool, script_path: P
     own_modules = StoredModules(folder).in_place
     with own_modules():
         script = import_script(path, read_config(folder).get("script", {}))
-        return build_agent(script, folder, checkpoint, greedy, own_modules)._replace(own_modules=own_modules)
+        return build_agent(script, folder, checkpoint, greedy, own_modules)
 
 
 def build_agent(script: Any, folder: Path, checkpoint: str | int, greedy: bool, own_modules: Callable) -> LoadedAgent:
@@ -147,7 +149,7 @@ def build_agent(script: Any, folder: Path, checkpoint: str | int, greedy: bool, 
         built = build(script.train, args)
     state = restore_state(built.state, [saved["state"]], folder, skipped=[f"state/{BUFFER}"])
     if not (stored_spaces or hasattr(built.envs, "simulator")):
-        return two_player_agent(args, built.evaluator._replace(act=script.act), state, built.envs)
+        return two_player_agent(args, built.evaluator._replace(act=script.act), state, built.envs, own_modules)
     spaces = stored_spaces or Spaces(built.envs.observation_space, built.envs.action_space)
 
     def envs_showing(obs: Any) -> Any:
@@ -157,10 +159,31 @@ def build_agent(script: Any, folder: Path, checkpoint: str | int, greedy: bool, 
     is_stateless = envs_showing(sample_observations(spaces.observation, 1)).handle is None
     fix = "move that into a recurrent state or a wrapper"
     require(is_stateless, f"the `Envs` of {path} keeps a state from step to step: {fix}")
-    return LoadedAgent(args, built.evaluator, state, spaces, envs_showing)
+    agent = LoadedAgent(args, built.evaluator, state, spaces, envs_showing, own_modules)
+    return without_privileged_input(agent) if has_privileged_state(spaces.observation) else agent
 
 
-def two_player_agent(args: Any, evaluator: Evaluator, state: Any, envs: Any) -> LoadedAgent:
+def without_privileged_input(agent: LoadedAgent) -> LoadedAgent:
+    """The agent as a function of the other parts, unless it acts on the privileged state, as a teacher does."""
+    whole = agent.spaces.observation
+    sensed = gym.spaces.Dict([(name, part) for name, part in whole.items() if name != PRIVILEGED])
+
+    def padded(obs: Any, value: float) -> Any:
+        copies = len(jax.tree.leaves(obs)[0])
+        example = sample_observations(whole[PRIVILEGED], copies)
+        return obs | {PRIVILEGED: jax.tree.map(lambda x: np.full_like(x, value if x.dtype.kind == "f" else 0), example)}
+
+    obs = sample_observations(whole, 16)
+    recurrent_state = agent.evaluator.blank_memory(16) if agent.evaluator.blank_memory else None
+    decide = partial(jax.jit(agent.decide), agent.state, key=jax.random.key(0), recurrent_state=recurrent_state)
+    is_same = jax.tree.map(np.array_equal, decide(obs), decide(padded(obs, np.nan)))
+    if not jax.tree.all(is_same):
+        return agent
+    spaces = agent.spaces._replace(observation=sensed)
+    return agent._replace(spaces=spaces, envs_showing=lambda obs: agent.envs_showing(padded(obs, 0.0)))
+
+
+def two_player_agent(args: Any, evaluator: Evaluator, state: Any, envs: Any, own_modules: Callable) -> LoadedAgent:
     """For games that the script opens itself. The policy takes and gives what its `act` does, for one player."""
     example = envs.first_obs[0]
 
@@ -168,4 +191,5 @@ def two_player_agent(args: Any, evaluator: Evaluator, state: Any, envs: Any) -> 
         return SimpleNamespace(first_obs=obs, num_actions=envs.num_actions, step=lambda *_: None)
 
     images = gym.spaces.Box(0, 255, example.shape, example.dtype)
-    return LoadedAgent(args, evaluator, state, Spaces(images, gym.spaces.Discrete(envs.num_actions)), envs_showing)
+    spaces = Spaces(images, gym.spaces.Discrete(envs.num_actions))
+    return LoadedAgent(args, evaluator, state, spaces, envs_showing, own_modules)

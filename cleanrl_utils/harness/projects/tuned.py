@@ -10,7 +10,7 @@ from cleanrl_utils.harness.projects.flag_files import FlagFile, read_flag_file
 from cleanrl_utils.harness.storage.experiment import digest
 
 
-def tuned_files(script: str) -> dict[str, FlagFile]:
+def tuned_files(script: str) -> dict[str, Path]:
     """By the ids of their tasks."""
     package = importlib.util.find_spec("cleanrl")
     folders = [Path(place, "tuned") for place in (package and package.submodule_search_locations) or []]
@@ -19,13 +19,14 @@ def tuned_files(script: str) -> dict[str, FlagFile]:
     if not script:
         scripts = ", ".join(f"{folder.name}.py" for folder in sorted(folders[0].iterdir()) if folder.is_dir())
         require(script, f"this script has no tuned settings. These have, and so do copies of them: {scripts}")
-    return {path.stem: read_flag_file(path) for path in sorted((folders[0] / script).glob("*.yaml"))}
+    own = folders[0] / script
+    return {path.relative_to(own).with_suffix("").as_posix(): path for path in sorted(own.rglob("*.yaml"))}
 
 
 def tuned_file(script: str, env_id: str) -> FlagFile:
     files = tuned_files(script)
     require(env_id in files, f"{script}.py has no tuned settings for {env_id}. It has them for {', '.join(files)}")
-    return files[env_id]
+    return read_flag_file(files[env_id])
 
 
 def tuned_record(args: Any, file: FlagFile) -> dict[str, Any]:
@@ -43,5 +44,5 @@ def tuned_has_changed(config: dict[str, Any]) -> bool:
     record = config["flags"].get("tuned_from")
     if not record:
         return False
-    file = tuned_files(record["script"]).get(config["flags"]["env_id"])
-    return file is None or digest(file.values) != record["file"]
+    path = tuned_files(record["script"]).get(config["flags"]["env_id"])
+    return path is None or digest(read_flag_file(path).values) != record["file"]

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from jax import Array, lax
 
 from cleanrl_utils.harness.checks import check_copies
@@ -21,6 +22,9 @@ from cleanrl_utils.harness.python_envs import call_python
 from cleanrl_utils.harness.simulators.override import overridable
 from cleanrl_utils.harness.simulators.reuse import REUSE, relayed
 from cleanrl_utils.harness.system.cores import all_threads, usable_cores
+from cleanrl_utils.harness.system.ram import ram_left
+
+FEW_ROBOTS = 64  # copies, which are opened without asking whether they fit
 
 with suppress(OSError):  # EnvPool 1.2.5 can render MuJoCo only if EGL is loaded first. A script may import it too.
     ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
@@ -44,10 +48,31 @@ def envpool_families() -> dict[str, str]:
     return {env_id: module for env_id, (module, *_) in library().registration.registry.specs.items()}
 
 
+@cache
+def bytes_per_copy(env_id: str) -> float:
+    """Measured on a few copies. The first pool pays for what all share."""
+    pools = [library().make(env_id, "gymnasium", num_envs=1)]
+    before = psutil.Process().memory_info().rss
+    pools.append(library().make(env_id, "gymnasium", num_envs=8))
+    return (psutil.Process().memory_info().rss - before) / 8
+
+
+def check_robots_fit(env_id: str, count: int) -> None:
+    """Each copy loads its own meshes, so thousands would fill the RAM, and take minutes to do it."""
+    needed = count * bytes_per_copy(env_id)
+    left, whose = ram_left()
+    message = f"{count:,} copies of {env_id} take {needed / 1e9:,.1f} GB, and {whose} has {left / 1e9:,.1f} GB"
+    require(
+        needed < left, f"{message}: lower --num-envs, or use playground/{env_id.split('/')[-1].removesuffix('-v1')}"
+    )
+
+
 def make_pool(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Any:
     require(env_id in envpool_families(), f"EnvPool has no {env_id}: envpool.list_all_envs() gives its ids")
     check_copies("envpool", len(seeds))
     warnings.filterwarnings("ignore", ".*precision lowered by casting")  # about the bounds of EnvPool's spaces
+    if envpool_families()[env_id] == "envpool.mujoco.playground" and len(seeds) > FEW_ROBOTS:
+        check_robots_fit(env_id, len(seeds))
     try:
         pool = library().make(env_id, "gymnasium", num_envs=len(seeds), seed=seeds, **kwargs)
     except TypeError as error:

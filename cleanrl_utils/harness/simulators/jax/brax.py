@@ -1,5 +1,8 @@
 """A task with Brax's calls, which MuJoCo Playground has too."""
 
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -9,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from cleanrl_utils.harness.envs import Outcome
-from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.simulators.jax.drawing import brax_drawing
 from cleanrl_utils.harness.simulators.jax.spaces import plain_observation
 from cleanrl_utils.harness.simulators.jax.task import (
@@ -24,6 +27,7 @@ from cleanrl_utils.harness.simulators.jax.task import (
 )
 
 RESETS_ITSELF = "the task resets by itself, and so loses an episode's final observation: leave out what resets it"
+MODEL = "_mjx_model"  # where a task of MuJoCo Playground keeps its physics
 SHORT_LIMIT = 3
 LONGEST_TRIAL = 4000
 
@@ -43,11 +47,15 @@ def declared_timing(env: Any) -> Timing:
 
 
 def with_attributes(env: Any, changes: Changes) -> Any:
-    """A shallow copy, in which each attribute is changed in the layers that have it."""
+    """A shallow copy, in which each attribute is changed in the layers that have it. A dot names a model's field."""
     if not changes:
         return env
     changed = object.__new__(type(env))  # `copy.copy` would recurse for ever in a wrapper's `__getattr__`.
-    vars(changed).update(vars(env) | {name: value for name, value in changes.items() if has_own(env, name)})
+    vars(changed).update(vars(env))
+    for path, value in changes.items():
+        name, _, field = path.partition(".")
+        if has_own(env, name):
+            vars(changed)[name] = vars(changed)[name].tree_replace({field: value}) if field else value
     if inner := wrapped_attribute(env):
         vars(changed)[inner] = with_attributes(vars(env)[inner], changes)
     return changed
@@ -78,12 +86,27 @@ def repeat_step(env: Any, state: Any, action: Array, times: int) -> Any:
     return state.replace(reward=rewards.sum(axis=0))
 
 
-def brax_task(env: Any, timing: Timing) -> Task:
-    def parameter(name: str) -> Any:
-        owners = [layer for layer in layers_of(env) if has_own(layer, name)]
-        require(owners, f"the task has no attribute {name} of its own")
-        return getattr(owners[0], name)
+def own_attribute(env: Any, path: str) -> Any:
+    name, _, _ = path.partition(".")
+    owners = [layer for layer in layers_of(env) if has_own(layer, name)]
+    require(owners, f"the task has no attribute {name} of its own")
+    try:
+        return attrgetter(path)(owners[0])
+    except AttributeError as error:
+        raise UserError(f"the task has no {path}: {error}") from error
 
+
+def random_physics(env: Any, randomiser: Callable, key: Array) -> Changes:
+    """From a model and keys, Playground's `randomiser` gives a model with some fields batched, and their axes."""
+    model, axes = randomiser(own_attribute(env, MODEL), key[None])
+    changes = {}
+    for keys, axis in jax.tree.leaves_with_path(axes):  # The other fields' axes are None, which is no leaf.
+        field = jax.tree_util.keystr(keys, simple=True, separator=".")
+        changes[f"{MODEL}.{field}"] = jnp.squeeze(attrgetter(field)(model), axis)
+    return changes
+
+
+def brax_task(env: Any, timing: Timing, randomiser: Callable | None = None) -> Task:
     def reset(key: Array, changes: Changes) -> tuple[Any, Any]:
         state = with_attributes(env, changes).reset(key)
         return plain_observation(state.obs), state
@@ -105,11 +128,12 @@ def brax_task(env: Any, timing: Timing) -> Task:
     task = Task(
         reset=reset,
         step=step,
-        parameter=parameter,
+        parameter=partial(own_attribute, env),
         action_space=gym.spaces.Box(-1, 1, (env.action_size,)),
         declared_space=None,
         time_limit=np.ceil(timing.episode_length / timing.action_repeat),
         draw=brax_drawing(env),
+        randomise=partial(random_physics, env, randomiser) if randomiser else None,
     )
     task = with_steady_types(task)
     if knows_its_limit or reports_cuts:

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 from cleanrl_utils.harness.errors import UserError, import_extra, require
@@ -47,7 +48,9 @@ def open_brax(name: str, kwargs: dict[str, Any]) -> Task:
 def open_playground(name: str, kwargs: dict[str, Any]) -> Task:
     registry = import_extra("mujoco_playground", "playground").registry
     env = registry.load(name, config_overrides={"impl": "jax"} | kwargs)
-    return brax_task(env, declared_timing(env))
+    with redirect_stdout(None):  # It would say of most tasks that they have none.
+        randomiser = registry.get_domain_randomizer(name)
+    return brax_task(env, declared_timing(env), randomiser)
 
 
 JAX_LIBRARIES = {"gymnax": open_gymnax, "craftax": open_craftax, "brax": open_brax, "playground": open_playground}
@@ -73,7 +76,7 @@ def open_own(env_id: str, kwargs: dict[str, Any]) -> Task:
     if isinstance(env, tuple):
         return gymnax_task(*env)
     require(hasattr(env, "action_size"), f"{env_id} must return gymnax's (env, params), or an environment like Brax's")
-    return brax_task(env, declared_timing(env))
+    return brax_task(env, declared_timing(env), getattr(env, "domain_randomize", None))
 
 
 def open_task(env_id: str, kwargs: dict[str, Any]) -> Task:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from cleanrl_utils.harness.envs import Outcome, Simulator, SpacesOnly
-from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.simulators.jax.libraries import open_task
 from cleanrl_utils.harness.simulators.jax.resets import choose_rows, with_resets
 from cleanrl_utils.harness.simulators.jax.spaces import observation_space
@@ -29,7 +29,7 @@ class Handle(NamedTuple):
     steps: Array  # since the first reset
     episode_steps: Array
     ended: Array
-    params: dict[str, Any]  # those of the task's parameters that the script has changed
+    params: dict[str, Any]  # those of the task's parameters that were randomised, or that the script has changed
 
 
 class Copies(NamedTuple):
@@ -40,8 +40,14 @@ class Copies(NamedTuple):
     step: Callable[[Handle, Any], tuple[Handle, Outcome]]
 
 
-def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any]) -> Simulator:
-    task, begin, step = kept(f"{env_id} {kwargs}", lambda: many_copies(open_task(env_id, kwargs)))
+def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any], randomised: bool = False) -> Simulator:
+    def open_copies() -> Copies:
+        task = open_task(env_id, kwargs)
+        fix = "of Playground's tasks only some robots have one, and your own needs a method `domain_randomize`"
+        require(task.randomise or not randomised, f"{env_id} has no domain randomisation: {fix}")
+        return many_copies(task if randomised else task._replace(randomise=None))
+
+    task, begin, step = kept(f"{env_id} {kwargs} {randomised}", open_copies)
     first_obs, handle = begin(np.array(seeds))
     return Simulator(
         backend="jax",
@@ -64,9 +70,10 @@ def many_copies(task: Task) -> Copies:
     @jax.vmap
     def begin(seed: Array) -> tuple[Any, Handle]:
         first_key, key = jax.random.split(jax.random.PRNGKey(seed))
-        obs, state = reset(first_key, {})
+        params = task.randomise(jax.random.PRNGKey(~seed)) if task.randomise else {}  # No copy has that seed.
+        obs, state = reset(first_key, params)
         zero = jnp.int32(0)
-        return obs, Handle(state=state, key=key, steps=zero, episode_steps=zero, ended=jnp.array(False), params={})
+        return obs, Handle(state=state, key=key, steps=zero, episode_steps=zero, ended=jnp.array(False), params=params)
 
     @jax.vmap
     def reset_anew(inputs: tuple[Array, Array, dict[str, Any]]) -> Any:

@@ -25,6 +25,7 @@ class Task(NamedTuple):
     declared_space: Any  # of its observations, in its library's classes, or None
     time_limit: float
     draw: Draw | None
+    randomise: Callable[[Array], Changes] | None = None  # key -> the physics of one copy
 
 
 def wrapped_attribute(env: Any) -> str | None:

@@ -66,8 +66,11 @@ class ResettingEnv:
             time_limit=min(limits, default=math.inf),
         )
 
+    def has_attr(self, name: str) -> bool:
+        return self.env.has_wrapper_attr(name)
+
     def get_attr(self, name: str) -> Any:
-        require(self.env.has_wrapper_attr(name), f"neither the environment nor a wrapper has the attribute {name!r}")
+        require(self.has_attr(name), f"neither the environment nor a wrapper has the attribute {name!r}")
         return self.env.get_wrapper_attr(name)
 
     def set_attr(self, name: str, value: Any) -> None:
@@ -134,7 +137,7 @@ def one_number(name: str, x: Any) -> float:
 
 
 def make_python_env(
-    env: Any, kwargs: dict[str, Any], wrappers: Sequence[str], last_wrapper: Callable | None
+    env: Any, kwargs: dict[str, Any], wrappers: Sequence[str], last_wrapper: Callable | None, hidden: Sequence[str]
 ) -> gym.Env:
     """`env` is an id, or what Gymnasium has registered under it. A wrapper is named as my_module:wrap."""
     name = getattr(env, "id", env)
@@ -157,7 +160,7 @@ def make_python_env(
         require(isinstance(made, gym.Env), f"the wrapper {wrapper} returns {made!r}, and not an environment")
     for layer in layers_of(made):
         require(not getattr(layer, "update_running_mean", False), f"{type(layer).__name__} {RUNNING_STATISTICS}")
-    made = WithoutHidden(made) if hidden_parts(made.observation_space) else made
+    made = WithoutHidden(made, hidden) if hidden_parts(made.observation_space, hidden) else made
     return last_wrapper(made) if last_wrapper else made
 
 

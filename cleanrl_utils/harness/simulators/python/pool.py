@@ -79,11 +79,15 @@ class PythonPool(gym.vector.VectorEnv):
             try:
                 return self.step_copies(actions)
             except BaseException as error:
-                if not self.holds_failures:
-                    raise
-                self.failure = error
+                self.hold(error)
         zeros = np.zeros(self.num_envs)
         return self.obs, zeros, zeros > 0, zeros == 0, dict.fromkeys(self.info_keys, zeros)
+
+    def hold(self, error: BaseException) -> None:
+        """Keep the first failure for `raise_failure`, or raise it now."""
+        if not self.holds_failures:
+            raise error
+        self.failure = self.failure or error
 
     def step_copies(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         answers = self.call_with("step", unstack_actions(self.single_action_space, actions))

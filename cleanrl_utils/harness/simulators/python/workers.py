@@ -101,6 +101,7 @@ class ProcessWorkers:
 
     def __init__(self) -> None:
         self.children: list[Any] = []
+        self.lock = threading.Lock()  # Compiled code may ask for rewards in one thread while it steps in another.
 
     def open(self, make: Callable[[], ResettingEnv], seeds: Sequence[int]) -> None:
         for index, seed in enumerate(seeds):
@@ -113,9 +114,10 @@ class ProcessWorkers:
 
     def call(self, method: str, calls: Calls) -> list:
         dumps = pickle.dumps if method == "step" else cloudpickle.dumps  # which is slower, and takes a function too
-        for index, arguments in calls:
-            self.send(index, dumps((method, *arguments)))
-        return [self.receive(index) for index, _ in calls]
+        with self.lock:
+            for index, arguments in calls:
+                self.send(index, dumps((method, *arguments)))
+            return [self.receive(index) for index, _ in calls]
 
     def send(self, index: int, message: bytes) -> None:
         with suppress(OSError):  # It has died, which `receive` will say.

@@ -1,0 +1,89 @@
+"""Tasks with goals: their spaces, their own `compute_reward`, and whether a reward function fits what they pay."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cleanrl_utils.harness.envs import VectorEnvs
+from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.python_envs import call_pure
+from cleanrl_utils.harness.simulators.python.pool import PythonPool
+
+RewardFunction = Callable[[Array, Array], Array]  # achieved and desired goals [batch, numbers] -> rewards [batch]
+LEEWAY = 1e-3  # of the way from one goal to the other, within which rounding may decide a threshold
+
+
+def without_desired_goal(env_id: str, space: Any) -> gym.Space:
+    """The other parts of the observation. A task without goals is refused."""
+    has_goals = isinstance(space, gym.spaces.Dict) and {"achieved_goal", "desired_goal"} <= set(space.keys())
+    fix = "give its observations the parts achieved_goal and desired_goal, or use sac_continuous_action.py"
+    require(has_goals, f"{env_id} has no goals: {fix}")
+    achieved = space["achieved_goal"]
+    desired = space["desired_goal"]
+    are_arrays = all(isinstance(goal, gym.spaces.Box | gym.spaces.MultiBinary) for goal in (achieved, desired))
+    message = f"the goals of {env_id} must be of one shape, and each a Box or MultiBinary"
+    require(are_arrays and achieved.shape == desired.shape, f"{message}, not {achieved} and {desired}")
+    return gym.spaces.Dict([(name, part) for name, part in space.items() if name != "desired_goal"])
+
+
+def own_reward(envs: VectorEnvs) -> RewardFunction | None:
+    """A Python environment's `compute_reward` as a function that can be jitted, if it has one."""
+    pool = envs.pool
+    if not (isinstance(pool, PythonPool) and pool.call_each("has_attr", ("compute_reward",), [0]) == [True]):
+        return None
+    check_takes_batches(pool)
+
+    def on_host(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        try:
+            return ask_for_rewards(pool, achieved, desired).reshape(achieved.shape[:-1])
+        except BaseException as error:
+            pool.hold(error)
+            return np.zeros(achieved.shape[:-1])
+
+    return lambda achieved, desired: call_pure(on_host, achieved.shape[:-1], achieved, desired)
+
+
+def ask_for_rewards(pool: PythonPool, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+    """The first copy answers for all. It gets a batch of goals in their own shape and type, and empty infos."""
+
+    def as_declared(space: Any, goals: np.ndarray) -> np.ndarray:
+        rounded = goals if space.dtype.kind == "f" else np.rint(goals)
+        return rounded.astype(space.dtype).reshape(-1, *space.shape)
+
+    achieved = as_declared(pool.single_observation_space["achieved_goal"], achieved)
+    desired = as_declared(pool.single_observation_space["desired_goal"], desired)
+    infos = np.full(len(achieved), {})
+    (rewards,) = pool.call_each("call", ("compute_reward", (achieved, desired, infos), {}), [0])
+    return np.asarray(rewards, np.float32)
+
+
+def check_takes_batches(pool: PythonPool) -> None:
+    """One that was written for a single goal may take a batch without an error, and mix its rows."""
+    goals = [pool.obs[name][0].reshape(-1) for name in ("achieved_goal", "desired_goal")]
+    count = len(goals[0]) + 2  # unlike the goal's own size
+    achieved = np.array([goals[row % 2] for row in range(count)], float)
+    desired = np.array([goals[1]] * count, float)
+    rule = "compute_reward(achieved_goal, desired_goal, info) must give a reward for each of a batch of goals"
+    ask = partial(ask_for_rewards, pool)
+    try:
+        together = ask(achieved, desired).ravel()
+        apart = np.hstack([ask(achieved[row], desired[row]).ravel() for row in range(count)])
+    except Exception as error:
+        raise UserError(f"{rule}, with empty infos, and it raises {error!r}") from error
+    agree = together.shape == apart.shape == (count,) and np.allclose(together, apart, equal_nan=True)
+    require(agree, f"{rule}, and for {count} it gives {together.tolist()}: sum over axis=-1")
+
+
+def contradicts(compute_reward: RewardFunction, achieved: Array, goals: list[Array], reward: Array) -> Array:
+    """Where a step's `reward` is not the function's for any of `goals`, even with the achieved goal a hair away."""
+    nudged = [goal + (achieved - goal) * share for goal in goals for share in (1 - LEEWAY, 1, 1 + LEEWAY)]
+    desired = [goal for goal in goals for _ in range(3)]
+    expected = compute_reward(jnp.vstack(nudged), jnp.vstack(desired)).reshape(len(goals), 3, -1)
+    slack = 1e-4 * (1 + jnp.abs(reward))
+    fits = (expected.min(axis=1) - slack <= reward) & (reward <= expected.max(axis=1) + slack)
+    return ~fits.any(axis=0)

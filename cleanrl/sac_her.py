@@ -297,13 +297,14 @@ class EpisodeBuffer(NamedTuple):
         def write(field: Array, row: Array, x: Array) -> Array:
             return field.at[copies, row % size].set(x, unique_indices=True)
 
-        # An episode is dropped as soon as its first row is overwritten.
-        second_oldest = self.last_row[copies, self.oldest % size] + 1
+        last_row = write(self.last_row, self.added, row)
+        # The oldest episode is dropped once its first slot is the next to be written.
+        is_full = row + 1 == self.oldest + size
         return EpisodeBuffer(
             rows=jax.tree.map(lambda field, x: write(field, row, x), self.rows, new),
             first_row=write(self.first_row, row, self.added),
-            last_row=write(self.last_row, self.added, row),
-            oldest=jnp.where(row == self.oldest + size, second_oldest, self.oldest),
+            last_row=last_row,
+            oldest=jnp.where(is_full, last_row[copies, self.oldest % size] + 1, self.oldest),
             added=jnp.where(episode_over, row + 1, self.added),
         )
 
@@ -443,10 +444,10 @@ def faults(args: Args, envs: "GoalEnvs", now: EnvState, timestep: Timestep) -> d
     """What would make hindsight wrong, and the copies in which it has happened on this step."""
     goals = [now.obs.desired_goal, timestep.obs.desired_goal]  # A task may set a new goal before or after it pays.
     is_unexplained = contradicts(envs.compute_reward, timestep.obs.achieved_goal, goals, timestep.reward)
-    is_too_long = now.episode_length >= args.buffer_size // args.num_envs
+    is_too_long = now.episode_length + 1 >= args.buffer_size // args.num_envs
     return {
         f"{envs.reward_source} does not give the reward that was paid": is_unexplained & ~now.resetting,
-        "an episode outgrows --buffer-size / --num-envs": is_too_long,
+        "an episode fills its copy's share of --buffer-size": is_too_long,
     }
 
 

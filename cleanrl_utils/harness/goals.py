@@ -55,8 +55,9 @@ def ask_for_rewards(pool: PythonPool, achieved: np.ndarray, desired: np.ndarray)
         rounded = goals if space.dtype.kind == "f" else np.rint(goals)
         return rounded.astype(space.dtype).reshape(-1, *space.shape)
 
-    achieved = as_declared(pool.single_observation_space["achieved_goal"], achieved)
-    desired = as_declared(pool.single_observation_space["desired_goal"], desired)
+    spaces: Any = pool.single_observation_space
+    achieved = as_declared(spaces["achieved_goal"], achieved)
+    desired = as_declared(spaces["desired_goal"], desired)
     infos = np.full(len(achieved), {})
     (rewards,) = pool.call_each("call", ("compute_reward", (achieved, desired, infos), {}), [0])
     return np.asarray(rewards, np.float32)

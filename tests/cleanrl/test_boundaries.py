@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from images import shrink_the_network
 from probes import Nested
-from scripts import SCRIPTS, assert_close, has_replay, is_procgen, name, offered, quick
+from scripts import REPLAYING_STEPS, SCRIPTS, assert_close, has_replay, is_procgen, name, offered, quick
 from selection import distinct, each_slow_except
 
 from cleanrl import dqn, ppo, ppo_atari, ppo_lstm, pqn
@@ -93,10 +93,10 @@ def test_a_rollout_marks_the_steps_that_only_reset(script, monkeypatch):
         assert not rollout.terminated[episodes.over].any()
 
 
-@each_slow_except(distinct(filter(has_replay, SCRIPTS), PLAYING), quick=[dqn])
+@each_slow_except(distinct(REPLAYING_STEPS, PLAYING), quick=[dqn])
 def test_a_replay_buffer_is_told_which_steps_only_reset(script, monkeypatch):
     shrink_the_network(script, monkeypatch)
-    monkeypatch.setattr(script, "learn", lambda args, network, state, step, key: (state, {}))
+    monkeypatch.setattr(script, "learn", lambda args, network, state, *_: (state, {}))
     new, valid, episodes = play_into_buffer(script, **short_episodes(script))
     assert_episodes_count_their_valid_steps(episodes, valid)
     np.testing.assert_array_equal(valid[1:], ~episodes.over[:-1])

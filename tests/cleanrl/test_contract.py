@@ -18,6 +18,7 @@ from scripts import (
     checkpoint,
     contents,
     curves,
+    has_goals,
     offered,
     parse,
     quick,
@@ -41,7 +42,8 @@ def smaller(script):
     """Narrow layers, and the least frames that the Nature CNN takes."""
     if issubclass(script.Envs, EnvPoolGames):
         return {"env_kwargs": {"img_height": 36, "img_width": 36}}
-    return offered(script, {"hidden_sizes": (16,)})
+    short_episodes = {"env_kwargs": {"max_episode_steps": 7}} if has_goals(script) else {}  # It learns from whole ones.
+    return offered(script, {"hidden_sizes": (16,)}) | short_episodes
 
 
 @pytest.fixture(scope="module", params=slow_except(SCRIPTS, quick=[ppo, dqn]))

@@ -10,7 +10,7 @@ from images import shrink_the_network
 from scripts import ROOT, SCRIPTS, each, each_replay, edited_copy, finish, name, parse, quick, start, trace_only
 from selection import each_slow_except
 
-from cleanrl import c51, dqn, dqn_atari, ppo, ppo_atari, ppo_cnn, ppo_masked
+from cleanrl import c51, dqn, dqn_atari, ppo, ppo_atari, ppo_cnn, ppo_masked, ppo_robot
 from cleanrl import ppg_procgen as ppg
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl import ppo_atari_lstm as lstm
@@ -134,6 +134,7 @@ def test_every_flag_that_all_scripts_share_is_read(tmp_path, monkeypatch):
         ("--no-torch-deterministic", {"deterministic": False}),
         ("--exp-name 1e6 --wandb-entity False", {"exp_name": "1e6", "wandb_entity": "False"}),
         ("--exp-name=a=b --target-kl 0.01", {"exp_name": "a=b", "target_kl": 0.01}),
+        ("--gamma 3/4 --target-kl=1/64 --exp-name 1/2", {"gamma": 0.75, "target_kl": 1 / 64, "exp_name": "1/2"}),
         ('--env-kwargs {"a":[1]}', {"env_kwargs": {"a": [1]}}),
     ],
 )
@@ -141,7 +142,9 @@ def test_spellings(line, expected):
     assert parse(ppo, line.split()) == ppo.Args(**expected)
 
 
-@pytest.mark.parametrize("line", ["--total-timesteps 1.5e0", "--no-such-flag", "--env-kwargs {a:1}", "--cuda maybe"])
+@pytest.mark.parametrize(
+    "line", ["--total-timesteps 1.5e0", "--no-such-flag", "--env-kwargs {a:1}", "--cuda maybe", "--gamma 1/0"]
+)
 def test_the_parser_refuses(line):
     with pytest.raises(SystemExit, match="2"):
         parse(ppo, line.split())
@@ -244,6 +247,10 @@ def test_the_replay_buffer_must_fit(script, tmp_path, monkeypatch, flags, messag
         (continuous, {"env_id": "Hopper-v2"}, "use Hopper-v4 or Hopper-v5"),
         (continuous, {"env_id": "dm_control/cheetah-run-v0", "env_backend": "gymnasium"}, "EnvPool alone"),
         (sac, {"env_id": "probes:Unbounded-v0"}, "needs finite bounds"),
+        (sac, {"updates_per_step": 0}, "--updates-per-step must be from"),
+        (sac, {"updates_per_step": 20, "total_timesteps": 2 * 10**8}, "--updates-per-step must be below 2"),
+        (ppo_robot, {"num_unrolls": 3}, "--num-unrolls must divide --num-steps"),
+        (ppo_robot, {"num_minibatches": 4}, "must divide --num-envs x --num-unrolls"),
         (sac, {"alpha": 0.1}, "--no-autotune"),
         (dqn, {"env_id": "Pendulum-v1"}, "not Discrete"),
         (c51, {"v_min": 100.0}, "--v-min must be below --v-max"),

@@ -20,6 +20,7 @@ from scripts import (
     result,
     sees_images,
     start,
+    wrappers_for,
 )
 from selection import distinct, each_slow_except
 
@@ -50,6 +51,7 @@ ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10, "num_aux_roll
 OFF_POLICY = {"total_timesteps": 64 * 30, "learning_starts": 256, "batch_size": 32, "tau": 0.2, "learning_rate": 1e-3}
 OFF_POLICY |= {"train_frequency": 1, "target_network_frequency": 3, "v_min": -1.0, "v_max": 15.0, "n_atoms": 17}
 OFF_POLICY |= {"hidden_sizes": (64, 64), "policy_lr": 1e-3, "autotune": False, "alpha": 0.0}
+OFF_POLICY |= {"initial_alpha": 1e-9}
 
 
 def fast_learning(script, **flags):
@@ -160,7 +162,7 @@ def test_the_best_action_of_a_skewed_box_is_found(script, tmp_path, optimised):
     flags = fast_learning(script, total_timesteps=64 * 60, learning_starts=1500, eval_episodes=8)
     if script is crossq:  # Its alpha cannot be turned off, and takes longer to fall.
         flags |= {"eval_greedy": True, "learning_rate": 1e-2, "hidden_sizes": (32,), "policy_frequency": 1}
-    script.train(quick(script, tmp_path, env_id="probes:Skew-v0", **flags))
+    script.train(quick(script, tmp_path, env_id="probes:Skew-v0", **flags, **wrappers_for(script)))
     assert min(result(tmp_path)["eval_returns"]) > -0.05  # The centre of the box earns -0.45.
 
 

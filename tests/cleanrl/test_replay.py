@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from jax import lax
-from scripts import SCRIPTS, each, has_replay, is_atari, is_continuous, name, offered, quick
-from selection import each_slow_except
+from scripts import REPLAYING_STEPS, SCRIPTS, each, is_atari, is_continuous, name, offered, quick
+from selection import distinct, each_slow_except
 
 from cleanrl import dqn, dqn_atari
 from cleanrl import td3_continuous_action as td3
 from cleanrl_utils.harness.device import run_once
+from cleanrl_utils.harness.loops import for_range, updates_before
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 
@@ -104,9 +105,11 @@ def test_a_time_limit_stores_the_true_final_observation(script, tmp_path, backen
         np.testing.assert_allclose(turn, 0.05 * next_obs[:, 2], atol=1e-4)
 
 
-@each_slow_except(filter(has_replay, SCRIPTS), quick=[dqn])
+@each_slow_except(REPLAYING_STEPS, quick=[dqn])
 def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, tmp_path):
-    flags = offered(script, dict.fromkeys(["policy_frequency", "train_frequency", "update_frequency"], 3))
+    flags = offered(
+        script, dict.fromkeys(["policy_frequency", "train_frequency", "update_frequency"], 3) | {"updates_per_step": 1}
+    )
     args = quick(script, tmp_path, num_envs=4, learning_starts=21, buffer_size=3 * 10**4 if is_atari(script) else 10**6)
     args = script.Args(**vars(args) | flags)
     envs = script.Envs(args, [7] * 4)
@@ -125,7 +128,8 @@ def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, t
     every, thirds = len(range(22, 64)), len(range(24, 64, 3))
     if is_continuous(script):
         assert optax.tree.get(state.critics.opt_state, "count") == every
-        assert optax.tree.get(state.actor.opt_state, "count") == (3 * thirds if "sac" in name(script) else thirds)
+        delayed = 3 * thirds if "sac" in name(script) else thirds
+        assert optax.tree.get(state.actor.opt_state, "count") == (delayed if "policy_frequency" in flags else every)
         keys, steps = jax.random.split(state.key, 4), np.array([20, 20, 21, 21])  # two random, and two by the actor
         actions = jax.jit(partial(script.explore, args, module))(state, envs.first_obs, steps, keys)
         assert len(np.unique(actions, axis=0)) == 4
@@ -147,3 +151,35 @@ def test_the_target_is_copied_on_its_own_schedule():
 
     copied = jax.jit(lambda: lax.scan(one, dqn.TrainState.initial(args, module, obs), jnp.arange(1, 2100))[1])()
     assert (np.flatnonzero(copied) + 1).tolist() == [501, 1002, 1503, 2004]
+
+
+@given(st.integers(1, 1024), st.integers(1, 8192), st.integers(0, 2**31 - 1))
+def test_the_updates_before_a_step_are_counted_exactly(updates, steps, step):
+    assume(updates <= 1000 * steps and step * updates // steps < 2**31)
+    assert updates_before(jnp.int32(step), updates / steps) == step * updates // steps
+
+
+@pytest.mark.parametrize(
+    ("updates_per_step", "num_envs", "expected"), [(3, 2, 3 * 112), (1 / 3, 2, 37), (1 / 16, 8, 7)]
+)
+@each_slow_except(
+    distinct([x for x in SCRIPTS if hasattr(x, "ReplayBuffer") and is_continuous(x)], "updates_before"), []
+)
+def test_updates_per_step_is_whole_or_a_fraction(script, tmp_path, updates_per_step, num_envs, expected):
+    flags = {"env_id": "Pendulum-v1", "updates_per_step": updates_per_step, "num_envs": num_envs}
+    state = script.train(quick(script, tmp_path, **flags))
+    assert optax.tree.get(state.critics.opt_state, "count") == expected
+
+
+def test_a_fraction_keeps_the_actors_delay_and_loops_over_updates_alone(tmp_path, monkeypatch):
+    turns = []
+
+    def counting(start, stop, update, state):
+        jax.debug.callback(turns.append, jnp.maximum(stop - start, 0))
+        return for_range(start, stop, update, state)
+
+    monkeypatch.setattr(td3, "for_range", counting)
+    flags = {"num_envs": 256, "num_steps": 2, "total_timesteps": 1024, "updates_per_step": 1 / 128}
+    state = td3.train(quick(td3, tmp_path, env_id="gymnax/Pendulum-v1", **flags))
+    assert list(map(int, turns)) == [2] * 4
+    assert [optax.tree.get(own.opt_state, "count") for own in (state.critics, state.actor)] == [8, 4]

@@ -54,12 +54,25 @@ def has_replay(script):
     return hasattr(script.Args, "buffer_size")
 
 
+def has_goals(script):
+    return hasattr(script, "relabel")
+
+
+def wrappers_for(script):
+    """The flags that make a probe a task for this script."""
+    if hasattr(script, "sort_out_pictures"):
+        return {"env_wrappers": ("images:as_image",)}
+    return {"env_wrappers": ("goals:WithGoals",)} if has_goals(script) else {}
+
+
 def each(scripts):
     """Runs a test that takes `script` on these scripts alone."""
     return pytest.mark.parametrize("script", list(scripts), ids=name)
 
 
 each_replay = each(filter(has_replay, SCRIPTS))
+# The buffer of whole episodes has its own tests, in test_hindsight.py.
+REPLAYING_STEPS = [script for script in SCRIPTS if has_replay(script) and not has_goals(script)]
 
 
 DDPG = "qf1_values qf1_loss qf_loss actor_loss"
@@ -75,6 +88,7 @@ LOSSES = {
     "c51": "loss q_values",
     "rpo": PPO,
     "crossq": f"{TD3} alpha alpha_loss",
+    "simbav2": "qf1_values qf_loss actor_loss alpha alpha_loss",
     "pqn": "td_loss q_values",
     "rainbow": "td_loss q_values",
 }
@@ -90,6 +104,7 @@ QUICK = {"num_envs": 2, "num_steps": 16, "total_timesteps": 128, "eval_episodes"
 QUICK |= {"learning_starts": 15, "batch_size": 8, "buffer_size": 5000, "num_minibatches": 2, "update_epochs": 1}
 QUICK |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1}
 QUICK |= {"hidden_sizes": (32,), "critic_sizes": (32,), "num_iterations_obs_norm_init": 1}
+QUICK |= {"num_unrolls": 1, "actor_width": 16, "critic_width": 16}
 
 
 def quick_flags(script):

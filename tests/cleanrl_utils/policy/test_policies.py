@@ -5,10 +5,20 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
-from scripts import checkpoint, contents, edited_copy, quick, result
+from scripts import checkpoint, contents, edited_copy, offered, quick, result
 
 import cleanrl_utils
-from cleanrl import dqn, ppo, ppo_cnn, ppo_continuous_action, ppo_lstm, ppo_masked, sac_continuous_action
+from cleanrl import (
+    dqn,
+    ppo,
+    ppo_cnn,
+    ppo_continuous_action,
+    ppo_lstm,
+    ppo_masked,
+    sac_continuous_action,
+    sac_her,
+    simbav2_continuous_action,
+)
 from cleanrl_utils import export, load_policy
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.training.seeds import env_seeds
@@ -21,13 +31,16 @@ CASES = {
     "mask": (ppo_masked, "wild:Doors-v0", {"actions": "MultiDiscrete"}),
     "images": (ppo_cnn, "wild:Square-v0", {"side": 18, "layout": "CHW"}),
     "nested": (dqn, "probes:Nested-v0", {}),
+    "goals": (sac_her, "goals:Walk-v0", {}),
+    "repeat": (simbav2_continuous_action, "Pendulum-v1", {"g": 9.0}),
 }
 
 
 @pytest.fixture(scope="module", params=CASES.values(), ids=CASES)
 def trained(request, tmp_path_factory):
     (script, env_id, kwargs), folder = request.param, tmp_path_factory.mktemp("trained")
-    flags = {"hidden_sizes": (8,), "eval_greedy": True, "eval_episodes": 2, "eval_max_steps": 9, "total_timesteps": 32}
+    flags = {"eval_greedy": True, "eval_episodes": 2, "eval_max_steps": 9, "total_timesteps": 32}
+    flags |= offered(script, {"hidden_sizes": (8,), "action_repeat": 2})
     script.train(quick(script, folder, env_id=env_id, env_kwargs=kwargs, **flags))
     return folder, gym.make(env_id, **kwargs)
 
@@ -65,7 +78,8 @@ def test_the_onnx_file_acts_as_the_function_does(trained, tmp_path):
     obs, info = env.reset(seed=0)
     given = {"obs": obs, "obs.observation": obs, "obs.action_mask": np.hstack(info.get("action_mask", [0]))}
     if isinstance(obs, dict):
-        given |= {"obs.cell": obs["cell"]} | {f"obs.pair.{i}": x for i, x in enumerate(obs["pair"])}
+        given |= dict(zip(onnx.names_of("obs", obs), jax.tree.leaves(obs), strict=True))
+    given |= {"memory.action": np.zeros(1), "memory.steps_left": 0}
     kinds = {end.name: end.type[len("tensor(") : -1].replace("float", "float32") for end in session.get_inputs()}
     feed = {name: np.array([given.get(name, np.zeros(64))], kind) for name, kind in kinds.items()}
     (action,) = session.run(["action"], feed)

@@ -13,7 +13,8 @@ from cleanrl_utils.harness.flags import training_flag_names
 from cleanrl_utils.harness.projects import tuned as shipped
 from cleanrl_utils.launch.folders import is_outdated
 
-FILES = sorted((ROOT / "cleanrl/tuned").glob("*/*.yaml"))
+TUNED = ROOT / "cleanrl/tuned"
+FILES = sorted(TUNED.rglob("*.yaml"))
 SHORT = ["--total-timesteps", 256, "--num-envs", 4, "--num-steps", 64, "--num-minibatches", 1, "--eval-episodes", 0]
 
 
@@ -21,11 +22,12 @@ def training(args):
     return {flag: getattr(args, flag) for flag in training_flag_names(args)}
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.relative_to(TUNED).as_posix())
 def test_each_file_is_found_by_its_script_and_changes_only_training(path):
-    (script,) = [script for script in SCRIPTS if name(script) == path.parent.name]
-    tuned = parse(script, ["--tuned", "--env-id", path.stem])
-    assert training(tuned) == training(parse(script, ["--config", path, "--env-id", path.stem]))
+    stem, _, env_id = path.relative_to(TUNED).with_suffix("").as_posix().partition("/")
+    (script,) = [script for script in SCRIPTS if name(script) == stem]
+    tuned = parse(script, ["--tuned", "--env-id", env_id])
+    assert training(tuned) == training(parse(script, ["--config", path, "--env-id", env_id]))
     assert set(tuned.tuned_from["defaults"]) <= set(training_flag_names(tuned))
     assert path.read_text().startswith("# ")  # its source
 

@@ -21,7 +21,9 @@ from scripts import (
     contents,
     curves,
     edited_copy,
+    has_goals,
     is_continuous,
+    offered,
     one_score,
     quick,
     result,
@@ -68,6 +70,8 @@ def test_a_jax_task_resumes_bit_for_bit(script, tmp_path, monkeypatch, num_seeds
     env_id = "gymnax/Pendulum-v1" if is_continuous(script) else "gymnax/CartPole-v1"
     flags = {"env_id": "gymnax/Breakout-MinAtar" if script is ppo_cnn else env_id, "num_seeds": num_seeds}
     flags |= {"env_kwargs": {"max_steps_in_episode": 13}, "eval_episodes": 1, "eval_frequency": 64}
+    flags |= {"env_id": "goals:walk", "env_backend": "jax"} if has_goals(script) else {}
+    flags |= offered(script, {"action_repeat": 3})  # so that it stops in the middle of an action
     assert_resumes_exactly(script, quick(script, tmp_path, **flags), tmp_path, monkeypatch)
 
 

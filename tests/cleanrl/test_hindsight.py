@@ -1,0 +1,169 @@
+"""What sac_her.py adds to SAC."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax import lax
+from scripts import assert_close, checkpoint, curves, quick, stop_at
+
+from cleanrl import sac_her as her
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.goals import contradicts
+from cleanrl_utils.harness.training.seeds import for_each_seed
+
+STEPS, COPIES, SIZE = 60, 3, 12
+JAX_WALK = {"env_id": "goals:walk", "env_backend": "jax"}
+
+
+@jax.jit
+def fill_and_sample(labels, position, over, count):
+    """Each step's observations and goals are its label: its copy, its episode, and its place in that."""
+
+    def add(t, buffer):
+        obs = her.Observation(labels[t], labels[t], labels[t])
+        new = her.GoalExperience(obs, labels[t], labels[t, :, 0], obs, over[t])
+        return buffer.add(new, position[t], over[t])
+
+    blank = jnp.zeros(3)
+    args = her.Args(num_envs=COPIES, buffer_size=COPIES * SIZE)
+    buffer = lax.fori_loop(0, count, add, her.EpisodeBuffer.empty(args, her.Observation(blank, blank, blank), blank))
+    batch, future = buffer.sample(jax.random.key(0), 20_000)
+    return batch.obs.features, future
+
+
+@given(st.integers(0, 2**32).map(np.random.default_rng), st.integers(8, STEPS))
+def test_goals_come_from_later_in_the_same_whole_episode_also_when_the_ring_wraps(rng, count):
+    labels, position, over, kept = np.zeros((STEPS, COPIES, 3), np.float32), [], [], {}
+    for copy in range(COPIES):
+        steps, written, reached, finished = [], 0, 0, {}
+        for episode in range(STEPS):
+            length, is_abandoned = rng.integers(1, 7), episode > 0 and rng.random() < 0.2  # as by a resume
+            own = [(episode, t, t == length - 1 and not is_abandoned) for t in range(length)]
+            for _, t, is_last in own[: max(count - len(steps), 0)]:
+                reached = max(reached, written + t + 1)
+                if is_last:
+                    finished[episode], written = (written, length), written + length
+            steps += own
+            if not is_abandoned:
+                reached = max(reached, written + (len(steps) < count))
+                steps.append((-1, 0, False))  # It only resets.
+        episodes, places, endings = np.array(steps[:STEPS]).T
+        labels[:, copy] = np.c_[np.full(STEPS, copy), episodes, places]
+        position.append(places), over.append(endings > 0)
+        kept |= {(copy, episode): length for episode, (first, length) in finished.items() if first > reached - SIZE}
+    drawn, future = map(np.array, fill_and_sample(labels, np.transpose(position), np.transpose(over), count))
+    assert (future[:, :2] == drawn[:, :2]).all()
+    pairs, counts = np.unique(np.c_[drawn, future[:, 2]].astype(int), axis=0, return_counts=True)
+    expected = {(*key, t, later): 1 / (n - t) for key, n in kept.items() for t in range(n) for later in range(t, n)}
+    assert list(map(tuple, pairs)) == sorted(expected)
+    means = 20_000 / sum(kept.values()) * np.array([expected[pair] for pair in sorted(expected)])
+    assert (np.abs(counts - means) < 5 * np.sqrt(means)).all()
+
+
+@pytest.mark.parametrize(("n_sampled_goal", "relabelled"), [(4, 4), (1, 2), (0, 0)])
+def test_relabelling_on_worked_numbers(n_sampled_goal, relabelled):
+    args = her.Args(n_sampled_goal=n_sampled_goal, goal_distance=0.5, goal_reward=1.0)
+    place = np.arange(5.0)[:, None]
+    obs = her.Observation(place, achieved_goal=place, desired_goal=np.full((5, 1), 99.0))
+    batch = her.GoalExperience(obs, None, np.full(5, -7.0), obs._replace(achieved_goal=place + 1), np.ones(5, bool))
+    future = place + np.array([[1], [0], [1.4], [1.6], [1]])
+    new = her.relabel(args, partial(her.stated_reward, args), batch, future)
+    assert new.reward.tolist() == [1, 0, 1, 0][:relabelled] + [-7] * (5 - relabelled)
+    assert_close(new.obs.desired_goal, np.vstack([future[:relabelled], obs.desired_goal[relabelled:]]))
+    assert (new.next_obs.desired_goal == new.obs.desired_goal).all()
+    assert new.terminated.all()
+
+
+def test_a_goal_that_never_changes_leaves_relabelled_ones_apart():
+    obs = her.Observation(np.zeros((9, 1)), achieved_goal=np.arange(9.0)[:, None], desired_goal=np.full((9, 1), 20.0))
+    inputs = her.Normaliser.initial(obs).merge(obs).inputs(her.Args(), obs._replace(desired_goal=obs.achieved_goal))
+    assert len(np.unique(inputs[:, 1])) == 9
+
+
+def test_rounding_at_the_threshold_is_no_contradiction():
+    achieved, reward = np.float32([[0.05001], [0.04999], [0.051], [0.049]]), np.float32([0, -1, 0, -1])
+    found = contradicts(partial(her.stated_reward, her.Args()), achieved, [0 * achieved], reward)
+    assert found.tolist() == [False, False, True, True]
+
+
+@pytest.mark.parametrize("backend", ["gymnasium", pytest.param("subprocess", marks=pytest.mark.slow)])
+def test_relabelled_rewards_are_the_environments_own(backend):
+    args = her.Args(env_id="goals:Walk-v0", env_backend=backend)
+    envs = her.GoalEnvs(args, [1])
+    achieved, desired = np.random.default_rng(0).random((2, 4, 50, 2), np.float32)
+    rewards = jax.jit(jax.vmap(envs.compute_reward))(achieved, desired)  # as for 4 seeds
+    assert (rewards == 3 * (np.linalg.norm(achieved - desired, axis=-1) < 0.5)).all()
+    envs.pool.close()
+
+
+def test_the_buffer_gets_true_final_observations_and_no_reset_or_abandoned_episode(tmp_path, monkeypatch):
+    args = quick(her, tmp_path, env_id="goals:Walk-v0", env_kwargs={"moves_goal": True}, num_steps=12)
+    with stop_at(72, monkeypatch):  # in the middle of each copy's fifth episode
+        her.train(args)
+    state = jax.device_get(her.train(args))
+    assert state.buffer.added.tolist() == [7 * (4 + 3)] * 2
+    rows = jax.tree.map(lambda x: x[:, :49].reshape(14, 7, -1), state.buffer.rows)
+    assert_close(rows.next_obs.achieved_goal, rows.obs.achieved_goal + 0.3 * rows.action)
+    assert_close(rows.next_obs.achieved_goal[:, :-1], rows.obs.achieved_goal[:, 1:])
+    assert not rows.terminated.any()
+    assert optax.tree.get(state.critics.opt_state, "count") == len(range(16, 128))
+
+
+def test_learning_waits_for_the_first_finished_episode(tmp_path):
+    state = her.train(quick(her, tmp_path, env_kwargs={"max_steps_in_episode": 40}, **JAX_WALK))
+    assert optax.tree.get(state.critics.opt_state, "count") == len(range(78, 128))
+
+
+@pytest.mark.parametrize("num_seeds", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_buffer_is_changed_in_place(num_seeds):
+    args = her.Args(num_envs=2, num_steps=4, num_seeds=num_seeds, batch_size=8, hidden_sizes=(8,), **JAX_WALK)
+    envs = her.GoalEnvs(args, [1, 2] * num_seeds)
+    actor = her.make_network(args, envs)
+    state, env_state = jax.eval_shape(for_each_seed(num_seeds, her.initialise, args, actor, envs))
+    iterate = jax.jit(for_each_seed(num_seeds, her.play_and_learn, args, actor, envs), donate_argnums=0)
+    memory = iterate.lower(state, env_state, 0).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < args.buffer_size  # a quarter of its smallest array
+
+
+@pytest.mark.slow
+def test_a_seed_among_several_learns_as_it_does_alone(tmp_path):
+    her.train(quick(her, tmp_path, env_id="goals:Walk-v0", seed=4, num_seeds=2, total_timesteps=32))
+    her.train(quick(her, tmp_path / "alone", env_id="goals:Walk-v0", seed=5, total_timesteps=32))
+    assert_close(*(checkpoint(tmp_path / run)["state"] for run in ("seed-5", "alone")))
+    assert "losses/qf_loss" in curves(tmp_path / "alone")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"env_id": "Pendulum-v1"}, "Pendulum-v1 has no goals: .*sac_continuous_action.py"),
+        ({"env_kwargs": {"fault": "one goal"}}, "must give a reward for each of a batch of goals"),
+        ({"env_kwargs": {"fault": "info"}}, "with empty infos, and it raises IndexError"),
+        ({"goal_distance": 0.5}, "has compute_reward: drop --goal-distance"),
+    ],
+)
+def test_an_unsuitable_task_is_refused_before_training(tmp_path, flags, message):
+    with pytest.raises(UserError, match=message):
+        her.train(quick(her, tmp_path / "run", **{"env_id": "goals:Walk-v0"} | flags))
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"env_id": "goals:Walk-v0", "env_kwargs": {"fault": "threshold"}}, "compute_reward does not give the reward"),
+        ({"env_id": "goals:Walk-v0", "env_kwargs": {"fault": "late"}}, "the reward broke"),
+        ({"env_id": "FetchReachDense-v4"}, "--goal-distance 0.05 and --goal-reward 0 does not give .* at step 1$"),
+        (JAX_WALK | {"buffer_size": 12}, "an episode fills its copy's share of --buffer-size at step 11"),
+    ],
+)
+@pytest.mark.slow
+def test_what_would_make_hindsight_wrong_stops_the_run(tmp_path, flags, message):
+    with pytest.raises((UserError, RuntimeError), match=message):
+        her.train(quick(her, tmp_path, **flags))

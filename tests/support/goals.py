@@ -1,0 +1,91 @@
+"""Tasks with goals. Their ids read like goals:Walk-v0, or goals:walk for the one in JAX."""
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+from jax_probes import BraxState
+
+FAINT = 2.0**-40  # far below what a normaliser amplifies
+
+
+class WithGoals(gym.Wrapper):
+    """Any probe as a task with goals. The achieved goal holds the last reward, too faintly for a network to see."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        goal = spaces.Box(-np.inf, np.inf, (1,))
+        self.observation_space = spaces.Dict(observation=env.observation_space, achieved_goal=goal, desired_goal=goal)
+
+    def show(self, obs, reward):
+        return {"observation": obs, "achieved_goal": np.float32([reward * FAINT]), "desired_goal": np.float32([0])}
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return self.show(obs, 0.0), info
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return self.show(obs, reward), reward, *rest
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return achieved_goal[..., 0] / FAINT
+
+
+class Walk(gym.Env):
+    """A point in the plane, which is paid 3 within 0.5 of its goal. `fault` names a mistake in `compute_reward`."""
+
+    action_space = spaces.Box(-1, 1, (2,))
+    observation_space = spaces.Dict({name: spaces.Box(-99, 99, (2,)) for name in ("achieved_goal", "desired_goal")})
+
+    def __init__(self, fault="", moves_goal=False):
+        self.fault, self.moves_goal, self.asked = fault, moves_goal, 0
+
+    def show(self):
+        return {"achieved_goal": np.float32(self.place), "desired_goal": np.float32(self.goal)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.uniform(-0.5, 0.5, (2, 2))
+        return self.show(), {}
+
+    def step(self, action):
+        self.place = self.place + 0.3 * action
+        reward = 3.0 * (np.linalg.norm(self.place - self.goal) < 0.5)
+        if reward and self.moves_goal:
+            self.goal = self.goal + 2
+        return self.show(), reward, False, False, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        self.asked += 1
+        if self.fault == "info":
+            return info["distance"]
+        if self.fault == "late" and self.asked > 60:
+            raise RuntimeError("the reward broke")
+        distance = np.linalg.norm(achieved_goal - desired_goal, axis=None if self.fault == "one goal" else -1)
+        return 3.0 * (distance < (0.1 if self.fault == "threshold" else 0.5))
+
+
+gym.register("Walk-v0", Walk, max_episode_steps=7, disable_env_checker=True)
+
+
+class JaxWalk:
+    """It pays 0 within 0.05 of its goal, and else -1."""
+
+    action_size = 2
+
+    def __init__(self, max_steps_in_episode=7):
+        self.episode_length = max_steps_in_episode
+
+    def reset(self, key):
+        place, goal = jax.random.uniform(key, (2, 2), maxval=0.1)
+        return BraxState({"achieved_goal": place, "desired_goal": goal}, 0.0, 0.0, {}, {})
+
+    def step(self, state, action):
+        place = state.obs["achieved_goal"] + 0.03 * action
+        reward = -1.0 * (jnp.linalg.norm(place - state.obs["desired_goal"]) > 0.05)
+        return state.replace(obs=state.obs | {"achieved_goal": place}, reward=reward)
+
+
+walk = JaxWalk

@@ -22,6 +22,7 @@ nav:
       - What the harness expects: editing.md
       - A project of several files: projects.md
       - Environments: environments.md
+      - Robots: robots.md
       - Tuned settings: tuned.md
       - Runs and flags: runs.md
       - Many seeds: seeds.md
@@ -44,6 +45,8 @@ nav:
       - TD3: td3.md
       - SAC: sac.md
       - CrossQ: crossq.md
+      - SimbaV2: simbav2.md
+      - Hindsight replay: hindsight.md
       - The replay buffer: buffer.md
   - Evidence: evidence.md
   - Speed: speed.md

@@ -26,6 +26,11 @@ LABELS = {  # for the experiments that are not named after their script
     "ppo_continuous_action_pendulum": "`ppo_continuous_action.py`",
     "ppo_no_bootstrap_pendulum": "the same, with no bootstrap",
     "crossq_short": "`crossq_continuous_action.py`",
+    "simbav2_critic_128": "`simbav2_continuous_action.py`",
+    "sac_dog": "`sac_continuous_action.py`",
+    "sac_no_hindsight": "the same, with `--n-sampled-goal 0`",
+    "ppo_robot_as_brax": "`ppo_robot.py`",
+    "brax_ppo": "Brax's PPO",
     "sac_short": "`sac_continuous_action.py`",
 }
 COLUMNS = ["Script", "Environment", "Steps", "Seeds", "Training", "Evaluation", "CleanRL's training"]

@@ -8,8 +8,10 @@ PEER_PACKAGES = {
     "sbx": ["sbx-rl==0.28.*", "torch==2.13.0", *SIMULATORS],
     "rejax": ["rejax==0.1.3", "gymnax<1"],
     "torch": ["torch==2.13.0"],
+    "brax": ["brax==0.14.*", "jax==0.9.*", "mujoco<4.1", "mujoco-mjx<4.1"],  # Its PPO fails on JAX 0.10.
+    "sb3_robotics": ["stable-baselines3==2.9.*", "torch==2.13.0", "gymnasium-robotics==1.4.*", "mujoco==3.3.*"],
 }
-RIVALS = ("sb3", "sbx", "rejax", "torch")  # The fastest of these sets a task's ratios.
+RIVALS = tuple(PEER_PACKAGES)  # The fastest of these sets a task's ratios.
 
 
 class Ours(NamedTuple):
@@ -61,6 +63,12 @@ PYTHON = "--env-backend gymnasium"
 BENCH_ENVS = "benchmark.peers.bench_envs"
 SLOW = f"--env-wrappers {BENCH_ENVS}:Slow --num-envs 8 --num-steps 32"
 PROCESSES = "--env-backend subprocess --total-timesteps 4096"
+ROBOT = (
+    "--env-id brax/inverted_pendulum --num-envs 2048 --num-steps 20 --num-unrolls 1 --num-minibatches 8"
+    " --update-epochs 4 --learning-rate 3e-4 --gamma 0.97 --hidden-sizes 512 256 128 --critic-sizes 512 256 128"
+)
+DOG = "--env-id dm_control/dog-stand-v0 --learning-starts 10 --num-steps 20 --buffer-size 1000"
+MATRICES = "its matrix products alone"
 XLA = "ppo_atari_envpool_xla_jax"
 TASKS = {
     "cartpole": Task(
@@ -210,6 +218,28 @@ TASKS = {
         1_200,
         script("crossq_continuous_action", f"--env-id Hopper-v4 --critic-sizes 512 512 {EARLY}", goal=1.2),
         {"sbx": baselines("crossq")["sbx"]},
+    ),
+    "robot": Task(
+        "PPO, 2,048 copies of Brax's inverted_pendulum",
+        327_680,
+        81_920,
+        script("ppo_robot", f"{ROBOT} --desired-kl None", goal=1),
+        {"brax": f"brax_ppo.py {ROBOT}"},
+    ),
+    "simbav2": Task(
+        "SimbaV2, dog-stand",
+        240,
+        60,
+        script("simbav2_continuous_action", DOG, goal=0.6, versus=MATRICES)
+        | {MATRICES: Ours("../benchmark/matrix_rate.py")},
+        {},
+    ),
+    "hindsight": Task(
+        "SAC with hindsight replay, FetchReach-v4",
+        3_000,
+        1_200,
+        script("sac_her", "--total-timesteps 6000", goal=2, megabytes=1500),
+        {"sb3_robotics": "stable_baselines.py stable_baselines3 fetch --threads 1"},
     ),
     "million_frames": Task(
         "A million frames, Breakout",

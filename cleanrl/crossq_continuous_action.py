@@ -305,14 +305,14 @@ class TrainState(NamedTuple):
 
 
 def learn(
-    args: Args, actor: RenormalisedActor, state: TrainState, number: Array, key: Array
+    args: Args, actor: RenormalisedActor, state: TrainState, count: Array, key: Array
 ) -> tuple[TrainState, Metrics]:
-    """One update, which is the run's `number`-th."""
+    """One update. `count` numbers the updates as they fall due, from the run's first step on."""
     batch_key, critic_key, actor_key = jax.random.split(key, 3)
     batch = state.buffer.sample(batch_key, args.batch_size)
     state, metrics = update_crossq_critics(args, actor, batch, state, critic_key)
     update_actor = partial(update_crossq_actor, args, actor, batch)
-    state, actor_metrics = every(args.policy_frequency, number, update_actor, state, actor_key)
+    state, actor_metrics = every(args.policy_frequency, count, update_actor, state, actor_key)
     return state, metrics | actor_metrics
 
 
@@ -331,10 +331,10 @@ def play_and_learn(
     steps = first_step + jnp.arange(args.num_steps * args.num_envs).reshape(args.num_steps, args.num_envs)
     play_key, learn_key = jax.random.split(jax.random.fold_in(state.key, first_step))
     play_keys = jax.random.split(play_key, steps.shape)
-    first_number = updates_before(first_step, args.updates_per_step)
+    first_count = updates_before(first_step, args.updates_per_step)
 
-    def learn_at(state: TrainState, number: Array) -> tuple[TrainState, Metrics]:
-        return learn(args, network, state, number, jax.random.fold_in(learn_key, number - first_number))
+    def learn_at(state: TrainState, count: Array) -> tuple[TrainState, Metrics]:
+        return learn(args, network, state, count, jax.random.fold_in(learn_key, count - first_count))
 
     def play(carry: tuple[TrainState, EnvState], row: tuple[Array, Array]) -> tuple[Any, Any]:
         state, now = carry

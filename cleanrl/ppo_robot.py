@@ -28,7 +28,7 @@ from cleanrl_utils.harness.checks import check_batch, check_range
 from cleanrl_utils.harness.command import main
 from cleanrl_utils.harness.envs import EnvState, Episodes, Timestep, VectorEnvs, advance, first_env_state
 from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.flags import TaskArgs
+from cleanrl_utils.harness.flags import TaskArgs, environment_flag
 from cleanrl_utils.harness.loops import Metrics
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.shuffling import permutation
@@ -48,8 +48,8 @@ from cleanrl_utils.harness.sums import add_exactly
 class Args(TaskArgs):
     """Train a PPO agent with a privileged critic on an environment with bounded continuous actions."""
 
-    env_id: str = "Go1JoystickFlatTerrain-v1"  # an id of EnvPool or Gymnasium, playground/ID, or my_module:make
-    domain_randomisation: bool = False  # give each copy of a Playground task its own friction, masses and the like
+    env_id: str = "Go1JoystickFlatTerrain-v1"  # an id of EnvPool or Gymnasium, playground/ID, or brax/ID
+    domain_randomisation: bool = environment_flag(False)  # give each copy of a Playground task its own physics
     total_timesteps: int = 20_000_000  # the budget, summed over all environments
     num_envs: int = 64  # environments played side by side
     num_steps: int = 80  # steps in each environment per iteration
@@ -87,6 +87,9 @@ class Args(TaskArgs):
         require(self.num_steps % self.num_unrolls == 0, "--num-unrolls must divide --num-steps")
         unrolls = self.num_envs * self.num_unrolls
         require(unrolls % self.num_minibatches == 0, "--num-minibatches must divide --num-envs x --num-unrolls")
+        can_adapt = 1e-5 <= self.learning_rate <= 1e-2 and self.update_epochs * self.num_minibatches > 1
+        needs = "a --learning-rate from 1e-5 to 1e-2, and two gradient steps an iteration"
+        require(can_adapt or self.desired_kl is None, f"--desired-kl needs {needs}: pass --desired-kl None")
 
     @property
     def batch_size(self) -> int:
@@ -201,17 +204,14 @@ class Policy(NamedTuple):
     def entropy(self, noise: Array) -> Array:
         """Of the actions after the tanh, estimated at one sample."""
         action = self.sample(noise)
-        log_slope = 2 * (
-            math.log(2) - action - nn.softplus(-2 * action)
-        )  # log(1 - tanh(action) ** 2), without overflow
+        # This is log(1 - tanh(action) ** 2), which would round to log(0) for a large action.
+        log_slope = 2 * (math.log(2) - action - nn.softplus(-2 * action))
         return jnp.sum(jnp.log(self.std) + 0.5 * math.log(2 * math.pi * math.e) + log_slope, axis=-1)
 
     def kl_divergence(self, other: "Policy") -> Array:
-        widening = other.std / self.std - 1
+        log_ratio = jnp.log(self.std / other.std)
         distance = (self.mean - other.mean) / other.std
-        # Written in the change of the deviation, it is 0 for equal policies however the numbers are rounded.
-        spread = jnp.log1p(widening) - widening * (1 + widening / 2) / (1 + widening) ** 2
-        return jnp.sum(spread + 0.5 * distance**2, axis=-1)
+        return jnp.sum(0.5 * jnp.expm1(2 * log_ratio) - log_ratio + 0.5 * distance**2, axis=-1)
 
     def sample(self, noise: Array) -> Array:
         return self.mean + self.std * noise
@@ -309,12 +309,16 @@ class Normaliser(NamedTuple):
         return Observation(actor=scale(obs.actor, self.actor), critic=scale(obs.critic, self.critic))
 
 
+class OptimiserState(NamedTuple):
+    adam: optax.OptState
+    learning_rate: Array  # as the KL divergence has adapted it
+
+
 class TrainState(NamedTuple):
     """What a checkpoint holds."""
 
     params: Any
-    opt_state: optax.OptState
-    learning_rate: Array  # as the KL divergence has adapted it
+    opt_state: OptimiserState
     normaliser: Normaliser
     key: Array
 
@@ -352,18 +356,23 @@ def collect(
     return lax.scan(play, (start, state.normaliser), noise)
 
 
+def take_unrolls(args: Args, rollout: Transition, critic_obs: Array, unrolls: Array) -> tuple[Transition, Array]:
+    """The sequences with these numbers, [steps, unrolls, ...], and their rows of `critic_obs`, one step longer."""
+    length = args.num_steps // args.num_unrolls
+    pieces, copies = jnp.divmod(unrolls, args.num_envs)
+    steps = pieces * length + jnp.arange(length + 1)[:, None]
+    return jax.tree.map(lambda x: x[steps[:-1], copies], rollout), critic_obs[steps, copies]
+
+
 def update(
     args: Args, agent: Agent, state: TrainState, rollout: Transition, last_obs: Observation, key: Array
 ) -> tuple[TrainState, Metrics]:
     """Run `update_epochs` epochs of gradient steps. `last_obs` is the observation that follows the rollout."""
-    length = args.num_steps // args.num_unrolls
     critic_obs = jnp.vstack([rollout.obs.critic, last_obs.critic[None]])
 
     def loss(params: Any, unrolls: Array, key: Array) -> tuple[Array, Metrics]:
-        pieces, copies = jnp.divmod(unrolls, args.num_envs)
-        steps = pieces * length + jnp.arange(length + 1)[:, None]  # with one more, to bootstrap from
-        old = jax.tree.map(lambda x: x[steps[:-1], copies], rollout)
-        policy, values = agent.apply(params, old.obs._replace(critic=critic_obs[steps, copies]))
+        old, longer_obs = take_unrolls(args, rollout, critic_obs, unrolls)
+        policy, values = agent.apply(params, old.obs._replace(critic=longer_obs))
         # The row after an episode's last step holds its final observation, so its value is the one to bootstrap from.
         fixed_values = lax.stop_gradient(values)
         old = old._replace(value=fixed_values[:-1])
@@ -376,12 +385,12 @@ def update(
     def descend(state: TrainState, minibatch: tuple[Array, Array]) -> tuple[TrainState, Metrics]:
         unrolls, key = minibatch
         grads, metrics = jax.grad(loss, has_aux=True)(state.params, unrolls, key)
-        learning_rate = jnp.asarray(args.learning_rate, jnp.float32)
+        learning_rate = state.opt_state.learning_rate
         if args.desired_kl is not None:
-            learning_rate = adapt_learning_rate(state.learning_rate, metrics["losses/kl"], args.desired_kl)
-        change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
+            learning_rate = adapt_learning_rate(learning_rate, metrics["losses/kl"], args.desired_kl)
+        change, adam = make_optimiser(args, learning_rate).update(grads, state.opt_state.adam, state.params)
         params = optax.apply_updates(state.params, change)
-        state = state._replace(params=params, opt_state=opt_state, learning_rate=learning_rate)
+        state = state._replace(params=params, opt_state=OptimiserState(adam=adam, learning_rate=learning_rate))
         return state, metrics | {"charts/learning_rate": learning_rate}
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
@@ -436,14 +445,10 @@ class Envs(VectorEnvs):
 def initialise(args: Args, agent: Agent, envs: Envs) -> tuple[TrainState, EnvState]:
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
     params = agent.init(init_key, envs.first_obs)
-    state = TrainState(
-        params=params,
-        opt_state=make_optimiser(args, args.learning_rate).init(params),
-        learning_rate=jnp.asarray(args.learning_rate, jnp.float32),
-        normaliser=Normaliser.initial(envs.first_obs),
-        key=key,
-    )
-    return state, first_env_state(envs)
+    adam = make_optimiser(args, args.learning_rate).init(params)
+    opt_state = OptimiserState(adam=adam, learning_rate=jnp.float32(args.learning_rate))
+    normaliser = Normaliser.initial(envs.first_obs)
+    return TrainState(params=params, opt_state=opt_state, normaliser=normaliser, key=key), first_env_state(envs)
 
 
 def train(args: Args) -> TrainState:

@@ -274,8 +274,8 @@ class TrainState(NamedTuple):
         return jnp.exp(self.log_alpha.params) if args.autotune else jnp.array(args.alpha)
 
 
-def learn(args: Args, actor: GaussianActor, state: TrainState, number: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """One update, which is the run's `number`-th."""
+def learn(args: Args, actor: GaussianActor, state: TrainState, count: Array, key: Array) -> tuple[TrainState, Metrics]:
+    """One update. `count` numbers the updates as they fall due, from the run's first step on."""
     batch_key, critic_key, actor_key = jax.random.split(key, 3)
     batch = state.buffer.sample(batch_key, args.batch_size)
     state, metrics = update_sac_critics(args, actor, batch, state, critic_key)
@@ -284,9 +284,9 @@ def learn(args: Args, actor: GaussianActor, state: TrainState, number: Array, ke
         return update_sac_actor(args, actor, batch, state, jax.random.fold_in(actor_key, i))
 
     # The actor's updates are delayed, and then as many are made as the critics had in between.
-    actor_updates = jnp.where(number % args.policy_frequency == 0, args.policy_frequency, 0)
+    actor_updates = jnp.where(count % args.policy_frequency == 0, args.policy_frequency, 0)
     state, actor_metrics = for_range(0, actor_updates, update_actor, state)
-    tau = jnp.where(number % args.target_network_frequency == 0, args.tau, 0.0)
+    tau = jnp.where(count % args.target_network_frequency == 0, args.tau, 0.0)
     return state._replace(critics=state.critics.move_target(tau)), metrics | actor_metrics
 
 
@@ -305,10 +305,10 @@ def play_and_learn(
     steps = first_step + jnp.arange(args.num_steps * args.num_envs).reshape(args.num_steps, args.num_envs)
     play_key, learn_key = jax.random.split(jax.random.fold_in(state.key, first_step))
     play_keys = jax.random.split(play_key, steps.shape)
-    first_number = updates_before(first_step, args.updates_per_step)
+    first_count = updates_before(first_step, args.updates_per_step)
 
-    def learn_at(state: TrainState, number: Array) -> tuple[TrainState, Metrics]:
-        return learn(args, network, state, number, jax.random.fold_in(learn_key, number - first_number))
+    def learn_at(state: TrainState, count: Array) -> tuple[TrainState, Metrics]:
+        return learn(args, network, state, count, jax.random.fold_in(learn_key, count - first_count))
 
     def play(carry: tuple[TrainState, EnvState], row: tuple[Array, Array]) -> tuple[Any, Any]:
         state, now = carry

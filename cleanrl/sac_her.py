@@ -28,7 +28,7 @@ from cleanrl_utils.harness.checks import check_range, check_replay_args, check_u
 from cleanrl_utils.harness.command import main
 from cleanrl_utils.harness.envs import EnvState, Episodes, Timestep, VectorEnvs, advance, first_env_state, with_faults
 from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.flags import TaskArgs
+from cleanrl_utils.harness.flags import TaskArgs, environment_flag
 from cleanrl_utils.harness.goals import RewardFunction, contradicts, own_reward, without_desired_goal
 from cleanrl_utils.harness.loops import Metrics, for_range, updates_before
 from cleanrl_utils.harness.memory import check_buffer_fits, size_in_bytes
@@ -50,8 +50,8 @@ class Args(TaskArgs):
     updates_per_step: float = 1.0  # updates after each step of each environment; it may be a fraction, such as 1/64
     learning_starts: int = 1_000  # steps of random play before the first update
     n_sampled_goal: int = 4  # relabelled transitions in a batch for each real one; 0 for no hindsight
-    goal_distance: float = 0.05  # for a task with no compute_reward: a goal is reached within this distance
-    goal_reward: float = 0.0  # for a task with no compute_reward: the reward at the goal. Elsewhere it is 1 less
+    goal_distance: float = environment_flag(0.05)  # without compute_reward, a goal is reached within this distance
+    goal_reward: float = environment_flag(0.0)  # without compute_reward, the reward at the goal; elsewhere 1 less
     policy_lr: float = 1e-3  # Adam's step size for the actor
     q_lr: float = 1e-3  # Adam's step size for the critics and alpha
     gamma: float = 0.95  # the discount
@@ -415,9 +415,9 @@ def draw_batch(args: Args, compute_reward: RewardFunction, state: TrainState, ke
 
 
 def learn(
-    args: Args, actor: GaussianActor, state: TrainState, number: Array, key: Array, compute_reward: RewardFunction
+    args: Args, actor: GaussianActor, state: TrainState, count: Array, key: Array, compute_reward: RewardFunction
 ) -> tuple[TrainState, Metrics]:
-    """One update, which is the run's `number`-th."""
+    """One update. `count` numbers the updates as they fall due, from the run's first step on."""
     batch_key, critic_key, actor_key = jax.random.split(key, 3)
     batch = draw_batch(args, compute_reward, state, batch_key)
     state, metrics = update_sac_critics(args, actor, batch, state, critic_key)
@@ -426,9 +426,9 @@ def learn(
         return update_sac_actor(args, actor, batch, state, jax.random.fold_in(actor_key, i))
 
     # The actor's updates are delayed, and then as many are made as the critics had in between.
-    actor_updates = jnp.where(number % args.policy_frequency == 0, args.policy_frequency, 0)
+    actor_updates = jnp.where(count % args.policy_frequency == 0, args.policy_frequency, 0)
     state, actor_metrics = for_range(0, actor_updates, update_actor, state)
-    tau = jnp.where(number % args.target_network_frequency == 0, args.tau, 0.0)
+    tau = jnp.where(count % args.target_network_frequency == 0, args.tau, 0.0)
     return state._replace(critics=state.critics.move_target(tau)), metrics | actor_metrics
 
 
@@ -447,7 +447,7 @@ def faults(args: Args, envs: "GoalEnvs", now: EnvState, timestep: Timestep) -> d
     is_too_long = now.episode_length + 1 >= args.buffer_size // args.num_envs
     return {
         f"{envs.reward_source} does not give the reward that was paid": is_unexplained & ~now.resetting,
-        "an episode fills its copy's share of --buffer-size": is_too_long,
+        "--buffer-size / --num-envs is too small for an episode that is still going on": is_too_long,
     }
 
 
@@ -459,8 +459,8 @@ def play_and_learn(
     play_key, learn_key = jax.random.split(jax.random.fold_in(state.key, first_step))
     play_keys = jax.random.split(play_key, steps.shape)
 
-    def learn_at(state: TrainState, number: Array) -> tuple[TrainState, Metrics]:
-        return learn(args, network, state, number, jax.random.fold_in(learn_key, number), envs.compute_reward)
+    def learn_at(state: TrainState, count: Array) -> tuple[TrainState, Metrics]:
+        return learn(args, network, state, count, jax.random.fold_in(learn_key, count), envs.compute_reward)
 
     def play(carry: tuple[TrainState, EnvState], row: tuple[Array, Array]) -> tuple[Any, Any]:
         state, now = carry
@@ -525,6 +525,10 @@ class GoalEnvs(UnitEnvs):
 
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(args, seeds)
+        share = args.buffer_size // args.num_envs
+        time_limit = self.simulator.time_limit
+        fix = "raise --buffer-size, or lower --num-envs"
+        require(time_limit < share or time_limit == math.inf, f"episodes of {time_limit:g} steps do not fit: {fix}")
         own = own_reward(self)
         is_stated = (args.goal_distance, args.goal_reward) != (Args.goal_distance, Args.goal_reward)
         require(not (own and is_stated), f"{args.env_id} has compute_reward: drop --goal-distance and --goal-reward")

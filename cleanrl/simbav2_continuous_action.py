@@ -49,7 +49,7 @@ class Args(TaskArgs):
     updates_per_step: float = 2.0  # updates for each action, however long it lasts; it may be a fraction
     learning_starts: int = 5_000  # random actions before the first update
     learning_rate: float = 1e-4  # Adam's step size at the start
-    final_learning_rate: float = 5e-5  # Adam's step size at the end, to which it falls linearly
+    final_learning_rate: float | None = None  # the step size goes linearly to this; if None, to half of the first
     gamma: float | None = None  # the discount; if None, 1 - 5 / (actions in an episode), from 0.95 to 0.995
     tau: float = 0.005  # the share of the way that a target network moves towards its network at a time
     initial_alpha: float = 0.01  # the weight of the entropy at the start
@@ -61,7 +61,7 @@ class Args(TaskArgs):
     n_atoms: int = 101  # the points of a critic's distribution
     v_max: float = 5.0  # they lie from minus this to this
     norm_obs: bool = True  # standardise observations by their running mean and variance
-    norm_reward: bool = True  # scale rewards so that returns fit the critic's range
+    norm_reward: bool = True  # scale rewards so that returns fit; without it, --v-max must cover them
 
     checkpoint_interval: float = 300.0  # seconds between checkpoints, which hold the replay buffer
 
@@ -415,12 +415,13 @@ class PlayState(NamedTuple):
 
 
 def learn(
-    args: Args, actor: SphereActor, state: TrainState, number: Array, key: Array, gamma: float
+    args: Args, actor: SphereActor, state: TrainState, count: Array, key: Array, gamma: float
 ) -> tuple[TrainState, Metrics]:
-    """One update, which is the run's `number`-th."""
+    """One update. `count` numbers the updates as they fall due, from the run's first step on."""
     batch_key, actor_key, critic_key = jax.random.split(key, 3)
-    progress = number / (args.total_timesteps / args.steps_per_action * args.updates_per_step)
-    learning_rate = args.learning_rate + progress * (args.final_learning_rate - args.learning_rate)
+    progress = count / (args.total_timesteps / args.steps_per_action * args.updates_per_step)
+    final_rate = args.learning_rate / 2 if args.final_learning_rate is None else args.final_learning_rate
+    learning_rate = args.learning_rate + progress * (final_rate - args.learning_rate)
     batch = state.normaliser.scale_batch(args, state.buffer.sample(batch_key, args.batch_size))
     state, actor_metrics = update_simba_actor(args, actor, batch, state, learning_rate, actor_key)
     target = target_distribution(args, actor, batch, state, gamma, critic_key)
@@ -472,8 +473,8 @@ def play_and_learn(
     gamma = discount(args, envs.simulator.time_limit)
     updates_per_step = args.updates_per_step / args.steps_per_action
 
-    def learn_at(state: TrainState, number: Array) -> tuple[TrainState, Metrics]:
-        return learn(args, network, state, number, jax.random.fold_in(learn_key, number), gamma)
+    def learn_at(state: TrainState, count: Array) -> tuple[TrainState, Metrics]:
+        return learn(args, network, state, count, jax.random.fold_in(learn_key, count), gamma)
 
     def play(carry: tuple[TrainState, PlayState], row: tuple[Array, Array]) -> tuple[Any, Any]:
         state, before = carry
@@ -538,6 +539,7 @@ def train(args: Args) -> TrainState:
     """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
 
     def nothing_held(copies: int) -> Held:
+        """Only evaluations call it, by when `envs` is open."""
         return Held(action=jnp.zeros((copies, envs.num_actions)), steps_left=jnp.zeros(copies, int))
 
     policy, first_memory = (act, None) if args.steps_per_action == 1 else (act_and_hold, nothing_held)

@@ -240,12 +240,12 @@ class TrainState(NamedTuple):
         return TrainState(actor=Weights.initial(params), critics=critics, buffer=buffer, key=key)
 
 
-def learn(args: Args, actor: Actor, state: TrainState, number: Array, key: Array) -> tuple[TrainState, Metrics]:
-    """One update, which is the run's `number`-th."""
+def learn(args: Args, actor: Actor, state: TrainState, count: Array, key: Array) -> tuple[TrainState, Metrics]:
+    """One update. `count` numbers the updates as they fall due, from the run's first step on."""
     batch_key, noise_key = jax.random.split(key)
     batch = state.buffer.sample(batch_key, args.batch_size)
     state, metrics = update_td3_critics(args, actor, batch, state, noise_key)
-    state, actor_metrics = every(args.policy_frequency, number, partial(update_actor, args, actor, batch), state)
+    state, actor_metrics = every(args.policy_frequency, count, partial(update_actor, args, actor, batch), state)
     return state, metrics | actor_metrics
 
 
@@ -266,10 +266,10 @@ def play_and_learn(
     steps = first_step + jnp.arange(args.num_steps * args.num_envs).reshape(args.num_steps, args.num_envs)
     play_key, learn_key = jax.random.split(jax.random.fold_in(state.key, first_step))
     play_keys = jax.random.split(play_key, steps.shape)
-    first_number = updates_before(first_step, args.updates_per_step)
+    first_count = updates_before(first_step, args.updates_per_step)
 
-    def learn_at(state: TrainState, number: Array) -> tuple[TrainState, Metrics]:
-        return learn(args, network, state, number, jax.random.fold_in(learn_key, number - first_number))
+    def learn_at(state: TrainState, count: Array) -> tuple[TrainState, Metrics]:
+        return learn(args, network, state, count, jax.random.fold_in(learn_key, count - first_count))
 
     def play(carry: tuple[TrainState, EnvState], row: tuple[Array, Array]) -> tuple[Any, Any]:
         state, now = carry

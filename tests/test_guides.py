@@ -65,6 +65,13 @@ def test_the_way_from_a_run_folder_to_an_onnx_file_that_plays(tmp_path):
     assert result(tmp_path / "runs/tuned")["steps"] == 19_968
 
 
+def test_the_way_from_a_robot_to_an_onnx_file_that_plays_it(tmp_path):
+    small = "64 --num-envs 4 --num-steps 16 --hidden-sizes 8 --critic-sizes 8 --eval-episodes 0"
+    output = follow("robots.md", tmp_path, {"4e6": small, "steps 100": "steps 4"})
+    assert re.search(r"^return: \d", output, re.MULTILINE)
+    assert any((tmp_path / "runs/go1/videos").glob("replay-*.mp4"))
+
+
 def test_the_project_of_several_files_ends_in_two_experiments(tmp_path):
     output = follow("projects.md", tmp_path, {"--workers 2": "--workers 1 --num-seeds 1"})
     assert output.count("1 runs: 0 finished already") == 2

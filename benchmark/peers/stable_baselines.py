@@ -110,9 +110,16 @@ def crossq(library: Any) -> Any:
     return library.CrossQ("MlpPolicy", "Hopper-v4", policy_kwargs=networks, **REPLAY | {"learning_rate": 1e-3})
 
 
+def fetch(library: Any) -> Any:
+    envs = VecNormalize(make_vec_env("gymnasium_robotics:FetchReach-v4", seed=1), norm_reward=False)
+    sizes = {"learning_rate": 1e-3, "gamma": 0.95, "policy_kwargs": {"net_arch": [64, 64]}}
+    return library.SAC("MultiInputPolicy", envs, replay_buffer_class=library.HerReplayBuffer, **REPLAY | sizes)
+
+
 def main() -> None:
     on_policy = [cartpole, taxi, cartpole_lstm, square, breakout, lstm, halfcheetah]
-    models: dict[str, Any] = {make.__name__: make for make in (*on_policy, dqn, dqn_breakout, ddpg, td3, sac, crossq)}
+    off_policy = [dqn, dqn_breakout, ddpg, td3, sac, crossq, fetch]
+    models: dict[str, Any] = {make.__name__: make for make in (*on_policy, *off_policy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=["stable_baselines3", "sb3_contrib", "sbx"])
     parser.add_argument("task", choices=models)

@@ -49,7 +49,7 @@ def open_backend(
     randomised: bool,
 ) -> Simulator:
     env_id, backend = locate(args, prefer_gymnasium)
-    fix = "use a task such as playground/Go1JoystickFlatTerrain"
+    fix = "use a task such as playground/Go1JoystickFlatTerrain, or your own with --env-backend jax"
     require(backend == "jax" or not randomised, f"{env_id} runs on {backend}, which has no domain randomisation: {fix}")
     if backend in ("gymnasium", "subprocess"):
         in_processes = backend == "subprocess"

@@ -135,6 +135,16 @@ def training_flag_names(args: RunArgs) -> list[str]:
     return [field.name for field in fields if field.name not in NOT_TRAINING]
 
 
+def environment_flag(default: Any) -> Any:
+    """The field for a script's own flag that sets up the task. A replay may change it, as it may `--env-kwargs`."""
+    return dataclasses.field(default=default, metadata={"environment": True})
+
+
+def environment_flag_names(args: RunArgs) -> list[str]:
+    fields = dataclasses.fields(args)
+    return [field.name for field in fields if field.name in ENV_FLAGS or field.metadata.get("environment")]
+
+
 def parse_flags(args_class: type[AnyArgs], argv: list[str]) -> AnyArgs:
     """tyro's parser, taught `--config` and CleanRL's spellings: `--cuda False`, `1e6` and `--torch-deterministic`."""
     hints = get_type_hints(args_class)

@@ -10,7 +10,7 @@ from jax import Array
 
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.progress import say
-from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED, seen_space
+from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED, hidden_parts, seen_space
 
 UNBOUNDED = 1e18  # The greatest float32 is many environments' way of saying infinity.
 
@@ -43,6 +43,9 @@ def actor_space(space: gym.Space) -> gym.Space:
 
 def critic_space(space: Any) -> gym.Space:
     """The privileged state if there is one, and else the whole observation."""
+    parts = hidden_parts(space, [PRIVILEGED])
+    nested = [part for part in parts if not part.startswith(f"obs[{PRIVILEGED!r}]") and PRIVILEGED in part]
+    require(not nested, f"the critic cannot find {', '.join(nested)}: move it to the top of the observation")
     return gym.spaces.Dict({PRIVILEGED: space[PRIVILEGED]}) if has_privileged_state(space) else space
 
 

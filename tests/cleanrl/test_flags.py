@@ -251,6 +251,8 @@ def test_the_replay_buffer_must_fit(script, tmp_path, monkeypatch, flags, messag
         (sac, {"updates_per_step": 20, "total_timesteps": 2 * 10**8}, "--updates-per-step must be below 2"),
         (ppo_robot, {"num_unrolls": 3}, "--num-unrolls must divide --num-steps"),
         (ppo_robot, {"num_minibatches": 4}, "must divide --num-envs x --num-unrolls"),
+        (ppo_robot, {"learning_rate": 1e-6}, "pass --desired-kl None"),
+        (ppo_robot, {"num_minibatches": 1}, "two gradient steps an iteration"),
         (sac, {"alpha": 0.1}, "--no-autotune"),
         (dqn, {"env_id": "Pendulum-v1"}, "not Discrete"),
         (c51, {"v_min": 100.0}, "--v-min must be below --v-max"),

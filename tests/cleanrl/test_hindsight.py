@@ -145,6 +145,7 @@ def test_a_seed_among_several_learns_as_it_does_alone(tmp_path):
         ({"env_id": "Pendulum-v1"}, "Pendulum-v1 has no goals: .*sac_continuous_action.py"),
         ({"env_kwargs": {"fault": "one goal"}}, "must give a reward for each of a batch of goals"),
         ({"env_kwargs": {"fault": "info"}}, "with empty infos, and it raises IndexError"),
+        ({"buffer_size": 14}, "episodes of 7 steps do not fit: raise --buffer-size"),
         ({"goal_distance": 0.5}, "has compute_reward: drop --goal-distance"),
     ],
 )
@@ -160,7 +161,7 @@ def test_an_unsuitable_task_is_refused_before_training(tmp_path, flags, message)
         ({"env_id": "goals:Walk-v0", "env_kwargs": {"fault": "threshold"}}, "compute_reward does not give the reward"),
         ({"env_id": "goals:Walk-v0", "env_kwargs": {"fault": "late"}}, "the reward broke"),
         ({"env_id": "FetchReachDense-v4"}, "--goal-distance 0.05 and --goal-reward 0 does not give .* at step 1$"),
-        (JAX_WALK | {"buffer_size": 12}, "an episode fills its copy's share of --buffer-size at step 11"),
+        ({"env_id": "goals:EndlessWalk-v0", "buffer_size": 12}, "too small for an episode .* at step 11"),
     ],
 )
 @pytest.mark.slow

@@ -1,17 +1,21 @@
 """What ppo_robot.py adds to PPO."""
 
+import csv
+
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
 from scipy import integrate, stats
-from scripts import checkpoint, curves, edited_copy, play, quick, result, same, stop_at
+from scripts import checkpoint, curves, edited_copy, parse, play, quick, result, same, stop_at
 
 from cleanrl import ppo_robot as robot
 from cleanrl_utils import export, load_policy
 from cleanrl_utils.harness.envs import first_env_state
 from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.spaces import critic_space
 
 OLD = robot.Policy(mean=np.float32([[0.5, -1.0]]), std=np.float32([[0.8, 2.0]]))
 NEW = robot.Policy(mean=np.float32([[0.7, 0.0]]), std=np.float32([[0.4, 2.5]]))
@@ -73,6 +77,17 @@ def test_training_moves_the_learning_rate_only_if_asked(tmp_path, desired_kl):
     assert {None: change == pytest.approx(1), 1e-6: change < 0.2, 10.0: change > 4}[desired_kl]
 
 
+@pytest.mark.slow
+def test_a_child_starts_at_its_own_learning_rate_and_a_replay_may_randomise_the_physics(tmp_path):
+    robot.train(quick(robot, tmp_path / "a", desired_kl=10.0, **SCALES))
+    child = {"init_from": str(tmp_path / "a"), "learning_rate": 2e-5, "total_timesteps": 32}
+    robot.train(quick(robot, tmp_path / "b", **child, **SCALES))
+    assert curves(tmp_path / "b")["charts/learning_rate"][0, 1] <= 3e-5
+    replay = ["--eval-only", "--run-dir", tmp_path / "a", "--domain-randomisation", "--eval-out", tmp_path / "a.csv"]
+    robot.train(parse(robot, replay))
+    assert len({row["return"] for row in csv.DictReader((tmp_path / "a.csv").read_text().splitlines())}) == 10
+
+
 def test_each_unroll_bootstraps_from_the_observation_after_it():
     class Echo:
         """A critic that values an observation at its number."""
@@ -81,13 +96,14 @@ def test_each_unroll_bootstraps_from_the_observation_after_it():
             return robot.Policy(0 * obs.actor + params, 1 + 0 * obs.actor), obs.critic[..., 0]
 
     sizes = {"num_envs": 2, "num_steps": 4, "num_unrolls": 2, "num_minibatches": 1, "update_epochs": 1}
-    args = robot.Args(gamma=0.5, gae_lambda=1.0, **sizes)
+    args = robot.Args(gamma=0.5, gae_lambda=1.0, desired_kl=None, **sizes)
     numbers = np.arange(10.0).reshape(5, 2, 1) ** 2
     obs, no = robot.Observation(numbers[:4], numbers[:4]), np.zeros((4, 2), bool)
     rollout = robot.Transition(
         obs, 0 * obs.actor, robot.Policy(0 * obs.actor, 1 + 0 * obs.actor), no + 1.0, no, no, ~no
     )
-    state = robot.TrainState(jnp.zeros(()), robot.make_optimiser(args, 0.0).init(jnp.zeros(())), jnp.zeros(()), (), ())
+    opt_state = robot.OptimiserState(robot.make_optimiser(args, 0.0).init(jnp.zeros(())), jnp.zeros(()))
+    state = robot.TrainState(jnp.zeros(()), opt_state, (), ())
     last = robot.Observation(numbers[4], numbers[4])
     _, logged = robot.update(args, Echo(), state, jax.device_put(rollout), last, jax.random.key(0))
     targets = [1.5 + numbers[2] / 4, 1 + numbers[2] / 2, 1.5 + numbers[4] / 4, 1 + numbers[4] / 2]
@@ -152,6 +168,12 @@ def test_a_teacher_that_reads_the_privileged_state_is_never_loaded_without_it(tm
         load_policy(tmp_path / "run")({"state": [50]})
 
 
+def test_a_nested_privileged_state_is_refused():
+    part = gym.spaces.Box(0, 1)
+    with pytest.raises(UserError, match=r"obs\['arm'\]\['privileged_state'\]: move it to the top"):
+        critic_space(gym.spaces.Dict(arm=gym.spaces.Dict(state=part, privileged_state=part)))
+
+
 def test_envpools_robot_shows_each_network_its_own_observation():
     obs = robot.Envs(robot.Args(), [1]).first_obs
     assert (obs.actor.shape, obs.critic.shape) == ((1, 48), (1, 123))
@@ -174,7 +196,7 @@ def test_each_copy_keeps_its_own_physics_from_its_first_observation_on():
     _, steps = play(envs, envs.handle, np.zeros((9, 4, 1)))
     assert steps.truncated.any()
     assert (steps.obs.actor == masses).all()
-    np.testing.assert_allclose(steps.reward[0], 2 * masses.sum(axis=1), rtol=1e-6)
+    np.testing.assert_allclose(steps.reward[0], 4 * masses.sum(axis=1), rtol=1e-6)  # It doubles gravity for all.
 
 
 def test_without_the_flag_the_physics_are_the_tasks_own_and_a_script_can_set_them():
@@ -199,3 +221,8 @@ def test_randomised_seeds_resume_with_their_physics(tmp_path, monkeypatch):
 def test_a_task_without_domain_randomisation_is_refused(tmp_path, task):
     with pytest.raises(UserError, match="has no domain randomisation"):
         robot.train(quick(robot, tmp_path, domain_randomisation=True, **task))
+
+
+def test_a_randomiser_that_gives_all_copies_the_same_physics_is_refused():
+    with pytest.raises(UserError, match="gives all copies the same physics"):
+        robot.Envs(robot.Args(domain_randomisation=True, env_kwargs={"spread": 0}, **SCALES), [1, 2])

@@ -128,7 +128,7 @@ def test_a_repeated_action_is_one_transition_which_an_ending_cuts_short(repeated
 def test_updates_count_actions_and_the_learning_rate_falls_over_them(repeated):
     folder, state = repeated
     assert optax.tree.get(state.critics.opt_state, "count") == (192 - 45) * 2 // 3
-    assert curves(folder)["charts/learning_rate"][-1, 1] == pytest.approx(1e-2 * 16 / 192, rel=0.15)
+    assert curves(folder)["charts/learning_rate"][-1, 1] == pytest.approx(1e-2 * (1 - 0.5 * 176 / 192), rel=0.02)
 
 
 def test_the_weights_stay_on_the_sphere(repeated):

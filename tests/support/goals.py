@@ -68,6 +68,7 @@ class Walk(gym.Env):
 
 
 gym.register("Walk-v0", Walk, max_episode_steps=7, disable_env_checker=True)
+gym.register("EndlessWalk-v0", Walk, disable_env_checker=True)
 
 
 class JaxWalk:

@@ -71,13 +71,14 @@ class Scales:
     action_size = 1
     episode_length = 3
 
-    def __init__(self):
+    def __init__(self, spread=0.1):
+        self.spread = spread
         self._mjx_model = Model(mass=jnp.array([1.0, 10.0]), gravity=jnp.array(2.0))
 
     def domain_randomize(self, model, keys):
-        mass = jax.vmap(lambda key: model.mass * jax.random.uniform(key, (2,), minval=0.9, maxval=1.1))(keys)
+        mass = jax.vmap(lambda key: model.mass * (1 + self.spread * jax.random.uniform(key, (2,), minval=-1)))(keys)
         axes = jax.tree.map(lambda _: None, model).tree_replace({"mass": 0})
-        return model.tree_replace({"mass": mass}), axes
+        return model.tree_replace({"mass": mass, "gravity": 2 * model.gravity}), axes
 
     def reset(self, key):
         return BraxState(self._mjx_model.mass, 0.0, 0.0, {}, {})

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from cleanrl_utils.harness.errors import flag, require
-from cleanrl_utils.harness.flags import ENV_FLAGS, RunArgs, training_flag_names
+from cleanrl_utils.harness.flags import RunArgs, environment_flag_names, training_flag_names
 from cleanrl_utils.harness.progress import say
 from cleanrl_utils.harness.projects.imports import Module, module_name, own_module
 from cleanrl_utils.harness.projects.project import NOTEBOOK, Project
@@ -39,7 +39,7 @@ def as_json(args: RunArgs) -> dict[str, Any]:
 def check_flags(folder: Path, args: RunArgs) -> None:
     """Apart from the budget. An agent may be tested on any environment that it fits."""
     flags = as_json(args)
-    free = ENV_FLAGS if args.eval_only else ("total_timesteps",)
+    free = environment_flag_names(args) if args.eval_only else ["total_timesteps"]
     saved = {name: value for name, value in training_flags(folder).items() if name not in free}
     if args.eval_only:  # What an upload left out may be given again.
         saved = {name: value for name, value in saved.items() if REDACTED not in str(value)}

@@ -9,7 +9,7 @@ from typing import Any
 
 from cleanrl_utils.harness.envs import EnvState
 from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.flags import ENV_FLAGS, RunArgs, for_evaluation
+from cleanrl_utils.harness.flags import RunArgs, environment_flag_names, for_evaluation
 from cleanrl_utils.harness.simulators.jax.pool import state_of_copy
 from cleanrl_utils.harness.storage.config import training_flags
 from cleanrl_utils.harness.system.display import draw_without_display
@@ -66,7 +66,7 @@ def video_path(args: RunArgs, folder: Path, step: int) -> Path:
         return folder / f"videos/{step}.mp4"
     trained = training_flags(folder)
     played = for_evaluation(args)
-    now = json.loads(json.dumps({name: getattr(played, name) for name in ENV_FLAGS if hasattr(args, name)}))
+    now = json.loads(json.dumps({name: getattr(played, name) for name in environment_flag_names(args)}))
     changes = {name: value for name, value in now.items() if value != trained.get(name, type(value)())}
     elsewhere = f"-{zlib.crc32(json.dumps(changes).encode()):08x}" if changes else ""
     return folder / f"videos/replay-{step}{'-greedy' if args.eval_greedy else ''}{elsewhere}.mp4"

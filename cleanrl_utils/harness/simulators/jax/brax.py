@@ -98,11 +98,14 @@ def own_attribute(env: Any, path: str) -> Any:
 
 def random_physics(env: Any, randomiser: Callable, key: Array) -> Changes:
     """From a model and keys, Playground's `randomiser` gives a model with some fields batched, and their axes."""
-    model, axes = randomiser(own_attribute(env, MODEL), key[None])
+    original = own_attribute(env, MODEL)
+    model, axes = randomiser(original, key[None])
     changes = {}
-    for keys, axis in jax.tree.leaves_with_path(axes):  # The other fields' axes are None, which is no leaf.
-        field = jax.tree_util.keystr(keys, simple=True, separator=".")
-        changes[f"{MODEL}.{field}"] = jnp.squeeze(attrgetter(field)(model), axis)
+    for (keys, value), before in zip(jax.tree.leaves_with_path(model), jax.tree.leaves(original), strict=True):
+        if value is not before:
+            field = jax.tree_util.keystr(keys, simple=True, separator=".")
+            axis = attrgetter(field)(axes)
+            changes[f"{MODEL}.{field}"] = value if axis is None else jnp.squeeze(value, axis)
     return changes
 
 

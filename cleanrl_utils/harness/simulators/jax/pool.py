@@ -43,8 +43,8 @@ class Copies(NamedTuple):
 def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any], randomised: bool = False) -> Simulator:
     def open_copies() -> Copies:
         task = open_task(env_id, kwargs)
-        fix = "of Playground's tasks only some robots have one, and your own needs a method `domain_randomize`"
-        require(task.randomise or not randomised, f"{env_id} has no domain randomisation: {fix}")
+        if randomised:
+            check_randomises(env_id, task)
         return many_copies(task if randomised else task._replace(randomise=None))
 
     task, begin, step = kept(f"{env_id} {kwargs} {randomised}", open_copies)
@@ -61,6 +61,15 @@ def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any], randomi
         time_limit=task.time_limit,
         can_spread=lambda: True,
     )
+
+
+def check_randomises(env_id: str, task: Task) -> None:
+    if task.randomise is None:
+        fix = "of Playground's tasks only some robots have one, and your own needs a method `domain_randomize`"
+        raise UserError(f"{env_id} has no domain randomisation: {fix}")
+    physics = jax.device_get(jax.jit(jax.vmap(task.randomise))(jax.random.split(jax.random.PRNGKey(0), 64)))
+    differs = any((rows != rows[0]).any() for rows in physics.values())
+    require(differs, f"{env_id} gives all copies the same physics: draw each copy's from its own key")
 
 
 def many_copies(task: Task) -> Copies:

@@ -29,6 +29,8 @@ LABELS = {  # for the experiments that are not named after their script
     "simbav2_critic_128": "`simbav2_continuous_action.py`",
     "sac_dog": "`sac_continuous_action.py`",
     "sac_no_hindsight": "the same, with `--n-sampled-goal 0`",
+    "sac_her_1cm": "`sac_her.py`, with goals of 1 cm",
+    "sac_no_hindsight_1cm": "the same, with `--n-sampled-goal 0`",
     "ppo_robot_as_brax": "`ppo_robot.py`",
     "brax_ppo": "Brax's PPO",
     "sac_short": "`sac_continuous_action.py`",

@@ -331,10 +331,11 @@ def play_and_learn(
     steps = first_step + jnp.arange(args.num_steps * args.num_envs).reshape(args.num_steps, args.num_envs)
     play_key, learn_key = jax.random.split(jax.random.fold_in(state.key, first_step))
     play_keys = jax.random.split(play_key, steps.shape)
+    learn_keys = jax.random.split(learn_key, math.ceil(steps.size * args.updates_per_step))
     first_count = updates_before(first_step, args.updates_per_step)
 
     def learn_at(state: TrainState, count: Array) -> tuple[TrainState, Metrics]:
-        return learn(args, network, state, count, jax.random.fold_in(learn_key, count - first_count))
+        return learn(args, network, state, count, learn_keys[count - first_count])
 
     def play(carry: tuple[TrainState, EnvState], row: tuple[Array, Array]) -> tuple[Any, Any]:
         state, now = carry

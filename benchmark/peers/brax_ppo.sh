@@ -1,5 +1,5 @@
 # ppo_robot.py beside Brax's PPO. Run it from the checkout, with the extra `brax` installed.
-# Brax's PPO needs an older JAX: its first argument is a Python that has brax and jax==0.9.*
+# Brax's PPO needs an older JAX: give this file, as its argument, a Python that has brax and jax==0.9.*
 set -e
 
 scores=benchmark/results/scores/brax_ppo.csv

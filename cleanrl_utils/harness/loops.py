@@ -55,7 +55,7 @@ def for_range(
 def updates_before(step: Array, updates_per_step: float) -> Array:
     """`step * updates_per_step`, rounded down. In float32 that would go wrong after 16 million steps."""
     ratio = Fraction(updates_per_step).limit_denominator(math.isqrt(int(2**30 / updates_per_step)))
-    if ratio.denominator == 1:
+    if ratio.denominator == 1:  # The same number as below, but XLA would round the loop around it otherwise.
         return step * ratio.numerator
     periods, rest = jnp.divmod(step, ratio.denominator)
     return periods * ratio.numerator + rest * ratio.numerator // ratio.denominator

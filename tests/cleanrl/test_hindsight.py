@@ -133,8 +133,10 @@ def test_the_buffer_is_changed_in_place(num_seeds):
 
 @pytest.mark.slow
 def test_a_seed_among_several_learns_as_it_does_alone(tmp_path):
-    her.train(quick(her, tmp_path, env_id="goals:Walk-v0", seed=4, num_seeds=2, total_timesteps=32))
-    her.train(quick(her, tmp_path / "alone", env_id="goals:Walk-v0", seed=5, total_timesteps=32))
+    """With no entropy term: where the tanh saturates, its last bit moves a log-density by 0.005 or more."""
+    flags = {"env_id": "goals:Walk-v0", "total_timesteps": 32, "autotune": False, "alpha": 0.0}
+    her.train(quick(her, tmp_path, seed=4, num_seeds=2, **flags))
+    her.train(quick(her, tmp_path / "alone", seed=5, **flags))
     assert_close(*(checkpoint(tmp_path / run)["state"] for run in ("seed-5", "alone")))
     assert "losses/qf_loss" in curves(tmp_path / "alone")
 

@@ -76,6 +76,7 @@ def env_options(args: RunArgs) -> dict[str, Any]:
 def locate(args: TaskArgs, prefer_gymnasium: bool = False) -> tuple[str, str]:
     """The id to open, and the backend to open it with."""
     env_id = args.env_id
+    require(not env_id.startswith("jaxmarl/"), f"{env_id} has several agents, and this script trains one: use mappo.py")
     if task := re.fullmatch(r"dm_control/(\w+-\w+)-v0", env_id):  # EnvPool calls cheetah-run CheetahRun-v1.
         env_id = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", task[1])) + "-v1"
         require(env_id in envpool_families(), f"EnvPool has no {args.env_id}, which it would call {env_id}")

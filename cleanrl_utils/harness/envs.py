@@ -58,6 +58,10 @@ class StepLogs(NamedTuple):
 
     logged: dict[str, Any]  # the values from `info` that the flags ask for
     faults: dict[str, Any]  # a message -> where it holds
+    agent_returns: dict[str, Any]  # in a game, each agent's so far in this episode; NaN if it has not played in it
+
+
+NO_LOGS = StepLogs(logged={}, faults={}, agent_returns={})
 
 
 def with_logs_field(plain: Any) -> Any:
@@ -72,7 +76,7 @@ STEP_LOGS = "values for the logs"  # their key in an `Outcome`'s info
 
 def logs_of(steps: Timestep | Episodes) -> StepLogs:
     logs = getattr(steps, "logs", None)
-    return logs if isinstance(logs, StepLogs) else StepLogs(logged={}, faults={})
+    return logs if isinstance(logs, StepLogs) else NO_LOGS
 
 
 class Outcome(NamedTuple):
@@ -253,14 +257,15 @@ def tally(now: EnvState, timestep: Timestep) -> tuple[EnvState, Episodes]:
         returns=now.episode_return + timestep.raw_reward,
         lengths=now.episode_length + ~now.resetting,
     )
+    is_by_agent = timestep.terminated.ndim > timestep.episode_over.ndim
     after = now._replace(
         obs=timestep.obs,
-        resetting=timestep.terminated | timestep.truncated,
+        resetting=timestep.episode_over if is_by_agent else timestep.terminated | timestep.truncated,
         episode_return=episodes.returns * ~episodes.over,
         episode_length=episodes.lengths * ~episodes.over,
     )
     logs = logs_of(timestep)
-    return after, EpisodesWithLogs(*episodes, logs) if logs.logged or logs.faults else episodes
+    return after, EpisodesWithLogs(*episodes, logs) if any(logs) else episodes
 
 
 def with_faults(episodes: Episodes, faults: dict[str, Array]) -> Episodes:
@@ -271,7 +276,7 @@ def with_faults(episodes: Episodes, faults: dict[str, Array]) -> Episodes:
 
 
 def step_logs(outcome: Outcome) -> StepLogs:
-    return outcome.info.get(STEP_LOGS, StepLogs(logged={}, faults={}))
+    return outcome.info.get(STEP_LOGS, NO_LOGS)
 
 
 def with_logs(outcome: Outcome, **more: dict[str, Any]) -> Outcome:

@@ -29,6 +29,58 @@ NOTHING_ALLOWED = "the action mask allows nothing, in all or in one part of the 
 MASKED_IN_GYMNASIUM = ("Taxi",)  # the tasks whose versions in EnvPool lack their masks
 
 
+class ActionMask:
+    """Reads the masks in a batch of one agent's observations. `is_one_row` says that an adapter has put them there."""
+
+    def __init__(self, observation_space: Any, action_space: gym.Space, is_one_row: bool) -> None:
+        self.observation_space = observation_space
+        self.layout = ActionLayout(action_space)
+        self.is_one_row = is_one_row
+        self.key = mask_key(observation_space) if self.layout.choices else None
+
+    @property
+    def seen_space(self) -> gym.Space:
+        """The observation less its mask. A mask that is all there is to see stays."""
+        space = self.observation_space
+        if not self.key or len(space) == 1:
+            return space
+        return gym.spaces.Dict([(name, part) for name, part in space.items() if name != self.key])
+
+    def row(self, obs: Any) -> Array:
+        """[envs, the choices of all parts], as the environment gives it."""
+        if self.is_one_row:
+            row = jnp.asarray(obs[self.key])
+        else:
+            spaces = mask_parts(self.layout.space, self.observation_space[self.key])
+            masks = mask_parts(self.layout.space, obs[self.key])
+            arrays = [x for space, mask in zip(spaces, masks, strict=True) for _, x in parts_of(space, mask)]
+            row = jnp.hstack([jnp.reshape(x, (len(x), -1)) for x in arrays])
+        check_mask_size(row.shape[1], self.layout.choices)
+        return row
+
+    def allowed(self, obs: Any) -> Array:
+        """[envs, parts, choices]. A part that has fewer choices than another is filled up with false."""
+        choices = np.array(self.layout.choices, int)
+        exists = np.arange(choices.max(initial=0)) < choices[:, None]
+        copies = len(jax.tree.leaves(obs)[0])
+        if not self.key:
+            return jnp.broadcast_to(exists, (copies, *exists.shape))
+        flags = self.row(obs) != 0
+        if exists.all():
+            return flags.reshape(copies, *exists.shape)
+        return flags[:, exists.cumsum().reshape(exists.shape) - 1] & exists
+
+    def faults(self, obs: Any) -> dict[str, Array]:
+        """A message -> the copies in which it holds."""
+        if not self.key:
+            return {}
+        row = self.row(obs)
+        return {
+            NOT_FLAGS: ((row != 0) & (row != 1)).any(axis=1),
+            NOTHING_ALLOWED: ~self.allowed(obs).any(axis=2).all(axis=1),
+        }
+
+
 class MaskedEnvs(VectorEnvs):
     """Wherever the environment gives its mask, here it is a part of the observation.
 
@@ -38,11 +90,12 @@ class MaskedEnvs(VectorEnvs):
     def __init__(self, args: TaskArgs, seeds: list[int], any_task: bool = False) -> None:
         prefer_gymnasium = not any_task or args.env_id.startswith(MASKED_IN_GYMNASIUM)
         super().__init__(open_simulator(args, seeds, MaskInObservation, prefer_gymnasium))
-        self.layout = ActionLayout(self.action_space)
+        self.mask = ActionMask(self.observation_space, self.action_space, bool(self.simulator.mask_source))
+        self.layout = self.mask.layout
         message = f"the actions are {self.action_space}, and not Discrete, MultiDiscrete or MultiBinary"
         require(any_task or not len(self.layout.low), f"{message}: use ppo_general.py")
         self.choices = self.layout.choices
-        self.mask_key = mask_key(self.observation_space) if self.choices else None
+        self.mask_key = self.mask.key
         source = self.simulator.mask_source or f"obs[{self.mask_key!r}]"
         none = f"No action mask was found in obs[{MASK!r}], info[{MASK!r}] or action_masks(), so all is allowed."
         self.remarks = [f"The action masks come from {source}." if self.mask_key else none] if self.choices else []
@@ -51,43 +104,14 @@ class MaskedEnvs(VectorEnvs):
                 require(not where.any(), f"{fault} in the first observation")
 
     def without_mask(self, obs: Any) -> tuple[gym.Space, Any]:
-        """The space and the observations. A mask that is all there is to see stays."""
-        space = self.observation_space
-        if not self.mask_key or len(space) == 1:
-            return space, obs
-        return gym.spaces.Dict([(name, part) for name, part in space.items() if name != self.mask_key]), obs
-
-    def mask_row(self, obs: Any) -> Array:
-        """[envs, the choices of all parts], as the environment gives it."""
-        if self.simulator.mask_source:  # It has been put into one row already.
-            return jnp.asarray(obs[self.mask_key])
-        spaces = mask_parts(self.action_space, self.observation_space[self.mask_key])
-        masks = mask_parts(self.action_space, obs[self.mask_key])
-        arrays = [x for space, mask in zip(spaces, masks, strict=True) for _, x in parts_of(space, mask)]
-        row = jnp.hstack([jnp.reshape(x, (len(x), -1)) for x in arrays])
-        check_mask_size(row.shape[1], self.choices)
-        return row
+        """The space and the observations."""
+        return self.mask.seen_space, obs
 
     def allowed(self, obs: Any) -> Array:
-        """[envs, parts, choices]. A part that has fewer choices than another is filled up with false."""
-        exists = np.arange(max(self.choices)) < np.array(self.choices)[:, None]
-        copies = len(jax.tree.leaves(obs)[0])
-        if not self.mask_key:
-            return jnp.broadcast_to(exists, (copies, *exists.shape))
-        flags = self.mask_row(obs) != 0
-        if exists.all():
-            return flags.reshape(copies, *exists.shape)
-        return flags[:, exists.cumsum().reshape(exists.shape) - 1] & exists
+        return self.mask.allowed(obs)
 
     def mask_faults(self, obs: Any) -> dict[str, Array]:
-        """A message -> the copies in which it holds."""
-        if not self.mask_key:
-            return {}
-        row = self.mask_row(obs)
-        return {
-            NOT_FLAGS: ((row != 0) & (row != 1)).any(axis=1),
-            NOTHING_ALLOWED: ~self.allowed(obs).any(axis=2).all(axis=1),
-        }
+        return self.mask.faults(obs)
 
     def from_parts(self, action: Array) -> Any:
         """Discrete actions [envs, parts] from 0, as the environment takes them."""

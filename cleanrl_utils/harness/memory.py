@@ -32,8 +32,7 @@ def check_buffer_fits(args: RunArgs, buffer_bytes: int) -> None:
         check("the device", total, stats["bytes_limit"], fix)
 
 
-def check_rollouts_fit(size: int) -> None:
-    """For the observations of a phase, which stay in RAM."""
+def check_rollouts_fit(size: int, what: str = "a phase's images", fix: str = "lower --n-iteration") -> None:
+    """For observations that stay in RAM."""
     left, whose = ram_left()
-    message = f"a phase's images take {size / 1e9:,.1f} GB, and {whose} has {left / 1e9:,.1f} GB"
-    require(size < left, f"{message}: lower --n-iteration")
+    require(size < left, f"{what} take {size / 1e9:,.1f} GB, and {whose} has {left / 1e9:,.1f} GB: {fix}")

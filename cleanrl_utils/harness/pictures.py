@@ -96,9 +96,12 @@ def differ_in_scale(space: gym.Space, other: gym.Space) -> bool:
     return scales(space) != scales(other) and layout(space) == layout(other)
 
 
+def large_images(space: gym.Space) -> list[tuple[int, ...]]:
+    """Their shapes. A small grid of codes, such as MiniGrid's, does well enough as a vector."""
+    return [part.shape for part, _ in parts_of(space) if is_image(part) and sorted(part.shape)[-2] >= 16]
+
+
 def warn_of_flat_images(space: gym.Space, first_obs: Any) -> None:
-    """For a script whose `first_obs` is flat. A small grid of codes, such as MiniGrid's, does well enough so."""
-    for part, _ in parts_of(space):
-        is_large = is_image(part) and sorted(part.shape)[-2] >= 16
-        if is_large and getattr(first_obs, "ndim", 0) == 2:
-            say(f"warning: this script flattens the image of {part.shape}, unscaled. ppo_cnn.py learns from images.")
+    """For a script whose `first_obs` is flat."""
+    for shape in large_images(space) if getattr(first_obs, "ndim", 0) == 2 else []:
+        say(f"warning: this script flattens the image of {shape}, unscaled. ppo_cnn.py learns from images.")

@@ -12,7 +12,7 @@ from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
 from cleanrl_utils.harness.checks import check_copies
-from cleanrl_utils.harness.envs import Outcome, Simulator, StepLogs, Timestep, TimestepWithLogs
+from cleanrl_utils.harness.envs import NO_LOGS, Outcome, Simulator, Timestep, TimestepWithLogs
 from cleanrl_utils.harness.simulators.python.env import make_python_env
 from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED
 from cleanrl_utils.harness.simulators.python.pool import PythonPool
@@ -105,7 +105,7 @@ def call_host(
     flags: Any = np.zeros(len(first_obs), bool)
     example = Timestep(first_obs, numbers, flags, flags, numbers, flags)
     if info_keys:
-        example = TimestepWithLogs(*example, StepLogs(logged=dict.fromkeys(info_keys, numbers), faults={}))
+        example = TimestepWithLogs(*example, NO_LOGS._replace(logged=dict.fromkeys(info_keys, numbers)))
     return call_python(step, example, action)
 
 

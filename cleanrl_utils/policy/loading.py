@@ -16,6 +16,7 @@ from cleanrl_utils.harness.command import READING, MainCalled
 from cleanrl_utils.harness.envs import Simulator, SpacesOnly
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs, saved_args
+from cleanrl_utils.harness.games import GameEnvs
 from cleanrl_utils.harness.projects.foreign_code import refuse_foreign_code
 from cleanrl_utils.harness.projects.source import code_hash
 from cleanrl_utils.harness.projects.stored_code import StoredModules, script_variables
@@ -47,6 +48,7 @@ class LoadedAgent(NamedTuple):
     spaces: Spaces
     envs_showing: Callable[[Any], Any]  # the script's `Envs`, on a simulator that shows these observations
     own_modules: Callable = nullcontext  # Within this, the script's functions import what the run stored.
+    is_game: bool = False  # Then the spaces are the joint ones of several agents.
 
     @property
     def env_wrappers(self) -> tuple[str, ...]:
@@ -159,8 +161,17 @@ def build_agent(script: Any, folder: Path, checkpoint: str | int, greedy: bool, 
     is_stateless = envs_showing(sample_observations(spaces.observation, 1)).handle is None
     fix = "move that into a recurrent state or a wrapper"
     require(is_stateless, f"the `Envs` of {path} keeps a state from step to step: {fix}")
-    agent = LoadedAgent(args, built.evaluator, state, spaces, envs_showing, own_modules)
+    is_game = isinstance(built.envs, GameEnvs)
+    agent = LoadedAgent(args, built.evaluator, state, spaces, envs_showing, own_modules, is_game)
     return without_privileged_input(agent) if has_privileged_state(spaces.observation) else agent
+
+
+def acts_alike(agent: LoadedAgent, obs: Any, other_obs: Any) -> bool:
+    """On these two batches of observations."""
+    blank_memory = agent.evaluator.blank_memory
+    recurrent_state = blank_memory(len(jax.tree.leaves(obs)[0])) if blank_memory else None
+    decide = partial(jax.jit(agent.decide), agent.state, key=jax.random.key(0), recurrent_state=recurrent_state)
+    return jax.tree.all(jax.tree.map(np.array_equal, decide(obs), decide(other_obs)))
 
 
 def without_privileged_input(agent: LoadedAgent) -> LoadedAgent:
@@ -174,10 +185,7 @@ def without_privileged_input(agent: LoadedAgent) -> LoadedAgent:
         return obs | {PRIVILEGED: jax.tree.map(lambda x: np.full_like(x, value if x.dtype.kind == "f" else 0), example)}
 
     obs = sample_observations(whole, 16)
-    recurrent_state = agent.evaluator.blank_memory(16) if agent.evaluator.blank_memory else None
-    decide = partial(jax.jit(agent.decide), agent.state, key=jax.random.key(0), recurrent_state=recurrent_state)
-    is_same = jax.tree.map(np.array_equal, decide(obs), decide(padded(obs, np.nan)))
-    if not jax.tree.all(is_same):
+    if not acts_alike(agent, obs, padded(obs, np.nan)):
         return agent
     spaces = agent.spaces._replace(observation=sensed)
     return agent._replace(spaces=spaces, envs_showing=lambda obs: agent.envs_showing(padded(obs, 0.0)))

@@ -196,7 +196,8 @@ def stop_at(step, monkeypatch):
 
 def one_score(score):
     """An evaluation of one whole episode."""
-    return Scores(np.full((1, 1), score), env_seeds=np.zeros((1, 1), int), cut=np.zeros((1, 1), bool), info={})
+    zeros = np.zeros((1, 1), int)
+    return Scores(np.full((1, 1), score), env_seeds=zeros, cut=zeros > 0, info={}, agent_returns={})
 
 
 def same(a, b):

@@ -21,7 +21,7 @@ from cleanrl_utils.harness.projects.imports import (
 from cleanrl_utils.harness.projects.source import cell_as_script, has_code
 
 NOTEBOOK = Path("notebook")
-PACKAGES = "jax flax optax envpool gymnasium ale-py pettingzoo numpy gymnax craftax brax playground".split()
+PACKAGES = "jax flax optax envpool gymnasium ale-py pettingzoo numpy gymnax craftax brax playground jaxmarl".split()
 
 
 class ScriptFile(NamedTuple):

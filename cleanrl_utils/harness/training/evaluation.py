@@ -49,6 +49,7 @@ class Scores(NamedTuple):
     env_seeds: np.ndarray
     cut: np.ndarray  # where the episode had not ended when its steps ran out
     info: dict[str, np.ndarray]  # at each episode's last step
+    agent_returns: dict[str, np.ndarray]  # in a game; NaN for an agent that did not play
 
 
 class Evaluator(NamedTuple):
@@ -181,6 +182,7 @@ def play_episodes(
     playing = np.ones(first.env_state.resetting.shape, bool).reshape(args.num_seeds, -1)
     info = {key: np.full(playing.shape, np.nan) for key in args.log_info}
     returns = np.zeros(playing.shape)
+    agent_returns: dict[str, np.ndarray] = {}
 
     def steps() -> Iterator[EvalSteps]:
         now = first
@@ -206,11 +208,13 @@ def play_episodes(
                     raise UserError(f"{fault} in an evaluation")
             for key, values in outcome.logs.logged.items():
                 np.copyto(info[key], values, where=playing)
+            for name, values in outcome.logs.agent_returns.items():
+                agent_returns[name] = np.where(playing, values, agent_returns.get(name, np.nan))
             returns[playing] += outcome.reward[playing]
             playing &= ~outcome.over
             if not playing.any():
                 break
-    return Scores(returns, env_seeds=np.zeros(0), cut=playing, info=info)
+    return Scores(returns, env_seeds=np.zeros(0), cut=playing, info=info, agent_returns=agent_returns)
 
 
 def max_steps(args: RunArgs, envs: Any) -> int:

@@ -116,23 +116,30 @@ class Logger(ExitStack):
         self.log(end, metrics)
 
     def log_episodes(self, start: int, copies: int, episodes: Episodes) -> None:
-        info = logs_of(episodes).logged
+        logs = logs_of(episodes)
         ended = episodes.over.nonzero()[0]
         steps = start + ended + 1
-        values = np.column_stack([x[ended] for x in (episodes.returns, episodes.lengths, *info.values())])
+        columns = [episodes.returns, episodes.lengths, *logs.logged.values(), *logs.agent_returns.values()]
+        values = np.column_stack([x[ended] for x in columns])
         if self.has_restarted:
             self.start_order = self.start_order or StartOrder(copies, values.shape[1])
             steps, values = self.start_order.release(episodes.over, steps, values)
         if len(steps):
-            self.log_rows(EPISODE_TAGS, steps, values[:, :2])
-            self.recent = (self.recent + values[-100:, :2].tolist())[-100:]
-            self.log_info(steps, dict(zip(info, values[:, 2:].T, strict=True)))
+            totals, info, agent_returns = np.hsplit(values, [2, 2 + len(logs.logged)])
+            self.log_rows(EPISODE_TAGS, steps, totals)
+            self.recent = (self.recent + totals[-100:].tolist())[-100:]
+            for key, given in zip(logs.logged, info.T, strict=True):
+                self.log_known([f"info/{key}"], steps, self.complete_info(key, given)[:, None])
+            self.log_known([f"{EPISODE_TAGS[0]}/{name}" for name in logs.agent_returns], steps, agent_returns)
 
-    def log_info(self, steps: np.ndarray, info: dict[str, np.ndarray]) -> None:
-        for key, given in info.items():
-            values = self.complete_info(key, given)
-            known = np.isfinite(values)
-            self.log_rows((f"info/{key}",), steps[known], values[known, None])
+    def log_known(self, tags: list[str], steps: np.ndarray, rows: np.ndarray) -> None:
+        """As `log_rows`, but what is NaN is left out."""
+        known = np.isfinite(rows)
+        if tags and known.all():
+            self.log_rows(tuple(tags), steps, rows)
+            return
+        for tag, column, own in zip(tags, rows.T, known.T, strict=True):
+            self.log_rows((tag,), steps[own], column[own, None])
 
     def complete_info(self, key: str, given: np.ndarray) -> np.ndarray:
         values = self.info.complete(key, given)
@@ -150,6 +157,9 @@ class Logger(ExitStack):
         info = {key: float(values.mean()) for key, values in known.items() if len(values)}
         prefix = "eval/held_out_" if held_out else "eval/"
         means = {"eval/held_out_return" if held_out else "eval/episodic_return": float(returns.mean())}
+        played = {name: x[self.index][np.isfinite(x[self.index])] for name, x in scores.agent_returns.items()}
+        agents = {name: float(own.mean()) for name, own in played.items() if len(own)}
+        means |= {f"eval/episodic_return/{name}": mean for name, mean in agents.items()}
         if step != self.evaluated:
             self.log(step, means | {prefix + key: mean for key, mean in info.items()})
         stem = "held_out" if held_out else "eval"
@@ -158,10 +168,13 @@ class Logger(ExitStack):
         self.result[f"{stem}_cut"] = scores.cut[self.index].tolist()
         if info:
             self.result[f"{stem}_info"] = info
+        if agents:
+            self.result[f"{stem}_agent_returns"] = agents
         if self.tracker:
             self.tracker.add(step, {"videos": video} if video else {})
             self.tracker.send()  # Every evaluation counts.
-        say_scores(self.args, "on held-out levels" if held_out else f"evaluation at step {step}", returns, info, video)
+        title = "on held-out levels" if held_out else f"evaluation at step {step}"
+        say_scores(self.args, title, returns, agents | info, video)
         say_cut(scores.cut[self.index])
 
     def average(self, count: int) -> list[Any]:

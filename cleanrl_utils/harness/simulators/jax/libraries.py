@@ -1,8 +1,6 @@
 """Opening a task written in JAX by its id."""
 
 import dataclasses
-import importlib
-import sys
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -10,6 +8,7 @@ from cleanrl_utils.harness.errors import UserError, import_extra, require
 from cleanrl_utils.harness.simulators.jax.brax import Timing, brax_task, declared_timing
 from cleanrl_utils.harness.simulators.jax.gymnax import gymnax_task
 from cleanrl_utils.harness.simulators.jax.task import Task
+from cleanrl_utils.harness.simulators.makers import call_maker
 from cleanrl_utils.harness.system.late_imports import importing_late
 
 
@@ -60,19 +59,8 @@ def open_own(env_id: str, kwargs: dict[str, Any]) -> Task:
     module, _, function = env_id.partition(":")
     forms = ", ".join(f"{library}/ID" for library in JAX_LIBRARIES)
     require(module and function, f"--env-backend jax takes {forms} or my_module:make, and not {env_id}")
-    sys.path.insert(0, "")  # for a module in the current folder
-    try:
-        made = getattr(importlib.import_module(module), function, None)
-    except ModuleNotFoundError as error:
-        raise UserError(f"cannot make {env_id}: {error}") from error
-    if not callable(made):
-        raise UserError(f"{module} has no function {function}")
-    try:
-        env = made(**kwargs)
-    except TypeError as error:
-        if "argument" not in str(error):  # a fault in the environment's own code
-            raise
-        raise UserError(f"cannot make {env_id}: {error}") from error
+    env = call_maker(env_id, kwargs)
+    require(hasattr(env, "action_size") or not hasattr(env, "agents"), f"{env_id} has several agents: use mappo.py")
     if isinstance(env, tuple):
         return gymnax_task(*env)
     require(hasattr(env, "action_size"), f"{env_id} must return gymnax's (env, params), or an environment like Brax's")

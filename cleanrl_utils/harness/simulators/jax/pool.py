@@ -41,13 +41,18 @@ class Copies(NamedTuple):
 
 
 def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any], randomised: bool = False) -> Simulator:
-    def open_copies() -> Copies:
+    def open_one() -> Task:
         task = open_task(env_id, kwargs)
         if randomised:
             check_randomises(env_id, task)
-        return many_copies(task if randomised else task._replace(randomise=None))
+        return task if randomised else task._replace(randomise=None)
 
-    task, begin, step = kept(f"{env_id} {kwargs} {randomised}", open_copies)
+    return task_simulator(f"{env_id} {kwargs} {randomised}", open_one, seeds)
+
+
+def task_simulator(name: str, open_one: Callable[[], Task], seeds: list[int]) -> Simulator:
+    """A run's evaluations open a task of one `name` only once."""
+    task, begin, step = kept(name, lambda: many_copies(open_one()))
     first_obs, handle = begin(np.array(seeds))
     return Simulator(
         backend="jax",
@@ -56,6 +61,7 @@ def jax_simulator(env_id: str, seeds: list[int], kwargs: dict[str, Any], randomi
         handle=handle,
         step=step,
         render=lambda index: None,
+        mask_source=task.mask_source,
         set_params=partial(set_params, task),
         draw=task.draw,
         time_limit=task.time_limit,

@@ -23,7 +23,7 @@ def plain_observation(obs: Any) -> Any:
 
 
 def action_space(space: Any) -> gym.Space:
-    """For one of gymnax's or Craftax's."""
+    """For one of gymnax's, Craftax's or JaxMARL's."""
     if isinstance(space, gym.Space):
         return space
     if isinstance(parts := getattr(space, "spaces", None), Mapping):
@@ -32,6 +32,8 @@ def action_space(space: Any) -> gym.Space:
         return gym.spaces.Tuple(map(action_space, parts))
     if hasattr(space, "n"):
         return gym.spaces.Discrete(int(space.n))
+    if hasattr(space, "num_categories"):
+        return gym.spaces.MultiDiscrete(np.asarray(space.num_categories))
     require(hasattr(space, "low"), f"actions of {type(space).__name__} are not supported: use Discrete or Box")
     dtype: Any = np.int32 if np.issubdtype(getattr(space, "dtype", float), np.integer) else np.float32
     low, high = (np.broadcast_to(bound, space.shape).astype(dtype) for bound in (space.low, space.high))

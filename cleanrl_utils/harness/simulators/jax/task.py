@@ -26,6 +26,7 @@ class Task(NamedTuple):
     time_limit: float
     draw: Draw | None
     randomise: Callable[[Array], Changes] | None = None  # key -> the physics of one copy
+    mask_source: str = ""  # as in `Simulator`
 
 
 def wrapped_attribute(env: Any) -> str | None:

@@ -13,8 +13,9 @@ import numpy as np
 
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.projects.imports import Module, loaded_modules, reachable_modules
+from cleanrl_utils.harness.simulators.makers import find_maker
 from cleanrl_utils.harness.simulators.python.hidden import WithoutHidden, hidden_parts
-from cleanrl_utils.harness.simulators.python.masks import MaskInObservation, offered_mask
+from cleanrl_utils.harness.simulators.python.masks import offered_mask
 
 OLD_API = "which is the old API of Gym: port it, or wrap it with Shimmy (https://shimmy.farama.org)"
 RUNNING_STATISTICS = (
@@ -23,7 +24,11 @@ RUNNING_STATISTICS = (
 )
 SEVERAL_AGENTS = (
     "is a PettingZoo environment, and this script trains one agent: "
-    "wrap it as a Gymnasium environment, or for two-player Atari use ppo_pettingzoo_ma_atari.py"
+    "use mappo.py, or for two-player Atari ppo_pettingzoo_ma_atari.py"
+)
+NO_ID = (
+    "names a function, and no id that is registered with Gymnasium: "
+    "for a PettingZoo environment use mappo.py, and for one written in JAX pass --env-backend jax"
 )
 OWN_RESETS = "asks for its own way of resetting: drop `vector_kwargs`, since every copy resets on the next step"
 
@@ -56,12 +61,13 @@ class ResettingEnv:
 
     def describe(self) -> Description:
         layers = self.layers()
+        own_layers = [layer for layer in layers if type(layer).__module__.startswith("cleanrl_utils.")]
         limits = [layer._max_episode_steps for layer in layers if isinstance(layer, gym.wrappers.TimeLimit)]
         return Description(
             observation_space=self.env.observation_space,
             action_space=self.env.action_space,
-            left_out=[part for layer in layers if isinstance(layer, WithoutHidden) for part in layer.left_out],
-            mask_source="".join(layer.source or "" for layer in layers if isinstance(layer, MaskInObservation)),
+            left_out=[part for layer in own_layers for part in getattr(layer, "left_out", ())],
+            mask_source="".join(getattr(layer, "mask_source", None) or "" for layer in own_layers),
             offered_mask=offered_mask(self.env, self.first_info),
             time_limit=min(limits, default=math.inf),
         )
@@ -152,6 +158,8 @@ def make_python_env(
         require(not name.startswith("pettingzoo"), f"{name} {SEVERAL_AGENTS}")
         if isinstance(error, TypeError) and "argument" not in str(error):  # a fault in the environment's own code
             raise
+        is_unknown = isinstance(error, gym.error.UnregisteredEnv) and ":" in name
+        require(not (is_unknown and inspect.isfunction(find_maker(name))), f"{name} {NO_ID}")
         raise UserError(f"Gymnasium cannot make {name}: {error}") from error
     require("vector_kwargs" not in getattr(made.spec, "kwargs", {}), f"{name} {OWN_RESETS}")
     refuse_old_api(name, made.unwrapped)

@@ -96,17 +96,21 @@ def check_mask_size(size: int, choices: list[int]) -> None:
         raise UserError(f"the action mask has {size} flags, and needs one for each choice of each part: {sum(choices)}")
 
 
+def with_mask(space: gym.Space, choices: list[int]) -> gym.spaces.Dict:
+    return gym.spaces.Dict({"observation": space, MASK: gym.spaces.MultiBinary(sum(choices))})
+
+
 class MaskInObservation(gym.Wrapper):
     """Moves a mask from `info` or `action_masks()` into the observation. The first reset shows which there is."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.choices = count_choices(env.action_space)
-        self.source: str | None = None
+        self.mask_source: str | None = None
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
-        if self.source is None:
+        if self.mask_source is None:
             self.find_source(info)
         return self.observe(obs, info, ended=False), info
 
@@ -115,22 +119,21 @@ class MaskInObservation(gym.Wrapper):
         return self.observe(obs, info, terminated or truncated), reward, terminated, truncated, info
 
     def find_source(self, info: dict[str, Any]) -> None:
-        self.source = ""
+        self.mask_source = ""
         if isinstance(self.env.observation_space, gym.spaces.Dict) and MASK in self.env.observation_space.keys():
             return
-        self.source = offered_mask(self.env, info) if self.choices else ""
-        if self.source:
-            parts = {"observation": self.env.observation_space, MASK: gym.spaces.MultiBinary(sum(self.choices))}
-            self.observation_space = gym.spaces.Dict(parts)
+        self.mask_source = offered_mask(self.env, info) if self.choices else ""
+        if self.mask_source:
+            self.observation_space = with_mask(self.env.observation_space, self.choices)
 
     def observe(self, obs: Any, info: dict[str, Any], ended: bool) -> Any:
-        if not self.source:
+        if not self.mask_source:
             is_overlooked = self.choices and MASK in info and not mask_key(self.env.observation_space)
             require(not is_overlooked, f"`step` gives info[{MASK!r}], and `reset` must too")
             return obs
         if ended:  # Nothing is chosen in a final observation, and many environments give no mask for it.
             mask = np.ones(sum(self.choices))
-        elif self.source == "action_masks()":
+        elif self.mask_source == "action_masks()":
             mask = self.env.get_wrapper_attr("action_masks")()
         else:
             require(MASK in info, MISSING_AFTER_STEP)

@@ -53,9 +53,8 @@ def open_backend(
     require(backend == "jax" or not randomised, f"{env_id} runs on {backend}, which has no domain randomisation: {fix}")
     if backend in ("gymnasium", "subprocess"):
         in_processes = backend == "subprocess"
-        options = env_options(args)
-        wrappers = args.env_wrappers
-        return gymnasium_simulator(env_id, seeds, options, wrappers, last_wrapper, args.log_info, in_processes, hidden)
+        set_up = env_options(args), args.env_wrappers, last_wrapper
+        return gymnasium_simulator(env_id, seeds, *set_up, args.log_info, in_processes, hidden, args.envs_per_process)
     fix = "name Gymnasium's version, as in minigrid:MiniGrid-Empty-5x5-v0, or edit the script's `Envs`"
     require(not args.env_wrappers, f"--env-wrappers needs a Python environment, and {env_id} runs on {backend}: {fix}")
     if backend == "jax":

@@ -29,8 +29,9 @@ JsonObject = Annotated[
     dict[str, Any],
     tyro.constructors.PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(words[0]), bool, lambda d: [str(d)]),
 ]
-NOT_TRAINING = {  # the flags of `RunArgs` that do not shape training, and so may change when a run resumes
+NOT_TRAINING = {  # the shared flags that do not shape training, and so may change when a run resumes
     *("num_seeds", "exp_name", "run_dir", "cuda", "deterministic", "spread_seeds", "pin_threads"),
+    "envs_per_process",
     *("save_model", "checkpoint", "checkpoint_interval", "keep_checkpoints", "log_info", "capture_video"),
     *(*EVAL_FLAGS, "eval_seed", "eval_only", "eval_out"),
     *("track", "wandb_project_name", "wandb_entity", "upload_model", "hf_entity", "hf_public"),
@@ -123,7 +124,14 @@ class TaskArgs(RunArgs):
     """The flags of every run, for a script that takes environments of any library."""
 
     env_backend: Literal["auto", "envpool", "gymnasium", "subprocess", "jax"] = "auto"  # auto chooses by the id
-    env_wrappers: tuple[str, ...] = ()  # from a Gymnasium environment to another, as my_module:wrap, innermost first
+    env_wrappers: tuple[str, ...] = ()  # from a Python environment to another, as my_module:wrap, innermost first
+    envs_per_process: int = 1  # with --env-backend subprocess, the copies that one process steps in turn
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, 1, math.inf, "envs_per_process")
+        takes_it = self.env_backend == "subprocess" or self.eval_only  # A replay's backend is yet to be read.
+        require(takes_it or self.envs_per_process == 1, "--envs-per-process needs --env-backend subprocess")
 
 
 AnyArgs = TypeVar("AnyArgs", bound=RunArgs)

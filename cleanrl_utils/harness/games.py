@@ -49,7 +49,7 @@ def open_games(args: TaskArgs, seeds: list[int], with_state: bool) -> Simulator:
         open_task = partial(open_jaxmarl, env_id, args.env_kwargs, with_state)
         return task_simulator(f"{env_id} {args.env_kwargs} {with_state}", open_task, seeds)
     make = partial(make_game, env_id, env_options(args), args.env_wrappers, with_state, args.log_info)
-    return python_simulator(make, seeds, args.log_info, in_processes=backend == "subprocess")
+    return python_simulator(make, seeds, args.log_info, backend == "subprocess", args.envs_per_process)
 
 
 class GameEnvs(VectorEnvs):

@@ -29,18 +29,23 @@ def gymnasium_simulator(
     info_keys: Sequence[str] = (),
     in_processes: bool = False,
     hidden: Sequence[str] = (PRIVILEGED,),
+    per_process: int = 1,
 ) -> Simulator:
     # Another process has not seen what the script itself has registered.
     env = gym.registry.get(env_id, env_id) if in_processes else env_id
     make = partial(make_python_env, env, kwargs, wrappers, last_wrapper, hidden)
-    return python_simulator(make, seeds, info_keys, in_processes)
+    return python_simulator(make, seeds, info_keys, in_processes, per_process)
 
 
 def python_simulator(
-    make: Callable[[], gym.Env], seeds: list[int], info_keys: Sequence[str] = (), in_processes: bool = False
+    make: Callable[[], gym.Env],
+    seeds: list[int],
+    info_keys: Sequence[str] = (),
+    in_processes: bool = False,
+    per_process: int = 1,
 ) -> Simulator:
     """Of each step's `info`, the numbers under `info_keys` are passed on, with NaN for a missing one."""
-    workers = ProcessWorkers() if in_processes else ThreadWorkers()
+    workers = ProcessWorkers(per_process) if in_processes else ThreadWorkers()
     check_copies(workers.backend, len(seeds))
     pool = PythonPool(workers, make, seeds, info_keys)
     numbers: Any = np.zeros(len(seeds))

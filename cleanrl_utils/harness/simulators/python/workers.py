@@ -1,4 +1,4 @@
-"""Where the copies of a Python environment live: all in one thread, or each in a process of its own."""
+"""Where the copies of a Python environment live: all in one thread, or in processes of their own."""
 
 import os
 import pickle
@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -99,25 +100,31 @@ class ProcessWorkers:
 
     backend = "subprocess"
 
-    def __init__(self) -> None:
+    def __init__(self, per_process: int = 1) -> None:
+        self.per_process = per_process  # copies, which it steps in turn
         self.children: list[Any] = []
         self.lock = threading.Lock()  # Compiled code may ask for rewards in one thread while it steps in another.
 
     def open(self, make: Callable[[], ResettingEnv], seeds: Sequence[int]) -> None:
-        for index, seed in enumerate(seeds):
+        for index, first in enumerate(range(0, len(seeds), self.per_process)):
             self.children.append(
                 subprocess.Popen([sys.executable, "-c", BOOT], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             )
-            self.send(index, pickle.dumps(sys.path) + cloudpickle.dumps(partial(serve_copy, make, seed)))
-        for index in range(len(seeds)):
+            serve = partial(serve_copies, make, seeds[first : first + self.per_process])
+            self.send(index, pickle.dumps(sys.path) + cloudpickle.dumps(serve))
+        for index in range(len(self.children)):
             self.receive(index)
 
     def call(self, method: str, calls: Calls) -> list:
         dumps = pickle.dumps if method == "step" else cloudpickle.dumps  # which is slower, and takes a function too
+        by_child: dict[int, Calls] = defaultdict(list)
+        for copy, arguments in calls:
+            by_child[copy // self.per_process].append((copy % self.per_process, arguments))
         with self.lock:
-            for index, arguments in calls:
-                self.send(index, dumps((method, *arguments)))
-            return [self.receive(index) for index, _ in calls]
+            for index, own in by_child.items():
+                self.send(index, dumps((method, own)))
+            results = {index: iter(self.receive(index)) for index in by_child}
+        return [next(results[copy // self.per_process]) for copy, _ in calls]
 
     def send(self, index: int, message: bytes) -> None:
         with suppress(OSError):  # It has died, which `receive` will say.
@@ -131,7 +138,7 @@ class ProcessWorkers:
         except (EOFError, pickle.UnpicklingError):
             status = end_process(child, time.monotonic() + GRACE)
             cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            raise UserError(f"the process of the environment's copy {index} {cause}") from None
+            raise UserError(f"the process of the environment's copy {index * self.per_process} {cause}") from None
         if failure:
             raise UserError(failure)
         return result
@@ -162,8 +169,8 @@ def leave_pipes(*descriptors: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # by which `multiprocessing` ends its helpers
 
 
-def serve_copy(make: Callable[[], ResettingEnv], seed: int, requests: BinaryIO, answers: BinaryIO) -> None:
-    """The life of a copy's process, which ends when its input does."""
+def serve_copies(make: Callable[[], ResettingEnv], seeds: Sequence[int], requests: BinaryIO, answers: BinaryIO) -> None:
+    """The life of the process of some copies, which ends when its input does."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # The run still needs this copy, until it has saved.
         signal.signal(getattr(signal, name, signal.SIGTERM), lambda *_: None)
     calls: queue.SimpleQueue = queue.SimpleQueue()
@@ -183,19 +190,23 @@ def serve_copy(make: Callable[[], ResettingEnv], seed: int, requests: BinaryIO, 
             answers.write(cloudpickle.dumps((result, failure)))
             answers.flush()
 
+    def call(method: str, index: int, arguments: tuple) -> Any:
+        if method == "reset":
+            seed_globals(*arguments)
+        return getattr(copies[index], method)(*arguments)
+
     threading.Thread(target=listen, daemon=True).start()
-    copy = None
+    copies = []
     try:
-        seed_globals(seed)
-        copy = make()
+        for seed in seeds:
+            seed_globals(seed)
+            copies.append(make())
         answer(None)
-        for method, *arguments in iter(calls.get, None):
-            if method == "reset":
-                seed_globals(*arguments)
-            answer(getattr(copy, method)(*arguments))
+        for method, own in iter(calls.get, None):
+            answer([call(method, index, arguments) for index, arguments in own])
     except UserError as error:
         answer(None, str(error))
     except Exception:
         answer(None, f"the environment raised, in its own process:\n{traceback.format_exc().rstrip()}")
-    if copy:
+    for copy in copies:
         copy.close()

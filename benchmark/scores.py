@@ -33,6 +33,12 @@ LABELS = {  # for the experiments that are not named after their script
     "sac_no_hindsight_1cm": "the same, with `--n-sampled-goal 0`",
     "ppo_robot_as_brax": "`ppo_robot.py`",
     "brax_ppo": "Brax's PPO",
+    "mappo_jaxmarl": "`mappo.py`",
+    "mappo_3m": "`mappo.py`, on the map 3m",
+    "ippo": "the same, with `--no-central-critic`",
+    "mappo_gamma_95": "`mappo.py --gamma 0.95`",
+    "sb3_supersuit": "Stable-Baselines3, with the same settings",
+    "sb3_supersuit_tutorial": "Stable-Baselines3, with those of PettingZoo's tutorial",
     "sac_short": "`sac_continuous_action.py`",
 }
 COLUMNS = ["Script", "Environment", "Steps", "Seeds", "Training", "Evaluation", "CleanRL's training"]

@@ -10,6 +10,7 @@ PEER_PACKAGES = {
     "torch": ["torch==2.13.0"],
     "brax": ["brax==0.14.*", "jax==0.9.*", "mujoco<4.1", "mujoco-mjx<4.1"],  # Its PPO fails on JAX 0.10.
     "sb3_robotics": ["stable-baselines3==2.9.*", "torch==2.13.0", "gymnasium-robotics==1.4.*", "mujoco==3.3.*"],
+    "sb3_supersuit": ["stable-baselines3==2.9.*", "torch==2.13.0", "supersuit==3.11.*", "mpe2==1.2.*"],
 }
 RIVALS = tuple(PEER_PACKAGES)  # The fastest of these sets a task's ratios.
 
@@ -68,6 +69,7 @@ ROBOT = (
     " --update-epochs 4 --learning-rate 3e-4 --gamma 0.97 --hidden-sizes 512 256 128 --critic-sizes 512 256 128"
 )
 DOG = "--env-id dm_control/dog-stand-v0 --learning-starts 10 --num-steps 20 --buffer-size 1000"
+JAXMARL = "--env-id jaxmarl/MPE_simple_spread_v3 --total-timesteps 409600"
 MATRICES = "its matrix products alone"
 XLA = "ppo_atari_envpool_xla_jax"
 TASKS = {
@@ -240,6 +242,15 @@ TASKS = {
         1_200,
         script("sac_her", "--total-timesteps 6000", goal=2, megabytes=1500),
         {"sb3_robotics": "stable_baselines.py stable_baselines3 fetch --threads 1"},
+    ),
+    "spread": Task(
+        "MAPPO, simple_spread",
+        24_576,
+        4_096,
+        script("mappo", label="one thread")
+        | script("mappo", "--env-backend subprocess --envs-per-process 8", "2 processes", goal=2)
+        | script("mappo", JAXMARL, "JaxMARL's version", goal=10, versus="mappo.py, 2 processes"),
+        {"sb3_supersuit": "supersuit_ppo.py --processes 2", "sb3_supersuit, 1 process": "supersuit_ppo.py"},
     ),
     "million_frames": Task(
         "A million frames, Breakout",

@@ -7,7 +7,7 @@ import hypothesis
 import jax
 import pytest
 from images import show_as_images, shrink_the_network
-from scripts import SCRIPTS, is_continuous, name, quick, sees_images, wrappers_for
+from scripts import SCRIPTS, is_continuous, name, plays_games, quick, sees_images, wrappers_for
 
 CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
 
@@ -82,6 +82,8 @@ def probe(script, tmp_path, monkeypatch):
             if not real_network:
                 shrink_the_network(script, monkeypatch)
             return quick(script, tmp_path, env_kwargs={"probe": env_id, "kwargs": kwargs}, **flags)
+        if plays_games(script):
+            env_id, kwargs = "games:pair", {"probe": env_id, "kwargs": kwargs}
         return quick(script, tmp_path, env_id=env_id, env_kwargs=kwargs, **flags | wrappers_for(script))
 
     return make

@@ -36,12 +36,12 @@ class Record(BaseCallback):
     _on_training_end = _on_rollout_start
 
 
-def settings(name: str, gamma: float) -> tuple[int, dict[str, Any]]:
+def settings(name: str) -> tuple[int, dict[str, Any]]:
     """The number of copies, and PPO's arguments: those of mappo.py, or those of PettingZoo's tutorial."""
     if name == "tutorial":
         return 8, {"learning_rate": 1e-3, "batch_size": 256}
     sizes = {"n_steps": 128, "batch_size": 512 * AGENTS, "n_epochs": 4}
-    return 16, sizes | {"learning_rate": lambda remaining: 2e-3 * remaining, "ent_coef": 0.01, "gamma": gamma}
+    return 16, sizes | {"learning_rate": lambda remaining: 2e-3 * remaining, "ent_coef": 0.01}
 
 
 def evaluate(model: PPO, seed: int, episodes: int) -> float:
@@ -60,14 +60,13 @@ def evaluate(model: PPO, seed: int, episodes: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--settings", choices=["ours", "tutorial"], default="ours")
-    parser.add_argument("--gamma", type=float, default=0.95, help="with our settings")
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--eval-episodes", type=int, default=0)
     parser.add_argument("--total-timesteps", type=int, required=True)
     args = parser.parse_args()
     torch.set_num_threads(1)  # which is faster on a small network
-    copies, options = settings(args.settings, args.gamma)
+    copies, options = settings(args.settings)
     agents = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env())
     envs = supersuit.concat_vec_envs_v1(agents, copies, args.processes, base_class="stable_baselines3")
     envs.venv.reset(seed=1000 * args.seed)  # Later resets go on from these seeds.

@@ -18,8 +18,11 @@ from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl_utils.harness.envs import Episodes, first_env_state
 
-NO_COMPILED_ROLLOUT = {"ppo_atari_envpool": "A test below shows that its Python loop plays as the XLA script does."}
-ON_POLICY = [script for script in SCRIPTS if not has_replay(script) and name(script) not in NO_COMPILED_ROLLOUT]
+TESTED_OTHERWISE = {
+    "ppo_atari_envpool": "A test below shows that its Python loop plays as the XLA script does.",
+    "mappo": "Its agents end one by one. test_mappo.py and test_games.py check each one's steps.",
+}
+ON_POLICY = [script for script in SCRIPTS if not has_replay(script) and name(script) not in TESTED_OTHERWISE]
 PLAYING = r"advance\(|class Envs"  # the definitions that decide what a rollout holds
 
 

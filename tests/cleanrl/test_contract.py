@@ -105,7 +105,7 @@ def test_its_agent_loads_as_a_function_from_observations_to_actions(trained):
     memory = agent.evaluator.blank_memory and agent.evaluator.blank_memory(3)
     obs = sample_observations(agent.spaces.observation, 3)
     action, _ = jax.eval_shape(agent.decide, agent.state, obs, jax.random.key(0), memory)
-    assert action.shape == (3, *agent.spaces.action.shape)
+    assert jax.tree.map(np.shape, action) == jax.tree.map(lambda x: (3, *np.shape(x)), agent.spaces.action.sample())
 
 
 # Each has something of its own to take up again.

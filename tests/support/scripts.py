@@ -58,6 +58,10 @@ def has_goals(script):
     return hasattr(script, "relabel")
 
 
+def plays_games(script):
+    return hasattr(script, "GameEnvs")
+
+
 def wrappers_for(script):
     """The flags that make a probe a task for this script."""
     if hasattr(script, "sort_out_pictures"):
@@ -87,6 +91,7 @@ LOSSES = {
     "dqn": "td_loss q_values",
     "c51": "loss q_values",
     "rpo": PPO,
+    "mappo": PPO,
     "crossq": f"{TD3} alpha alpha_loss",
     "simbav2": "qf1_values qf_loss actor_loss alpha alpha_loss",
     "pqn": "td_loss q_values",

@@ -130,7 +130,7 @@ class Logger(ExitStack):
             self.recent = (self.recent + totals[-100:].tolist())[-100:]
             for key, given in zip(logs.logged, info.T, strict=True):
                 self.log_known([f"info/{key}"], steps, self.complete_info(key, given)[:, None])
-            self.log_known([f"{EPISODE_TAGS[0]}/{name}" for name in logs.agent_returns], steps, agent_returns)
+            self.log_known([f"charts/episodic_return-{name}" for name in logs.agent_returns], steps, agent_returns)
 
     def log_known(self, tags: list[str], steps: np.ndarray, rows: np.ndarray) -> None:
         """As `log_rows`, but what is NaN is left out."""
@@ -159,7 +159,7 @@ class Logger(ExitStack):
         means = {"eval/held_out_return" if held_out else "eval/episodic_return": float(returns.mean())}
         played = {name: x[self.index][np.isfinite(x[self.index])] for name, x in scores.agent_returns.items()}
         agents = {name: float(own.mean()) for name, own in played.items() if len(own)}
-        means |= {f"eval/episodic_return/{name}": mean for name, mean in agents.items()}
+        means |= {f"eval/episodic_return-{name}": mean for name, mean in agents.items()}
         if step != self.evaluated:
             self.log(step, means | {prefix + key: mean for key, mean in info.items()})
         stem = "held_out" if held_out else "eval"

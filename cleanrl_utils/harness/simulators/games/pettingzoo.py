@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
@@ -213,7 +214,8 @@ class JointEnv(gym.Env):
         return means
 
     def render(self) -> Any:
-        return self.game.render()
+        with suppress(NotImplementedError):
+            return self.game.render()
 
     def close(self) -> None:
         self.game.close()
@@ -257,6 +259,10 @@ def space_of_state(game: Any) -> gym.Space | None:
     try:
         state = game.state()
     except NotImplementedError:
+        return None
+    except AttributeError as error:  # PettingZoo's base class reads `metadata` to say that it has no state.
+        if error.name != "metadata":
+            raise
         return None
     if isinstance(declared := getattr(game, "state_space", None), gym.Space):
         return declared

@@ -94,7 +94,7 @@ SAME_STEP = {"vector_kwargs": {"autoreset_mode": "SameStep"}}
     [
         (ppo, "Coin", SAME_STEP, "its own way of resetting"),
         (ppo, "SameStep", {}, "its own way of resetting"),
-        (ppo, "TwoPlayers", {}, "is a PettingZoo environment.*ppo_pettingzoo_ma_atari.py"),
+        (ppo, "TwoPlayers", {}, "is a PettingZoo environment.*use mappo.py"),
         (ppo_masked, "Additive", {}, "must hold 1 for allowed and 0 for forbidden"),
         (ppo_masked, "Additive", {"in_obs": True}, "must hold 1 for allowed and 0 for forbidden"),
         (td3, "Vast", {}, "needs finite bounds"),

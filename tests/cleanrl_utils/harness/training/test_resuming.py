@@ -25,6 +25,7 @@ from scripts import (
     is_continuous,
     offered,
     one_score,
+    plays_games,
     quick,
     result,
     same,
@@ -71,6 +72,7 @@ def test_a_jax_task_resumes_bit_for_bit(script, tmp_path, monkeypatch, num_seeds
     flags = {"env_id": "gymnax/Breakout-MinAtar" if script is ppo_cnn else env_id, "num_seeds": num_seeds}
     flags |= {"env_kwargs": {"max_steps_in_episode": 13}, "eval_episodes": 1, "eval_frequency": 64}
     flags |= {"env_id": "goals:walk", "env_backend": "jax"} if has_goals(script) else {}
+    flags |= {"env_id": "jax_games:AB", "env_backend": "jax", "env_kwargs": {}} if plays_games(script) else {}
     flags |= offered(script, {"action_repeat": 3})  # so that it stops in the middle of an action
     assert_resumes_exactly(script, quick(script, tmp_path, **flags), tmp_path, monkeypatch)
 

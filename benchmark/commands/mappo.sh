@@ -1,0 +1,18 @@
+# MAPPO and IPPO. They need the extras mpe2 and jaxmarl.
+set -e
+
+mappo="python cleanrl/mappo.py --eval-episodes 200 --eval-frequency 0"
+python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
+  --env-ids mpe2.simple_spread_v4:parallel_env mpe2.simple_speaker_listener_v4:parallel_env \
+  --command "$mappo --total-timesteps 307200"
+
+python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
+  --env-ids jaxmarl/MPE_simple_spread_v3 \
+  --command "$mappo --total-timesteps 2048000 --exp-name mappo_jaxmarl" \
+    "$mappo --total-timesteps 2048000 --no-central-critic --exp-name ippo" \
+    "$mappo --total-timesteps 2048000 --gamma 0.95 --exp-name mappo_gamma_95"
+
+smax="--env-kwargs '{\"scenario\": \"3m\"}' --log-info is_success"
+python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
+  --env-ids jaxmarl/HeuristicEnemySMAX \
+  --command "$mappo $smax --total-timesteps 1024000 --exp-name mappo_3m"

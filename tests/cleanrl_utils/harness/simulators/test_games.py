@@ -1,0 +1,137 @@
+"""The adapters to PettingZoo and JaxMARL."""
+
+import sys
+
+import numpy as np
+import pytest
+from mpe2 import simple_speaker_listener_v4
+from scripts import play, quick
+
+from cleanrl import mappo, ppo
+from cleanrl_utils.harness.envs import logs_of
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.games import GameEnvs
+
+JAX = {"env_backend": "jax"}
+
+
+def open_game(env_id, seeds=(1,), **flags):
+    return GameEnvs(mappo.Args(env_id=env_id, **flags), list(seeds), with_state=True)
+
+
+def timesteps(envs, count, choice=0):
+    actions = {name: np.full((count, len(envs.first_obs.acting)), choice) for name in envs.names}
+    _, steps = play(envs, envs.handle, actions)
+    return steps
+
+
+@pytest.mark.parametrize("flags", [{}, {"env_backend": "subprocess", "envs_per_process": 2}], ids=["thread", "two"])
+def test_a_pettingzoo_game_is_played_as_in_a_plain_loop(flags):
+    envs = open_game("mpe2.simple_speaker_listener_v4:parallel_env", seeds=(5, 6, 7), **flags)
+    steps = timesteps(envs, 26, choice=2)
+    envs.pool.close()
+    for copy, seed in enumerate((5, 6, 7)):
+        game = simple_speaker_listener_v4.parallel_env()
+        game.reset(seed=seed)
+        for t in range(25):
+            obs, rewards, *_ = game.step(dict.fromkeys(game.agents, 2))
+            assert steps.obs.features[t, copy].tolist() == [[*obs["speaker_0"], *[0] * 8], [*obs["listener_0"]]]
+            assert steps.obs.state[t, copy].tolist() == game.state().tolist()
+            np.testing.assert_allclose(steps.reward[t, copy], list(rewards.values()), rtol=1e-6)
+    assert steps.obs.allowed[0, 0, :, 0].sum(axis=1).tolist() == [3, 5]
+    assert steps.truncated.all(axis=(1, 2)).nonzero()[0].tolist() == [24]
+    assert not (steps.terminated.any() or steps.obs.acting[24].any() or steps.reward[25].any())
+
+
+@pytest.mark.slow
+def test_jaxmarls_spread_is_cut_after_26_steps_and_shows_its_final_observation():
+    streams = sys.stdout, sys.stderr
+    steps = timesteps(open_game("jaxmarl/MPE_simple_spread_v3"), 28, choice=1)
+    assert (sys.stdout, sys.stderr) == streams
+    assert steps.truncated.all(axis=(1, 2)).nonzero()[0].tolist() == [25]
+    assert not steps.terminated.any()
+    speed = np.abs(steps.obs.features[:, 0, 0, 0])
+    assert speed[25] > 1 and speed[26] == 0
+    returns = np.transpose([own[25, 0] for own in logs_of(steps).agent_returns.values()])
+    np.testing.assert_allclose(returns, steps.reward[:26, 0].sum(axis=0), rtol=1e-5)
+    np.testing.assert_allclose(steps.raw_reward[:26].sum(), returns.mean(), rtol=1e-5)
+
+
+def test_a_game_that_makes_a_generator_in_each_reset_repeats_from_its_seed():
+    secrets = timesteps(open_game("games:Secret", seeds=(1, 1, 2)), 40).reward[::2, :, 0].T.tolist()
+    assert secrets[0] == secrets[1] != secrets[2]
+    assert set(secrets[0]) == {-1, 1}
+
+
+def test_a_reward_for_an_agent_that_has_left_pettingzoo_is_left_out_with_a_warning():
+    with pytest.warns(UserWarning, match="pays an agent that took no action"):
+        steps = timesteps(open_game("games:Faulty", env_kwargs={"fault": "pays the absent"}), 3)
+    assert (steps.reward.sum(axis=0).tolist(), steps.raw_reward.sum()) == ([[1, 3]], 2)
+
+
+def test_attributes_reach_the_game_inside_its_wrappers():
+    envs = open_game("mpe2.simple_spread_v4:parallel_env")
+    envs.set_attr("max_cycles", 2)
+    assert envs.get_attr("max_cycles") == [2]
+    assert timesteps(envs, 3).episode_over[:, 0].tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("vanishes", "short left `agents` with neither a termination nor a truncation"),
+        ("lingers", "short has ended while others play on"),
+        ("no final observation", "no observation for 'short' to bootstrap from"),
+        ("stranger", "list every agent in `possible_agents`"),
+        ("no reward", "the reward of 'long' must be one number"),
+        ("late mask", "and `reset` must too"),
+        ("old", "must return five dictionaries"),
+    ],
+)
+def test_a_faulty_game_is_named(fault, message):
+    pool = open_game("games:Faulty", env_kwargs={"fault": fault}).pool
+    with pytest.raises(UserError, match=message):
+        for _ in range(3):
+            pool.step({"short": [0], "long": [0]})
+
+
+def test_a_reward_that_is_not_finite_reaches_the_logs_and_not_the_pool():
+    steps = timesteps(open_game("games:Faulty", env_kwargs={"fault": "nan"}), 1)
+    assert np.isnan(steps.raw_reward).all()
+
+
+def test_a_jax_game_without_a_declared_limit_says_so(monkeypatch):
+    monkeypatch.setattr("jax_games.FixedLimit.__init__", lambda game: vars(game).update(agents=["late"], bonus=0))
+    envs = open_game("jax_games:FixedLimit", **JAX)
+    assert "no `max_steps`, so every ending counts as a termination" in envs.remarks[-1]
+    assert timesteps(envs, 4).terminated[:, 0, 0].tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("script", "env_id", "flags", "message"),
+    [
+        (mappo, "mpe2.simple_spread_v4:env", {}, "is turn-based.*name its `parallel_env`"),
+        (mappo, "CartPole-v1", {}, "For one agent, as in CartPole-v1, use ppo_general.py"),
+        (mappo, "probes:Count-v0", {}, "for one agent: use ppo_general.py"),
+        (mappo, "probes:Count", {}, "for one agent: use ppo_general.py"),
+        (mappo, "goals:walk", JAX, "for one agent: use ppo_general.py"),
+        (mappo, "games:nothing", {}, "games has no function nothing"),
+        (mappo, "jax_games:AB", {}, "pass --env-backend jax"),
+        (mappo, "games:Secret", JAX, "drop --env-backend jax"),
+        (mappo, "games:Secret", {"envs_per_process": 2}, "needs --env-backend subprocess"),
+        (mappo, "jax_games:OwnStep", JAX, "move what it does into `step_env`"),
+        (mappo, "jax_games:FixedLimit", JAX, "ignores a change of `max_steps`"),
+        (mappo, "games:Doors", {"num_steps": 10**6, "num_envs": 99, "total_timesteps": 10**8}, "lower --num-envs"),
+        (ppo, "mpe2.simple_spread_v4:parallel_env", {}, "for a PettingZoo environment use mappo.py"),
+        (ppo, "jaxmarl/SMAX", {}, "use mappo.py"),
+        (ppo, "jax_games:AB", JAX, "use mappo.py"),
+        pytest.param(mappo, "jaxmarl/hanabi", {}, "is turn-based", marks=pytest.mark.slow),
+        pytest.param(mappo, "jaxmarl/SMAX", {"env_kwargs": {"scenario": "3"}}, "It has 3m", marks=pytest.mark.slow),
+    ],
+)
+def test_an_unsuitable_environment_is_refused_in_a_line(script, env_id, flags, message, tmp_path, monkeypatch):
+    monkeypatch.setattr("cleanrl_utils.harness.memory.ram_left", lambda: (10**9, "this machine"))
+    with pytest.raises(UserError, match=message) as error:
+        script.train(quick(script, tmp_path / "run", env_id=env_id, **flags))
+    assert "\n" not in str(error.value)
+    assert not any(tmp_path.iterdir())

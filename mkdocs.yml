@@ -23,6 +23,7 @@ nav:
       - A project of several files: projects.md
       - Environments: environments.md
       - Robots: robots.md
+      - Many agents: mappo.md
       - Tuned settings: tuned.md
       - Runs and flags: runs.md
       - Many seeds: seeds.md

@@ -72,6 +72,14 @@ def test_the_way_from_a_robot_to_an_onnx_file_that_plays_it(tmp_path):
     assert any((tmp_path / "runs/go1/videos").glob("replay-*.mp4"))
 
 
+def test_the_way_from_a_game_of_ones_own_to_a_video_and_a_policy(tmp_path):
+    output = follow("mappo.md", tmp_path, {"1e5": "4e4"})
+    assert result(tmp_path / "runs/exits")["final_return"] > -6  # Random play earns about -17.
+    assert any((tmp_path / "runs/exits/videos").glob("replay-*.mp4"))
+    assert int(re.search(r"^steps: (\d+)$", output, re.MULTILINE)[1]) < 20
+    assert "output action.walker_2" in output
+
+
 def test_the_project_of_several_files_ends_in_two_experiments(tmp_path):
     output = follow("projects.md", tmp_path, {"--workers 2": "--workers 1 --num-seeds 1"})
     assert output.count("1 runs: 0 finished already") == 2

@@ -58,6 +58,8 @@ class GameEnvs(VectorEnvs):
     The agents are in the order of `names`, in which the members of a team stand together.
     """
 
+    video_fps = 8  # Many games last only a few dozen steps.
+
     def __init__(self, args: TaskArgs, seeds: list[int], with_state: bool) -> None:
         super().__init__(with_info(open_games(args, seeds, with_state), args.log_info))
         self.names = list(self.action_space.keys())

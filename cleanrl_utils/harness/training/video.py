@@ -40,7 +40,9 @@ class Recorder(ExitStack):
         if envs.backend == "jax":
             check_can_draw(envs)
         path.parent.mkdir(exist_ok=True)
-        self.file: Any = self.enter_context(imageio.get_writer(path, fps=30, macro_block_size=2))
+        self.file: Any = self.enter_context(
+            imageio.get_writer(path, fps=getattr(envs, "video_fps", 30), macro_block_size=2)
+        )
         self.envs = envs
         self.index = index
         self.states: list[Any] = []  # of a JAX task, which are yet to be drawn

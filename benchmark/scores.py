@@ -37,6 +37,7 @@ LABELS = {  # for the experiments that are not named after their script
     "mappo_3m": "`mappo.py`, on the map 3m",
     "ippo": "the same, with `--no-central-critic`",
     "mappo_gamma_95": "`mappo.py --gamma 0.95`",
+    "mappo_no_bootstrap": "`mappo.py --no-bootstrap`",
     "sb3_supersuit": "Stable-Baselines3, with the same settings",
     "sb3_supersuit_tutorial": "Stable-Baselines3, with those of PettingZoo's tutorial",
     "sac_short": "`sac_continuous_action.py`",

@@ -49,7 +49,8 @@ class Args(TaskArgs):
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # the discount
     gae_lambda: float = 0.95  # GAE's lambda, from one-step TD errors (0) to Monte Carlo returns (1)
-    norm_adv: bool = True  # standardise the advantages within each minibatch
+    bootstrap: bool = True  # bootstrap at a time limit; turn it off if the agents can see the time
+    norm_adv: bool = True  # standardise the advantages within each minibatch, among agents that share networks
     clip_coef: float = 0.2  # the clip range: the loss rewards no probability ratio further than this from 1
     clip_vloss: bool = True  # clip the change of the value by the same range
     ent_coef: float = 0.01  # the weight of the entropy bonus
@@ -287,22 +288,25 @@ class Agents(nn.Module):
         _, numbers = self.has_number.shape
         identity = jnp.broadcast_to(jnp.eye(agents), (batch, agents, agents))
         own = jnp.dstack([obs.features, identity])
-
         outputs = self.by_group("actor", own, parts * choices + numbers, gain=0.01)
         logits, mean = jnp.split(outputs, [parts * choices], axis=-1)
         # A forbidden choice gets probability 0 and no gradient. With -inf, the entropy would be NaN.
         logits = jnp.where(obs.allowed, logits.reshape(obs.allowed.shape), -1e8)
-        log_std = self.param("log_std", nn.initializers.zeros, (len(self.group_sizes), numbers))
-        policy = Policy(logits, mean, jnp.repeat(log_std, np.array(self.group_sizes), axis=0), self.has_number)
+        log_stds = self.param("log_std", nn.initializers.zeros, (len(self.group_sizes), numbers))
+        log_std = jnp.vstack([jnp.tile(log_stds[i], (size, 1)) for i, size in enumerate(self.group_sizes)])
+        policy = Policy(logits, mean, log_std, self.has_number)
 
         for_critic = jnp.dstack([own, whole_game(obs)]) if self.central_critic else own
         return policy, self.by_group("critic", for_critic, 1, gain=1.0)[..., 0]
 
     def by_group(self, role: str, inputs: Array, features: int, gain: float) -> Array:
         """[batch, agents, inputs] -> [batch, agents, features], each agent through its group's network."""
-        groups = jnp.split(inputs, np.cumsum(self.group_sizes)[:-1], axis=1)
-        networks = [MLP(self.hidden_sizes, features, gain, name=f"{role}_{i}") for i in range(len(groups))]
-        return jnp.hstack([network(group) for network, group in zip(networks, groups, strict=True)])
+        network = partial(MLP, self.hidden_sizes, features, gain)
+        return jnp.hstack([network(name=f"{role}_{i}")(group) for i, group in enumerate(self.split(inputs))])
+
+    def split(self, x: Array) -> list[Array]:
+        """Each group's part of [batch, agents, ...]."""
+        return jnp.split(x, np.cumsum(self.group_sizes)[:-1], axis=1)
 
 
 def whole_game(obs: Observation) -> Array:
@@ -390,7 +394,7 @@ def update(
         old, advantage, target = jax.tree.map(lambda x: x[rows], batch)
         policy, value = agents.apply(params, old.obs)
         if args.norm_adv:
-            advantage = standardise(advantage, old.valid)
+            advantage = jnp.hstack(list(map(standardise, agents.split(advantage), agents.split(old.valid))))
         return ppo_loss(args, policy, value, old, advantage, target, args.clip_coef)
 
     def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
@@ -419,7 +423,9 @@ def iterate(
     mean, deviation = state.normaliser.value_scale(args)
     values = mean + deviation * jnp.vstack([rollout.value, last_value[None]])
     reward = credit_late_rewards(rollout.reward, rollout.valid, args.gamma)
-    advantage = gae(rollout._replace(value=values[:-1], reward=reward), values[1:], args.gamma, args.gae_lambda)
+    terminated = rollout.terminated if args.bootstrap else rollout.terminated | rollout.truncated
+    unscaled = rollout._replace(value=values[:-1], reward=reward, terminated=terminated)
+    advantage = gae(unscaled, values[1:], args.gamma, args.gae_lambda)
     old, advantage, value = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (rollout, advantage, values[:-1]))
     target = value + advantage
 
@@ -446,7 +452,7 @@ class Envs(GameEnvs):
         self.group_sizes = {"all": (count,), "team": tuple(self.teams.values()), "none": (1,) * count}[args.sharing]
         whole = "the global state" if self.has_state else "all observations, since the game has no global state"
         critic = f"also reads {whole}" if args.central_critic else "reads its own agent's observation alone"
-        self.remarks = [*self.remarks, f"Sharing of networks: {args.sharing}. The critic {critic}."]
+        self.remarks = [*self.remarks, f"Agents for each network: {list(self.group_sizes)}. The critic {critic}."]
 
     def step(self, handle: Any, action: Action) -> tuple[Any, Timestep]:
         return super().step(handle, self.join(action.discrete, self.scale.apply(action.continuous)))

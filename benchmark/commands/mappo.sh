@@ -10,7 +10,8 @@ python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
   --env-ids jaxmarl/MPE_simple_spread_v3 \
   --command "$mappo --total-timesteps 2048000 --exp-name mappo_jaxmarl" \
     "$mappo --total-timesteps 2048000 --no-central-critic --exp-name ippo" \
-    "$mappo --total-timesteps 2048000 --gamma 0.95 --exp-name mappo_gamma_95"
+    "$mappo --total-timesteps 2048000 --gamma 0.95 --exp-name mappo_gamma_95" \
+    "$mappo --total-timesteps 2048000 --no-bootstrap --exp-name mappo_no_bootstrap"
 
 smax="--env-kwargs '{\"scenario\": \"3m\"}' --log-info is_success"
 python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \

@@ -101,6 +101,20 @@ def test_each_agents_episodes_are_logged_and_an_absent_one_enters_no_statistic(t
     assert state.normaliser.features.seen.tolist() == state.normaliser.values.seen.tolist() == [16, 48, 32, 0]
 
 
+@pytest.mark.slow
+def test_without_bootstrapping_a_time_limit_is_a_termination(tmp_path, optimised):
+    args = quick(mappo, tmp_path, env_kwargs={"max_steps": 2}, bootstrap=False, **JAX_AB, **AB)
+    np.testing.assert_allclose(first_episode(args, mappo.train(args))[:2, 1], [0.9, 1], rtol=0.02)
+
+
+@pytest.mark.slow
+def test_one_agents_large_rewards_do_not_drown_anothers_who_has_its_own_network(tmp_path, optimised):
+    agents = {"small": ["probes:Offset-v0", {}, 0], "large": ["probes:Lottery-v0", {}, 0]}
+    flags = FAST | {"sharing": "none", "env_wrappers": ("games:Magnified",), "total_timesteps": 64 * 60}
+    mappo.train(quick(mappo, tmp_path, env_kwargs=agents, **SIDE_BY_SIDE, **flags))
+    assert curves(tmp_path)["charts/episodic_return-small"][-50:, 1].mean() > 0.9
+
+
 def test_an_agent_that_never_joins_is_not_learned_from(tmp_path):
     agents = {"here": ["probes:Count-v0", {}, 0], "never": ["probes:Count-v0", {}, 99]}
     args = quick(mappo, tmp_path, env_kwargs=agents, sharing="none", **SIDE_BY_SIDE)
@@ -156,7 +170,7 @@ def test_one_network_serves_agents_whose_spaces_differ(tmp_path, optimised):
     assert [output.name for output in outputs] == [f"action.{name}" for name in agents]
 
 
-@pytest.mark.parametrize("masks", ["infos", pytest.param("obs", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("masks", ["infos", pytest.param("undeclared", marks=pytest.mark.slow)])
 def test_masks_are_heeded_in_training_and_by_the_policy_in_a_plain_loop(tmp_path, optimised, masks):
     flags = FAST | {"log_info": ("is_success",), "total_timesteps": 64 * 60}
     mappo.train(quick(mappo, tmp_path, env_id="games:Doors", env_kwargs={"masks": masks}, **flags))

@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+from pettingzoo.utils import BaseParallelWrapper
 
 
 class SideBySide(ParallelEnv):
@@ -85,7 +86,8 @@ class Doors(ParallelEnv):
 
     def observation_space(self, agent):
         count = spaces.Discrete(self.action_space(agent).n)
-        return spaces.Dict(count=count, action_mask=spaces.MultiBinary([count.n])) if self.masks == "obs" else count
+        parts = {"observation": count, "action_mask": spaces.MultiBinary([count.n])}
+        return {"obs": spaces.Dict(parts), "undeclared part": spaces.Dict(observation=count)}.get(self.masks, count)
 
     def action_space(self, agent):
         return spaces.Discrete(3 + 2 * agent)
@@ -95,8 +97,8 @@ class Doors(ParallelEnv):
         self.agents = self.possible_agents[:]
         self.last = {agent: rng.integers(self.action_space(agent).n) for agent in self.agents}
         masks = {agent: np.int8(np.arange(self.action_space(agent).n) <= last) for agent, last in self.last.items()}
-        if self.masks == "obs":
-            return {agent: {"count": self.last[agent], "action_mask": masks[agent]} for agent in masks}, {}
+        if self.masks != "infos":
+            return {agent: {"observation": self.last[agent], "action_mask": masks[agent]} for agent in masks}, {}
         return dict(self.last), {agent: {"action_mask": mask} for agent, mask in masks.items()}
 
     def step(self, actions):
@@ -104,6 +106,17 @@ class Doors(ParallelEnv):
         self.agents = []
         rewards = {agent: float(actions[agent] == last) for agent, last in self.last.items()}
         return {}, rewards, dict.fromkeys(actions, True), {}, {agent: {"is_success": x} for agent, x in rewards.items()}
+
+
+class Census(SideBySide):
+    def state(self):
+        return np.float32([agent in self.agents for agent in self.possible_agents])
+
+
+class Magnified(BaseParallelWrapper):
+    def step(self, actions):
+        observations, rewards, *rest = self.env.step(actions)
+        return observations, {agent: x * 1e4 if agent == "large" else x for agent, x in rewards.items()}, *rest
 
 
 class Faulty(SideBySide):

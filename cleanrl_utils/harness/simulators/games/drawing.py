@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.simulators.jax.gymnax import library_of
 from cleanrl_utils.harness.simulators.jax.task import Draw
 
 SIDE = 480  # pixels
@@ -17,7 +18,7 @@ ALLY, ENEMY = np.array([40, 90, 220]), np.array([220, 60, 40])
 
 
 def jaxmarl_drawing(env: Any) -> Draw | None:
-    if hasattr(env, "render"):
+    if library_of(env, "render") not in ("", "jaxmarl"):  # Its own print text, or fail with today's Matplotlib.
         draw = partial(draw_by_method, env)
     elif hasattr(env, "unit_type_radiuses"):
         draw = partial(draw_smax, env)

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -62,26 +63,34 @@ def check_api(name: str, game: Any) -> None:
 class Player:
     """What one agent sees of a game. While it is absent, a fixed observation stands in for its own."""
 
-    def __init__(self, game: Any, agent: Any, masks_in_infos: bool) -> None:
+    def __init__(self, game: Any, agent: Any, first_obs: Any) -> None:
         self.id = agent
         self.action_space = game.action_space(agent)
         self.choices = count_choices(self.action_space)
-        self.given_space = game.observation_space(agent)
+        self.given_space = with_undeclared_mask(game.observation_space(agent), first_obs, self.choices)
         self.left_out = hidden_parts(self.given_space, [PRIVILEGED], f"obs[{agent!r}]")
         self.space = seen_space(self.given_space, [PRIVILEGED])
         self.has_own_mask = bool(mask_key(self.space))
-        self.takes_mask = masks_in_infos and bool(self.choices)
+        self.takes_mask = False
         self.has_given_mask = False
-        if self.takes_mask:
+
+    def take_masks_from_infos(self) -> None:
+        if self.choices:
             require(not self.has_own_mask, f"give all masks in the observations, or all in {MASK_IN_INFOS}")
+            self.takes_mask = True
             self.space = with_mask(self.space, self.choices)
-        self.stand_in = any_value(self.space)
+
+    @cached_property
+    def stand_in(self) -> Any:
+        return any_value(self.space)
 
     def observe(self, observations: Mapping, infos: Mapping, is_acting: bool) -> Any:
         if self.id not in observations:
             use = "to act on" if is_acting else "to bootstrap from at its time limit"
             raise UserError(f"the game gives no observation for {self.id!r} {use}")
         obs = observations[self.id]
+        if isinstance(obs, Mapping) and MASK in obs and self.choices and not self.has_own_mask:
+            raise UserError(f"the observation of {self.id!r} now has {MASK!r}: declare that in its observation space")
         obs = drop_hidden(self.given_space, [PRIVILEGED], obs) if self.left_out else obs
         info = infos.get(self.id) or {}
         if self.takes_mask:
@@ -112,13 +121,17 @@ class JointEnv(gym.Env):
         self.mask_source = ""
         self.left_out: list[str] = []
 
-    def settle_spaces(self, infos: Mapping) -> None:
+    def settle_spaces(self, observations: Mapping, infos: Mapping) -> None:
         game = self.game
-        agents = named_by_team(getattr(game, "possible_agents", game.agents))
-        masked = [agent for agent in game.agents if MASK in (infos.get(agent) or {})]
-        if any(count_choices(game.action_space(x)) and not mask_key(game.observation_space(x)) for x in masked):
+        self.possible_agents = list(getattr(game, "possible_agents", game.agents))
+        agents = named_by_team(self.possible_agents)
+        example = observations.get(game.agents[0])  # for those who join late
+        self.players = {name: Player(game, x, observations.get(x, example)) for name, x in agents.items()}
+        unmasked = [player for player in self.players.values() if player.choices and not player.has_own_mask]
+        if any(MASK in (infos.get(player.id) or {}) for player in unmasked):
             self.mask_source = MASK_IN_INFOS
-        self.players = {name: Player(game, agent, bool(self.mask_source)) for name, agent in agents.items()}
+            for player in self.players.values():
+                player.take_masks_from_infos()
         self.left_out = [part for player in self.players.values() for part in player.left_out]
         state_space = space_of_state(game) if self.with_state else None
         self.with_state = state_space is not None
@@ -135,7 +148,7 @@ class JointEnv(gym.Env):
         observations, infos = dictionaries(self.game.reset(seed=seed), 2, RESET_API)
         require(len(getattr(self.game, "agents", ())), "`reset` must list the agents that act first in `self.agents`")
         if not self.players:
-            self.settle_spaces(infos)
+            self.settle_spaces(observations, infos)
         self.last_infos = {}
         self.status = Status.at_reset(self.listed())
         return self.observe(observations, infos), {}
@@ -200,10 +213,26 @@ class JointEnv(gym.Env):
             name: player.observe(observations, infos, status.acting[i]) if is_shown[i] else player.stand_in
             for i, (name, player) in enumerate(self.players.items())
         }
-        state = {STATE: self.game.state() if is_shown.any() else self.final_state} if self.with_state else {}
+        state = {STATE: self.state(is_shown)} if self.with_state else {}
         if not np.isfinite(status.returns).all():  # The joint reward is not finite either, and stops this seed alone.
             status = Status.at_reset(status.acting)
         return {OBSERVATIONS: own} | state | status._asdict()
+
+    def state(self, is_shown: np.ndarray) -> Any:
+        """The state to bootstrap from has the agents that were just truncated, so they are listed while it is read."""
+        if not self.status.truncated.any():
+            return self.game.state() if is_shown.any() else self.final_state
+        bare = getattr(self.game, "unwrapped", self.game)
+        if "agents" not in vars(bare):
+            return self.game.state()
+        shown = {player.id for i, player in enumerate(self.players.values()) if is_shown[i]}
+        listed, bare.agents = bare.agents, [agent for agent in self.possible_agents if agent in shown]
+        try:
+            return self.game.state()
+        except LookupError as error:
+            raise UserError(f"`state()` must describe an agent at its time limit, and raises {error!r}") from error
+        finally:
+            bare.agents = listed
 
     def mean_info(self) -> dict[str, float]:
         """Over the agents that gave the key on their last step."""
@@ -238,6 +267,15 @@ class JointEnv(gym.Env):
         return True
 
 
+def with_undeclared_mask(space: Any, obs: Any, choices: list[int]) -> gym.Space:
+    """Many games put a mask beside the observation, and declare the space of the observation alone."""
+    if not (isinstance(obs, Mapping) and MASK in obs and choices) or mask_key(space):
+        return space
+    if isinstance(space, gym.spaces.Dict) and set(space.keys()) <= set(obs):
+        return gym.spaces.Dict([*space.items(), (MASK, gym.spaces.MultiBinary(sum(choices)))])
+    return with_mask(space, choices)
+
+
 def dictionaries(answer: Any, count: int, message: str) -> Any:
     require(isinstance(answer, tuple) and len(answer) == count and all(isinstance(x, Mapping) for x in answer), message)
     return answer
@@ -263,6 +301,8 @@ def space_of_state(game: Any) -> gym.Space | None:
     except AttributeError as error:  # PettingZoo's base class reads `metadata` to say that it has no state.
         if error.name != "metadata":
             raise
+        return None
+    if state is None:
         return None
     if isinstance(declared := getattr(game, "state_space", None), gym.Space):
         return declared

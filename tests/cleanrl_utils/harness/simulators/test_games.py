@@ -69,6 +69,21 @@ def test_a_reward_for_an_agent_that_has_left_pettingzoo_is_left_out_with_a_warni
     assert (steps.reward.sum(axis=0).tolist(), steps.raw_reward.sum()) == ([[1, 3]], 2)
 
 
+@pytest.mark.parametrize("masks", ["infos", "obs", "undeclared", "undeclared part"])
+def test_a_mask_is_found_wherever_it_is(masks):
+    obs = open_game("games:Doors", seeds=range(9), env_kwargs={"masks": masks}).first_obs
+    assert (obs.allowed.sum(axis=(2, 3)) == obs.features.argmax(axis=2) + 1).all()
+
+
+def test_the_state_to_bootstrap_from_has_the_truncated_agents():
+    agents = {"cut": ["probes:AB-v0", {}, 0], "ended": ["probes:Count-v0", {"length": 1}, 0]}
+    assert timesteps(open_game("games:Census", env_kwargs=agents), 3).obs.state[:, 0].tolist() == [
+        [1, 0],
+        [1, 0],
+        [1, 1],
+    ]
+
+
 def test_attributes_reach_the_game_inside_its_wrappers():
     envs = open_game("mpe2.simple_spread_v4:parallel_env")
     envs.set_attr("max_cycles", 2)

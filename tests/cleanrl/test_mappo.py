@@ -108,11 +108,13 @@ def test_without_bootstrapping_a_time_limit_is_a_termination(tmp_path, optimised
 
 
 @pytest.mark.slow
-def test_one_agents_large_rewards_do_not_drown_anothers_who_has_its_own_network(tmp_path, optimised):
-    agents = {"small": ["probes:Offset-v0", {}, 0], "large": ["probes:Lottery-v0", {}, 0]}
-    flags = FAST | {"sharing": "none", "env_wrappers": ("games:Magnified",), "total_timesteps": 64 * 60}
-    mappo.train(quick(mappo, tmp_path, env_kwargs=agents, **SIDE_BY_SIDE, **flags))
-    assert curves(tmp_path)["charts/episodic_return-small"][-50:, 1].mean() > 0.9
+def test_one_agents_large_rewards_do_not_drown_anothers_who_has_its_own_network(tmp_path):
+    def small_ones_actor(pay):
+        agents = {"small": ["probes:Offset-v0", {}, 0], "large": ["probes:Count-v0", {"pay": pay}, 0]}
+        flags = {"sharing": "none", "max_grad_norm": 1e9, "total_timesteps": 32, "env_kwargs": agents}
+        return mappo.train(quick(mappo, tmp_path / str(pay), **SIDE_BY_SIDE, **flags)).params["params"]["actor_0"]
+
+    assert_close(small_ones_actor(1.0), small_ones_actor(1000.0))
 
 
 def test_an_agent_that_never_joins_is_not_learned_from(tmp_path):

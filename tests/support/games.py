@@ -4,7 +4,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
-from pettingzoo.utils import BaseParallelWrapper
 
 
 class SideBySide(ParallelEnv):
@@ -111,12 +110,6 @@ class Doors(ParallelEnv):
 class Census(SideBySide):
     def state(self):
         return np.float32([agent in self.agents for agent in self.possible_agents])
-
-
-class Magnified(BaseParallelWrapper):
-    def step(self, actions):
-        observations, rewards, *rest = self.env.step(actions)
-        return observations, {agent: x * 1e4 if agent == "large" else x for agent, x in rewards.items()}, *rest
 
 
 class Faulty(SideBySide):

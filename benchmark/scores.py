@@ -40,6 +40,7 @@ LABELS = {  # for the experiments that are not named after their script
     "mappo_no_bootstrap": "`mappo.py --no-bootstrap`",
     "sb3_supersuit": "Stable-Baselines3, with the same settings",
     "sb3_supersuit_tutorial": "Stable-Baselines3, with those of PettingZoo's tutorial",
+    "sb3_supersuit_gamma_95": "Stable-Baselines3, with the tutorial's and a discount of 0.95",
     "sac_short": "`sac_continuous_action.py`",
 }
 COLUMNS = ["Script", "Environment", "Steps", "Seeds", "Training", "Evaluation", "CleanRL's training"]

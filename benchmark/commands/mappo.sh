@@ -7,6 +7,10 @@ python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
   --command "$mappo --total-timesteps 307200"
 
 python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
+  --env-ids mpe2.simple_spread_v4:parallel_env \
+  --command "$mappo --total-timesteps 307200 --gamma 0.95 --exp-name mappo_gamma_95"
+
+python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
   --env-ids jaxmarl/MPE_simple_spread_v3 \
   --command "$mappo --total-timesteps 2048000 --exp-name mappo_jaxmarl" \
     "$mappo --total-timesteps 2048000 --no-central-critic --exp-name ippo" \

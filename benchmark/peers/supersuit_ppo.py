@@ -60,6 +60,7 @@ def evaluate(model: PPO, seed: int, episodes: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--settings", choices=["ours", "tutorial"], default="ours")
+    parser.add_argument("--gamma", type=float, default=0.99)
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--eval-episodes", type=int, default=0)
@@ -72,7 +73,7 @@ def main() -> None:
     envs.venv.reset(seed=1000 * args.seed)  # Later resets go on from these seeds.
     envs.venv.seed = lambda _: None  # The library calls this, which SuperSuit lacks.
     record = Record()
-    model = PPO("MlpPolicy", VecMonitor(envs), seed=args.seed, **options)
+    model = PPO("MlpPolicy", VecMonitor(envs), gamma=args.gamma, seed=args.seed, **options)
     model.learn(AGENTS * args.total_timesteps, callback=record)
     envs.close()
     if args.eval_episodes:

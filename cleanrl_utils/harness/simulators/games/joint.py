@@ -23,7 +23,7 @@ TURN_BASED = (
 
 
 class Status(NamedTuple):
-    """After a step or a reset. Each field is [agents], in the order of the joint action space."""
+    """After a step or a reset: one agent's, or with fields of [agents] in the order of the joint action space."""
 
     acting: Any  # it takes the next step
     reward: Any

@@ -32,6 +32,7 @@ UNREAD_ON_PURPOSE = {
     "process_id": "it goes with --coordinator, which test_devices.py runs",
     "config": "it is read with the command line, which test_flag_files.py runs",
     **dict.fromkeys(["tuned", "tuned_for", "tuned_from"], "it is read with the command line, which test_tuned.py runs"),
+    "envs_per_process": "it goes with --env-backend subprocess, which test_games.py runs",
     "spread_seeds": "it goes with --num-seeds, which test_spread.py runs",
     "pin_threads": "it is read as iterations are logged, which test_speed_tricks.py runs",
     "hf_public": "it goes with --upload-model, which test_upload.py runs",

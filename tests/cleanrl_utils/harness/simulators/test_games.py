@@ -43,6 +43,14 @@ def test_a_pettingzoo_game_is_played_as_in_a_plain_loop(flags):
     assert not (steps.terminated.any() or steps.obs.acting[24].any() or steps.reward[25].any())
 
 
+@pytest.mark.parametrize(("script", "env_id"), [(ppo, "probes:Count-v0"), (mappo, "games:Secret")])
+def test_copies_share_processes_as_asked(script, env_id):
+    envs = script.Envs(script.Args(env_id=env_id, env_backend="subprocess", envs_per_process=2), [1, 2, 3])
+    processes = len(envs.pool.workers.children)
+    envs.pool.close()
+    assert processes == 2
+
+
 @pytest.mark.slow
 def test_jaxmarls_spread_is_cut_after_26_steps_and_shows_its_final_observation():
     streams = sys.stdout, sys.stderr

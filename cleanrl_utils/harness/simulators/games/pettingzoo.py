@@ -23,9 +23,7 @@ from cleanrl_utils.harness.simulators.games.joint import (
 from cleanrl_utils.harness.simulators.games.player import MASK_IN_INFOS, Player, any_value
 from cleanrl_utils.harness.simulators.makers import call_maker, find_maker
 from cleanrl_utils.harness.simulators.python.env import find_wrapper, one_number
-from cleanrl_utils.harness.simulators.python.masks import (
-    MASK,
-)
+from cleanrl_utils.harness.simulators.python.masks import MASK
 
 RESET_API = "`reset` must return a dictionary of observations and one of infos, each by agent"
 STEP_API = "`step` must return five dictionaries by agent: observations, rewards, terminations, truncations and infos"

@@ -14,6 +14,7 @@ from cleanrl_utils.analysis.comparison import Comparison
 from cleanrl_utils.analysis.experiments import Experiment, ScoreArgs, pick, read_experiments, rename
 from cleanrl_utils.analysis.figures import FigureArgs, TextPairs
 from cleanrl_utils.analysis.report import write_report
+from cleanrl_utils.analysis.runs import has_offline_runs
 from cleanrl_utils.analysis.scales import Normalisation
 from cleanrl_utils.harness.errors import require
 
@@ -35,6 +36,7 @@ class Args(FigureArgs, ScoreArgs):
 
 def main(argv: list[str]) -> int:
     args = cli.parse(Args, argv)
+    args = args.with_default_tag(has_offline_runs(args.folders))
     notes: list[str] = []
     experiments = read_experiments(args.folders, args.tag, args.score_points, args.unfinished, notes)
     baseline = (

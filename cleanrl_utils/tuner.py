@@ -19,6 +19,7 @@ from cleanrl_utils import cli
 from cleanrl_utils.analysis.experiments import ScoreArgs
 from cleanrl_utils.harness.checks import check_range
 from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.offline.catalogue import is_dataset
 from cleanrl_utils.launch import jobs, sweeps
 from cleanrl_utils.launch.commands import split_command
 from cleanrl_utils.launch.launcher import LaunchArgs, check_run_count
@@ -49,6 +50,7 @@ class Args(ScoreArgs, LaunchArgs):
 
 def main(argv: list[str]) -> int:
     args = cli.parse(Args, argv)
+    args = args.with_default_tag(any(map(is_dataset, args.env_ids)))
     require(importlib.util.find_spec("optuna"), "the tuner needs Optuna. In the checkout: pip install -e '.[tune]'")
     from cleanrl_utils.tuning.search import Search
     from cleanrl_utils.tuning.study import read_distribution

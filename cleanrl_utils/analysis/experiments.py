@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -20,11 +21,15 @@ from cleanrl_utils.launch.folders import script_hash
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScoreArgs:
-    tag: str = "charts/episodic_return"  # the curve to compare
+    tag: str = ""  # the curve to compare; if not given, charts/episodic_return, or offline eval/episodic_return
     last: int | None = None  # the points averaged into a run's score; if not given, 100 of training episodes, else 1
 
     def __post_init__(self) -> None:
         check_range(self, 1, math.inf, "last")
+
+    def with_default_tag(self, is_offline: bool) -> Self:
+        """A run that learns from a data set plays only in its evaluations."""
+        return dataclasses.replace(self, tag=self.tag or ("eval" if is_offline else "charts") + "/episodic_return")
 
     @property
     def score_points(self) -> int:

@@ -20,7 +20,7 @@ from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.storage import config as configs
 from cleanrl_utils.harness.storage.events import EVENTS
 from cleanrl_utils.harness.storage.experiment import digest, input_hashes, script_settings
-from cleanrl_utils.launch.folders import LOG, files_seen
+from cleanrl_utils.launch.folders import LOG, config_of, files_seen
 
 RUN_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\w+")
 CLEANRL_BOOKKEEPING = re.compile(  # CleanRL's flags that do not shape training
@@ -71,6 +71,12 @@ def find_folders(roots: Sequence[Path]) -> list[Path]:
             if is_run(folder):
                 found.setdefault(folder.resolve(), folder)
     return list(found.values())
+
+
+def has_offline_runs(roots: Sequence[Path]) -> bool:
+    """Whether any run there has learned from a data set that has an environment to evaluate it in."""
+    found = filter(None, map(config_of, find_folders(roots)))
+    return any(config.get("dataset", {}).get("environment") for config in found)
 
 
 def nearly_reaches(step: int, budget: float) -> bool:

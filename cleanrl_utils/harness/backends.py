@@ -11,6 +11,7 @@ import gymnasium as gym
 from cleanrl_utils.harness.envs import Simulator, with_info, without_parts
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs, TaskArgs
+from cleanrl_utils.harness.offline.catalogue import is_dataset
 from cleanrl_utils.harness.python_envs import gymnasium_simulator
 from cleanrl_utils.harness.simulators.envpool import envpool_families, envpool_simulator
 from cleanrl_utils.harness.simulators.jax.libraries import JAX_LIBRARIES
@@ -76,6 +77,7 @@ def locate(args: TaskArgs, prefer_gymnasium: bool = False) -> tuple[str, str]:
     """The id to open, and the backend to open it with."""
     env_id = args.env_id
     require(not env_id.startswith("jaxmarl/"), f"{env_id} has several agents, and this script trains one: use mappo.py")
+    require(not is_dataset(env_id), f"{env_id} is a data set: use bc.py, td3_bc.py, iql.py or rebrac.py")
     if task := re.fullmatch(r"dm_control/(\w+-\w+)-v0", env_id):  # EnvPool calls cheetah-run CheetahRun-v1.
         env_id = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", task[1])) + "-v1"
         require(env_id in envpool_families(), f"EnvPool has no {args.env_id}, which it would call {env_id}")

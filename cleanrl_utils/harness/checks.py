@@ -79,6 +79,13 @@ def check_replay_args(args: Any) -> None:
     check_range(args, args.num_envs, 2**31 - 1, "total_timesteps")  # Compiled code counts steps in 32 bits.
 
 
+def check_offline_args(args: Any) -> None:
+    """For a script that learns from a data set."""
+    check_range(args, 1, 1_000_000, "num_steps", "batch_size")
+    check_range(args, 1, 2**31 - 2, "total_timesteps")  # Compiled code counts steps in 32 bits.
+    check_range(args, 0, 0.9, "held_out_share")
+
+
 def check_updates_per_step(args: Any) -> None:
     check_range(args, 1e-6, 1000, "updates_per_step")
     updates = round(args.total_timesteps * args.updates_per_step)

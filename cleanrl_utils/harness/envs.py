@@ -20,6 +20,7 @@ from jax.custom_batching import custom_vmap
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.simulators.python.pool import PythonPool
 
+NO_SIMULATOR = "none"  # the backend of environments that only show their spaces
 SEEDS_AXIS = "seeds"  # of the devices, when a run's seeds are spread over several
 OUTSIDE_RUN_JIT = "the seeds are on several devices: step these environments under run.jit, or pass --no-spread-seeds"
 
@@ -51,6 +52,9 @@ class Episodes(NamedTuple):
     over: Any
     returns: Any
     lengths: Any
+
+
+NO_EPISODES = Episodes(over=np.zeros((0, 1), bool), returns=np.zeros((0, 1)), lengths=np.zeros((0, 1), int))
 
 
 class StepLogs(NamedTuple):
@@ -115,6 +119,7 @@ class Simulator(NamedTuple):
     seen_space: Any = None  # the observation space that the agent goes by, if that is not the pool's
     can_spread: Callable[[], bool] = lambda: False  # whether from now on each device could step some of the copies
     threads: Collection[int] = ()  # those that step the copies, if the library has its own
+    reference_scores: Sequence[float] | None = None  # the returns that a data set counts as 0 and as 100 in it
     opened: Any = None  # this simulator as it was opened, before anything was added to it
 
 

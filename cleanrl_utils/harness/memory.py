@@ -1,4 +1,4 @@
-"""Refusing a buffer that would not fit in RAM or on the GPU, before it is made."""
+"""Refusing a buffer or a data set that would not fit in RAM or on the GPU, before it is made."""
 
 from typing import Any
 
@@ -19,16 +19,20 @@ def check_buffer_fits(args: RunArgs, buffer_bytes: int) -> None:
     """For a replay buffer of this size in each seed. It must fit on the device, and in RAM to be saved."""
     if args.eval_only:  # The size is the trained run's, and the buffer may not be made at all.
         return
-    total = args.num_seeds * buffer_bytes
+    check_fits("the replay buffer", args.num_seeds * buffer_bytes, "lower --buffer-size")
+
+
+def check_fits(what: str, total: int, fix: str) -> None:
+    """For arrays of `total` bytes, in RAM and on the device."""
 
     def check(place: str, needed: int, size: int, fix: str) -> None:
-        message = f"the replay buffer takes {total / 1e9:,.1f} GB and needs {needed / 1e9:,.1f} GB on {place}"
+        message = f"{what} takes {total / 1e9:,.1f} GB and needs {needed / 1e9:,.1f} GB on {place}"
         require(needed <= size, f"{message}, which has {size / 1e9:,.1f} GB: {fix}")
 
     left, whose = ram_left()
-    check(whose, total + min(total, HEADROOM), left, "lower --buffer-size")
+    check(whose, total + min(total, HEADROOM), left, fix)
     if stats := jax.devices()[0].memory_stats():  # A CPU has none.
-        fix = "lower --buffer-size, or let JAX take more of the card than 75% with XLA_CLIENT_MEM_FRACTION=0.95"
+        fix += ", or let JAX take more of the card than 75% with XLA_CLIENT_MEM_FRACTION=0.95"
         check("the device", total, stats["bytes_limit"], fix)
 
 

@@ -12,11 +12,13 @@ import jax
 import numpy as np
 
 from cleanrl_utils.harness.checks import check_open_files
+from cleanrl_utils.harness.datasets import Dataset
 from cleanrl_utils.harness.device import choose_device, run_once
-from cleanrl_utils.harness.envs import Episodes, VectorEnvs
+from cleanrl_utils.harness.envs import NO_EPISODES, NO_SIMULATOR, Episodes, VectorEnvs
 from cleanrl_utils.harness.errors import Diverged, require
 from cleanrl_utils.harness.flags import RunArgs
 from cleanrl_utils.harness.loops import Metrics
+from cleanrl_utils.harness.offline.reading import read_dataset, stand_in_dataset
 from cleanrl_utils.harness.progress import ProgressBar, say
 from cleanrl_utils.harness.projects.imports import loaded_modules
 from cleanrl_utils.harness.projects.project import Project, training_script
@@ -120,6 +122,19 @@ class TrainingRun(ExitStack):
         require(len(values) == num_seeds, f"run.per_seed takes a list of {num_seeds}, and was given {len(values)}")
         return mark_stacked(stack_seeds(values), num_seeds)
 
+    def load_dataset(self, held_out_share: float | None = None) -> Dataset:
+        """The data set that `--env-id` names, on the device once for all seeds. Pass it to what `jit` returns.
+
+        That share of its episodes is not trained on. If it is None, some are held out only if it has no environment.
+        """
+        args = self.args
+        if is_dry_run() or args.eval_only:
+            return stand_in_dataset(args)
+        dataset, self.project.dataset = read_dataset(args.env_id, held_out_share)
+        if args.spread_seeds:
+            self.compiler.use_all_devices()
+        return self.compiler.place_shared(dataset)
+
     def once(self, f: Callable, *fixed: Any) -> Any:
         """`f(*fixed)` for each seed, compiled for a single use."""
         num_seeds = self.args.num_seeds
@@ -152,8 +167,9 @@ class TrainingRun(ExitStack):
         self.writer = self.enter_context(RunWriter(args, self.project, state))
         if args.spread_seeds and args.num_seeds > 1 and not args.eval_only:
             self.compiler.choose_devices(state, envs)
-        if args.eval_episodes or args.log_info:
-            self.evaluator.trace(args, state, self.test_envs or envs, None if self.test_envs else self.compiler.spread)
+        if (args.eval_episodes or args.log_info) and envs.backend != NO_SIMULATOR:
+            spread = None if self.test_envs or self.project.dataset else self.compiler.spread
+            self.evaluator.trace(args, state, self.test_envs or envs, spread)
         parents = []
         if args.init_from and not self.step:
             parents = [read_parent(args, args.seed + index) for index in range(args.num_seeds)]
@@ -204,7 +220,7 @@ class TrainingRun(ExitStack):
         elif not self.trains:
             say("This run has finished already.")
         else:
-            if self.step and not self.resumes_envs:
+            if self.step and not (self.resumes_envs or self.project.dataset):
                 say_restarting(self.envs)
                 self.writer.for_each(Logger.restart)
             self.resumable_steps = range(self.step, self.total + 1, batch_size)
@@ -221,6 +237,7 @@ class TrainingRun(ExitStack):
                     self.evaluate(beside_training=True)
                 left = self.total - self.step
                 self.compiler.last_num_steps = left // unit if left < batch_size else 0
+                self.steps_due = min(left, batch_size)
                 first_step = self.step
                 yield 1 - self.step / self.total
                 require(self.step > first_step, "call run.record in every iteration, or its steps are not counted")
@@ -270,12 +287,18 @@ class TrainingRun(ExitStack):
     def record(self, state: Any, episodes: Episodes, metrics: Metrics, env_state: Any = None) -> None:
         """Check and log one iteration. The next checkpoint takes its `state`, and a JAX task's `env_state`."""
         steps = np.size(episodes.over) // self.args.num_seeds
-        iteration = Iteration(self.step, steps, state, episodes, dict(metrics))
+        self.add(Iteration(self.step, steps, state, episodes, dict(metrics)), env_state)
+
+    def record_updates(self, state: Any, metrics: Metrics) -> None:
+        """`record`, for an iteration that played nothing. It counts as the gradient steps that were due in it."""
+        self.add(Iteration(self.step, self.steps_due, jax.block_until_ready(state), NO_EPISODES, dict(metrics)), None)
+
+    def add(self, iteration: Iteration, env_state: Any) -> None:
         self.backlog.add(iteration, env_state)
         self.log_iterations(self.backlog.due())
-        self.state = state
+        self.state = iteration.state
         self.env_state = env_state if self.envs.backend == "jax" else None
-        self.step += steps
+        self.step += iteration.steps
         if self.progress.is_due():
             self.writer.for_each(Logger.flush)
             self.progress.show(self.step, self.seconds, self.writer.recent_return())
@@ -296,7 +319,7 @@ class TrainingRun(ExitStack):
             end = iteration.first_step + iteration.steps
             metrics = iteration.metrics | {"charts/SPS": end / seconds, "charts/SPS_update": iteration.steps / each}
             state = partial(self.backlog.state_after, iteration)
-            self.writer.record(iteration.first_step, state, iteration.episodes, metrics)
+            self.writer.record(range(iteration.first_step, end), state, iteration.episodes, metrics)
             self.seconds = seconds
             if self.args.pin_threads and not self.compiler.spread:
                 self.cores.note(each)
@@ -319,7 +342,7 @@ class TrainingRun(ExitStack):
 
     def evaluate(self, beside_training: bool = False) -> None:
         args = self.args
-        if not args.eval_episodes:
+        if not args.eval_episodes or self.envs.backend == NO_SIMULATOR:
             return
         self.catch_up()
         self.cores.release()  # or the threads and processes that start here would stay on one core

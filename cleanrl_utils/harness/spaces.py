@@ -99,6 +99,10 @@ class ActionScale(NamedTuple):
     def apply(self, action: Array) -> Array:
         return self.centre + self.radius * action
 
+    def invert(self, action: Array) -> Array:
+        """The policy's action for the environment's. Where the bounds are equal, that is 0."""
+        return (action - self.centre) / jnp.where(self.radius > 0, self.radius, 1)
+
     def remarks(self) -> list[str]:
         is_plain = (self.centre == 0).all() and (self.radius == 1).all()
         low, high = (np.array2string(self.centre + side * self.radius, threshold=8) for side in (-1, 1))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.offline.catalogue import dataset_has_changed
 from cleanrl_utils.harness.projects.source import code_hash
 from cleanrl_utils.harness.projects.tuned import tuned_has_changed
 from cleanrl_utils.harness.storage.config import UPLOAD_PENDING, read, read_config
@@ -37,15 +38,14 @@ def config_of(folder: Path) -> dict[str, Any] | None:
 def is_outdated(folder: Path) -> bool:
     """Whether the command that made this folder would now be another experiment."""
     config = config_of(folder)
-    return config is not None and (
-        bool(edited_files(config)) or parent_has_changed(config) or tuned_has_changed(config)
-    )
+    changes = (edited_files, parent_has_changed, tuned_has_changed, dataset_has_changed)
+    return config is not None and any(has_changed(config) for has_changed in changes)
 
 
 def current_version(first: Path, existing: Iterable[Path]) -> Path:
     """`first`, or if that is outdated, the same with a number after it.
 
-    A command does not show the modules whose names are worked out as it runs, nor the agent that it starts from.
+    A command does not show the modules whose names are worked out as it runs, its data, or its first agent.
     """
     versions = [folder for folder in existing if folder.name.startswith(first.name)]
     for folder in sorted(versions, key=lambda folder: not is_finished(folder)):

@@ -11,8 +11,9 @@ from cleanrl_utils.harness.masks import NOTHING_ALLOWED
 from cleanrl_utils.harness.pictures import parts_of
 from cleanrl_utils.harness.simulators.games.joint import OBSERVATIONS, STATE, Status
 from cleanrl_utils.harness.simulators.games.player import MASK_IN_INFOS
+from cleanrl_utils.harness.simulators.python.checks import sample_observations
 from cleanrl_utils.harness.simulators.python.masks import MASK, NOT_FLAGS
-from cleanrl_utils.policy.loading import LoadedAgent, acts_alike, sample_observations
+from cleanrl_utils.policy.loading import LoadedAgent, acts_alike
 from cleanrl_utils.policy.one_agent import TrainedPolicy, as_arrays, batch_shape, mask_rows
 
 

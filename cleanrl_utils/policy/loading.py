@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from cleanrl_utils.harness.command import READING, MainCalled
-from cleanrl_utils.harness.envs import Simulator, SpacesOnly
+from cleanrl_utils.harness.envs import NO_SIMULATOR, Simulator, SpacesOnly
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs, saved_args
 from cleanrl_utils.harness.games import GameEnvs
@@ -21,7 +21,7 @@ from cleanrl_utils.harness.projects.foreign_code import refuse_foreign_code
 from cleanrl_utils.harness.projects.source import code_hash
 from cleanrl_utils.harness.projects.stored_code import StoredModules, script_variables
 from cleanrl_utils.harness.simulators.override import overriding
-from cleanrl_utils.harness.simulators.python.checks import stack_observations
+from cleanrl_utils.harness.simulators.python.checks import sample_observations
 from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED
 from cleanrl_utils.harness.spaces import has_privileged_state
 from cleanrl_utils.harness.storage.checkpoints import checkpoint_path, read_checkpoint
@@ -88,12 +88,7 @@ def still_simulator(spaces: Spaces, obs: Any) -> Simulator:
         raise ActionSent(action)
 
     pool = SpacesOnly(spaces.observation, spaces.action)
-    return Simulator("none", pool, obs, None, step, lambda _: None, mask_source=spaces.mask_source)
-
-
-def sample_observations(space: gym.Space, count: int) -> Any:
-    space.seed(count)
-    return stack_observations(space, [space.sample() for _ in range(count)], [True] * count)
+    return Simulator(NO_SIMULATOR, pool, obs, None, step, lambda _: None, mask_source=spaces.mask_source)
 
 
 def import_script(path: Path, record: dict[str, Any]) -> Any:

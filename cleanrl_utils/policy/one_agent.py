@@ -12,9 +12,14 @@ from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.masks import NOTHING_ALLOWED
 from cleanrl_utils.harness.pictures import parts_of
 from cleanrl_utils.harness.simulators.jax.spaces import plain_observation
-from cleanrl_utils.harness.simulators.python.checks import allowed_values, array_type, unstack_actions
+from cleanrl_utils.harness.simulators.python.checks import (
+    allowed_values,
+    array_type,
+    sample_observations,
+    unstack_actions,
+)
 from cleanrl_utils.harness.simulators.python.masks import MASK, mask_flags, mask_parts
-from cleanrl_utils.policy.loading import LoadedAgent, sample_observations
+from cleanrl_utils.policy.loading import LoadedAgent
 
 
 class TrainedPolicy:

@@ -13,8 +13,9 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from cleanrl_utils.harness.device import CPU_TRICKS
 from cleanrl_utils.harness.errors import UserError, import_extra, require
+from cleanrl_utils.harness.simulators.python.checks import sample_observations
 from cleanrl_utils.harness.system.jaxprs import rewrite
-from cleanrl_utils.policy.loading import LoadedAgent, sample_observations
+from cleanrl_utils.policy.loading import LoadedAgent
 
 BATCHES = (1, 100)  # that the file is checked on
 

@@ -96,7 +96,8 @@ class Search:
         if edited := self.defaults[0].edited_scripts():
             raise UserError(f"{edited[0]} was edited during the search: undo that to go on, or start a new search")
         is_same = not any(is_outdated(job.folder) for job in self.defaults)
-        require(is_same, "a module or the parent changed during the search: undo that to go on, or start a new search")
+        fix = "undo that to go on, or start a new search"
+        require(is_same, f"the data, a module or the parent changed during the search: {fix}")
 
     def check_flags(self, _: Status) -> None:
         """Refuse a search over a flag that the script lacks, as soon as a run of the defaults lists its flags."""

@@ -31,9 +31,10 @@ from selection import each_slow_except, slow_except
 
 from cleanrl import dqn, dqn_atari, ppo, ppo_continuous_action, ppo_procgen
 from cleanrl_utils.harness.atari import EnvPoolGames
+from cleanrl_utils.harness.simulators.python.checks import sample_observations
 from cleanrl_utils.harness.simulators.reuse import Reuse
 from cleanrl_utils.harness.training.eval_programs import are_set_up_alike
-from cleanrl_utils.policy.loading import load_agent, sample_observations
+from cleanrl_utils.policy.loading import load_agent
 
 EVALUATION = {"eval_episodes": 1, "eval_max_steps": 24}
 

@@ -81,6 +81,7 @@ class Project:
         self.imports = imported_names(script.source, script.package)
         self.env_names = modules_named_by(args)
         self.env_modules: list[Module] = []  # which another process may have imported
+        self.dataset: dict[str, Any] | None = None  # the `hash` and the `environment` of one that it learns from
         loaded_modules()
 
     def modules(self) -> dict[str, Module]:

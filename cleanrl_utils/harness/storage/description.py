@@ -86,6 +86,14 @@ def check_parent(folder: Path, project: Project) -> None:
         require(not parent_has_changed(read_config(folder)), f"{message}: {fix}")
 
 
+def check_dataset(folder: Path, dataset: dict[str, Any]) -> None:
+    config = read_config(folder)
+    message = f"{config['flags']['env_id']} holds other data than {folder} was trained on"
+    require(
+        config.get("dataset", {}).get("hash") == dataset["hash"], f"{message}: restore it, or choose another --run-dir"
+    )
+
+
 def check_spaces(folder: Path, envs: Any) -> None:
     path = folder / "spaces.json"
     message = f"{folder} was trained without the contact forces that its task now shows"
@@ -121,7 +129,8 @@ def describe_anew(folder: Path, args: RunArgs, project: Project, parent: dict[st
         "script": {"hash": code_hash(script.source), "package": script.package, "command": script.is_command} | origin,
         "modules": stored_modules(read_config(folder)) if (folder / "config.json").exists() else {},
     }
-    write_json(folder / "config.json", config | ({"parent": parent} if parent else {}))
+    inputs = {"parent": parent, "dataset": project.dataset}
+    write_json(folder / "config.json", config | {name: record for name, record in inputs.items() if record})
     write_atomically(folder / "script.py", script.source)
     write_atomically(folder / "__main__.py", MAIN)
 

@@ -1,4 +1,4 @@
-"""What makes two runs one experiment: the user's code, the training flags, and the agent that they started from."""
+"""What makes two runs one experiment: the user's code, the training flags, the data, and the first agent."""
 
 import hashlib
 import json
@@ -31,10 +31,12 @@ def script_settings(folder: Path) -> dict[str, Any]:
 
 
 def input_hashes(config: dict[str, Any]) -> dict[str, str]:
-    """The rest: a hash of each of the user's modules, and of the parent. Folders before format 3 have none."""
+    """The rest: a hash of each of the user's modules, the parent and the data. Folders before format 3 have none."""
     hashes = {file: record["hash"] for file, record in stored_modules(config).items()}
     if "agent" in config.get("parent", {}):
         hashes["parent"] = config["parent"]["agent"]
+    if "dataset" in config:  # Under its own name, since one experiment may span several.
+        hashes[config["flags"]["env_id"]] = config["dataset"]["hash"]
     return {name: own for name, own in hashes.items() if own != code_hash(b"")}
 
 

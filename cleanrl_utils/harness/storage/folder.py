@@ -98,7 +98,10 @@ class RunFolder:
             description.check_parent(self.path, project)
             self.check_resumable(needs_buffer)
             self.check_budget(args.total_timesteps)
-            if self.reached.step or self.reached.finished:
+            has_begun = self.reached.step or self.reached.finished
+            if has_begun and project.dataset:  # Its hash covers its spaces.
+                description.check_dataset(self.path, project.dataset)
+            elif has_begun:
                 description.check_spaces(self.path, envs)
 
     def check_budget(self, budget: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils.harness.envs import Simulator
+from cleanrl_utils.harness.envs import Simulator, VectorEnvs
 from cleanrl_utils.harness.pictures import parts_of, picture_scales
 from cleanrl_utils.harness.storage.config import read, read_config
 
@@ -19,7 +19,7 @@ class Spaces(NamedTuple):
 
 
 def spaces_to_json(simulator: Simulator) -> dict[str, Any]:
-    observation = space_to_json(simulator.pool.single_observation_space)
+    observation = space_to_json(VectorEnvs(simulator).observation_space)
     if simulator.mask_source:
         observation["mask_source"] = simulator.mask_source
     return {"observation": observation, "action": space_to_json(simulator.pool.single_action_space)}

@@ -31,8 +31,15 @@ class Compiler:
         if self.has_compiled or not (isinstance(envs, VectorEnvs) and envs.simulator.can_spread()):
             return
         buffer = [x for keys, x in jax.tree.leaves_with_path(state) if is_in_buffer(keys)]
-        spread = Spread(self.num_seeds, jax.local_devices(), size_in_bytes(buffer))
-        self.spread = spread if spread.mesh.size > 1 else None
+        self.use_all_devices(size_in_bytes(buffer))
+
+    def use_all_devices(self, buffer_bytes: int = 0) -> None:
+        spread = Spread(self.num_seeds, jax.local_devices(), buffer_bytes)
+        self.spread = spread if spread.mesh.size > 1 and not self.has_compiled else None
+
+    def place_shared(self, arrays: Any) -> Any:
+        """NumPy's arrays, for all seeds to read. Each GPU gets a copy, and a CPU's cores share the original."""
+        return jax.device_put(arrays, self.spread.everywhere if self.spread else None, may_alias=True)
 
     def place_state(self, state: Any) -> Any:
         spread = self.spread

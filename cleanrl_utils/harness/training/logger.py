@@ -1,7 +1,7 @@
 """One seed's logs: its curves, its recent episodes and its result."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -31,11 +31,12 @@ MAY_BE_NAN = "losses/explained_variance"  # when the targets are all alike
 class Logger(ExitStack):
     """Until it is opened, it writes nothing. That is so in a replay, and in a run that has finished already."""
 
-    def __init__(self, index: int, args: RunArgs, folder: RunFolder) -> None:
+    def __init__(self, index: int, args: RunArgs, folder: RunFolder, reference_scores: Sequence[float] | None) -> None:
         super().__init__()
         self.index = index  # among the seeds that train together
         self.args = args
         self.folder = folder
+        self.reference_scores = reference_scores
         self.recent: list[list[Any]] = folder.saved["recent"]  # the return and length of the last 100 episodes
         self.result: dict[str, Any] = {}
         self.events: EventWriter | None = None
@@ -97,10 +98,10 @@ class Logger(ExitStack):
             self.events.write(step=step, summary=image_summary(tag, pixels))
 
     def record(
-        self, start: int, copies: int, episodes: Episodes, metrics: dict[str, Any], has_diverged: Callable[[], Any]
+        self, steps: range, copies: int, episodes: Episodes, metrics: dict[str, Any], has_diverged: Callable[[], Any]
     ) -> None:
-        """Check and log the iteration that began at step `start`. `episodes` has an entry for each of its steps."""
-        end = start + len(episodes.over)
+        """Check and log one iteration. `episodes` has an entry for each of its steps, if it played any."""
+        start, end = steps.start, steps.stop
         logs = logs_of(episodes)
         for fault, where in ({"the reward is not finite": ~np.isfinite(episodes.returns)} | logs.faults).items():
             if where.any():
@@ -160,12 +161,17 @@ class Logger(ExitStack):
         played = {name: x[self.index][np.isfinite(x[self.index])] for name, x in scores.agent_returns.items()}
         agents = {name: float(own.mean()) for name, own in played.items() if len(own)}
         means |= {f"eval/episodic_return-{name}": mean for name, mean in agents.items()}
+        normalised = {}
+        if self.reference_scores:
+            low, high = self.reference_scores
+            normalised["normalised_score"] = float(100 * (returns.mean() - low) / (high - low))
         if step != self.evaluated:
-            self.log(step, means | {prefix + key: mean for key, mean in info.items()})
+            self.log(step, means | {prefix + key: mean for key, mean in (normalised | info).items()})
         stem = "held_out" if held_out else "eval"
         self.result[f"{stem}_returns"] = returns.tolist()
         self.result[f"{stem}_seeds"] = scores.env_seeds[self.index].tolist()
         self.result[f"{stem}_cut"] = scores.cut[self.index].tolist()
+        self.result |= {f"{stem}_{key}": score for key, score in normalised.items()}
         if info:
             self.result[f"{stem}_info"] = info
         if agents:
@@ -174,7 +180,7 @@ class Logger(ExitStack):
             self.tracker.add(step, {"videos": video} if video else {})
             self.tracker.send()  # Every evaluation counts.
         title = "on held-out levels" if held_out else f"evaluation at step {step}"
-        say_scores(self.args, title, returns, agents | info, video)
+        say_scores(self.args, title, returns, normalised | agents | info, video)
         say_cut(scores.cut[self.index])
 
     def average(self, count: int) -> list[Any]:

@@ -29,7 +29,8 @@ class Spread:
         while buffer_bytes > SMALL_BUFFER * num_seeds and not self.is_even:
             self.per_device += 1
         self.mesh = Mesh(devices[: math.ceil(num_seeds / self.per_device)], (SEEDS_AXIS,))
-        self.sharding = NamedSharding(self.mesh, ROWS if self.is_even else PartitionSpec())
+        self.everywhere = NamedSharding(self.mesh, PartitionSpec())
+        self.sharding = NamedSharding(self.mesh, ROWS) if self.is_even else self.everywhere
 
     @property
     def is_even(self) -> bool:

@@ -16,6 +16,7 @@ from cleanrl_utils.harness.flags import RunArgs
 from cleanrl_utils.harness.loops import Metrics
 from cleanrl_utils.harness.progress import say
 from cleanrl_utils.harness.projects.project import Project
+from cleanrl_utils.harness.simulators.override import as_opened
 from cleanrl_utils.harness.storage.description import store_modules
 from cleanrl_utils.harness.storage.folder import RunFolder
 from cleanrl_utils.harness.storage.parents import Parent
@@ -43,12 +44,13 @@ class RunWriter(ExitStack):
 
     def take_folders(self, folders: list[RunFolder], envs: Any) -> None:
         modules = self.project.modules()
+        reference_scores = opened.reference_scores if (opened := as_opened(envs)) else None
         for index, folder in enumerate(folders):
             own_args = dataclasses.replace(self.args, seed=self.args.seed + index)
             if folder.path.exists():
                 folder.create()
             folder.check(own_args, self.project, modules, envs, self.has_buffer)
-            self.loggers.append(self.enter_context(Logger(index, own_args, folder)))
+            self.loggers.append(self.enter_context(Logger(index, own_args, folder, reference_scores)))
         for folder in folders:  # Only now, so that a refusal leaves no new folder behind.
             folder.create()
 
@@ -99,8 +101,8 @@ class RunWriter(ExitStack):
             fix = "give it its final shape from the start, or checkpoints cannot be resumed"
             require(before == after, f"{path} was {before} in run.start, and is {after} in run.record: {fix}")
 
-    def record(self, step: int, state: Callable[[], Any], episodes: Episodes, metrics: Metrics) -> None:
-        """The iteration that began at `step`. Its `state` is seldom needed."""
+    def record(self, steps: range, state: Callable[[], Any], episodes: Episodes, metrics: Metrics) -> None:
+        """One iteration. Its `state` is seldom needed."""
         num_seeds = self.args.num_seeds
         if not self.has_recorded:
             self.has_recorded = True
@@ -117,7 +119,7 @@ class RunWriter(ExitStack):
                 return bool(not_finite(self.agent_fields(logger, state())) - self.first_not_finite)
 
             own_episodes = jax.tree.unflatten(structure, [x[logger.index] for x in rows])
-            logger.record(step, copies, own_episodes, by_seed[logger.index], has_diverged)
+            logger.record(steps, copies, own_episodes, by_seed[logger.index], has_diverged)
 
         self.for_each(write)
 

@@ -43,6 +43,11 @@ def stack_observations(space: Any, rows: Sequence, unused: Sequence[bool], name:
     return tuple(map(stack_part, range(len(space))))
 
 
+def sample_observations(space: gym.Space, count: int) -> Any:
+    space.seed(count)
+    return stack_observations(space, [space.sample() for _ in range(count)], [True] * count)
+
+
 def stack_arrays(space: Any, rows: Sequence, unused: Sequence[bool], name: str) -> np.ndarray:
     try:
         given = np.array(rows)

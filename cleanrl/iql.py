@@ -1,0 +1,295 @@
+"""Implicit Q-Learning (IQL), which learns from recorded data alone.
+
+A value network learns an upper expectile of the critics' values for the recorded actions, which is near the best of
+them. The critics bootstrap from it, so no action outside the data is ever rated. The actor clones the recorded actions,
+each weighted by the exponential of its advantage.
+
+Paper: Kostrikov et al. 2021, https://arxiv.org/abs/2110.06169
+
+    python cleanrl/iql.py --env-id minari/mujoco/hopper/medium-v0
+"""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from cleanrl_utils.harness.checks import check_offline_args, check_range
+from cleanrl_utils.harness.command import main
+from cleanrl_utils.harness.datasets import Dataset, DatasetEnvs, Experience
+from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.flags import TaskArgs
+from cleanrl_utils.harness.loops import Metrics, for_range
+from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.spaces import ActionScale
+
+
+@dataclasses.dataclass(frozen=True)
+class Args(TaskArgs):
+    """Train an IQL agent on a data set with continuous actions."""
+
+    env_id: str = "minari/mujoco/hopper/medium-v0"  # minari/ and the id of a data set, your own or a published one
+    total_timesteps: int = 1_000_000  # the budget, in gradient steps
+    num_steps: int = 500  # gradient steps per iteration, which is one point of the logs
+    batch_size: int = 256  # transitions per gradient step
+    learning_rate: float = 3e-4  # Adam's step size; the actor's falls to 0 along a cosine
+    gamma: float = 0.99  # the discount
+    tau: float = 0.005  # the share of the way that a target network moves towards its network at a time
+    expectile: float = 0.7  # 0.5 values the recorded policy, and nearer 1 its best actions
+    beta: float = 3.0  # the inverse temperature of the actor's weights; 0 is behaviour cloning
+    max_weight: float = 100.0  # the greatest of those weights
+    reward_shift: float = 0.0  # added to every reward, such as -1 in AntMaze
+    return_range: float | None = None  # scale rewards so that the best and the worst episode differ by this
+    norm_obs: bool = True  # standardise observations by the data's mean and deviation
+    hidden_sizes: tuple[int, ...] = (256, 256)  # the widths of the hidden layers
+    held_out_share: float | None = None  # of the episodes, not trained on; else 0.1 if the data has no environment
+
+    eval_frequency: int = 25_000  # gradient steps between evaluations; 0 for the final one alone
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_offline_args(self)
+        check_range(self, 0, 1, "gamma", "tau", "expectile")
+        check_range(self, 0, math.inf, "learning_rate", "beta", "max_weight", "return_range")
+        check_range(self, 1, 65_536, "hidden_sizes")
+
+
+# ---- Mathematics ----
+
+
+def td_target(reward: Array, terminated: Array, next_value: Array | np.ndarray, gamma: float) -> Array:
+    """The one-step target for the value of an action, element by element."""
+    # A time limit is not a termination: the task goes on, so the final observation's value still counts.
+    return reward + gamma * jnp.where(terminated, 0.0, next_value)
+
+
+def expectile_loss(error: Array, expectile: float) -> Array:
+    """A squared error in which a positive error has the weight `expectile`, and a negative one the rest."""
+    return jnp.mean(jnp.where(error < 0, 1 - expectile, expectile) * error**2)
+
+
+def iql_loss(params: Any, args: Args, actor: "Actor", state: "TrainState", batch: Experience) -> tuple[Array, Metrics]:
+    """The sum of three losses, each of which trains its own part of `params`."""
+    sizes = args.hidden_sizes
+    best_known = jnp.minimum(*q_values(state.critics.target, batch.obs, batch.action, sizes))
+    advantage = best_known - Value(sizes).apply(params["value"], batch.obs)
+    value_loss = expectile_loss(advantage, args.expectile)
+
+    next_value = Value(sizes).apply(state.value.params, batch.next_obs)
+    target = td_target(batch.reward, batch.terminated, next_value, args.gamma)
+    q_loss, metrics = critic_loss(params["critics"], batch, target, sizes)
+
+    weight = jnp.minimum(jnp.exp(args.beta * lax.stop_gradient(advantage)), args.max_weight)
+    mean, log_std = actor.apply(params["actor"], batch.obs)
+    log_prob = jax.scipy.stats.norm.logpdf(batch.action, mean, jnp.exp(log_std)).sum(axis=-1)
+    actor_loss = -jnp.mean(weight * log_prob)
+
+    metrics |= {"losses/value_loss": value_loss, "losses/actor_loss": actor_loss}
+    return value_loss + q_loss + actor_loss, metrics | {"losses/bc_loss": jnp.mean((mean - batch.action) ** 2)}
+
+
+def critic_loss(critics: list[Any], batch: Experience, target: Array, sizes: tuple[int, ...]) -> tuple[Array, Metrics]:
+    """The sum of the critics' mean squared errors, and what to log."""
+    values = q_values(critics, batch.obs, batch.action, sizes)
+    errors = jnp.array([jnp.mean((q - target) ** 2) for q in values])
+    metrics = {"losses/qf_loss": errors.mean()}
+    for i, q in enumerate(values):
+        metrics |= {f"losses/qf{i + 1}_values": q.mean(), f"losses/qf{i + 1}_loss": errors[i]}
+    return errors.sum(), metrics
+
+
+class Scaling(NamedTuple):
+    """Between the task's units and the networks', in which observations are standardised and actions span -1 to 1."""
+
+    obs_mean: Array
+    obs_std: Array
+    actions: ActionScale
+
+    @staticmethod
+    def of(args: Args, dataset: Dataset) -> "Scaling":
+        obs_mean = jnp.where(args.norm_obs, dataset.obs_mean, 0)
+        obs_std = jnp.where(args.norm_obs, dataset.obs_std + 1e-3, 1)
+        return Scaling(obs_mean=obs_mean, obs_std=obs_std, actions=dataset.action_scale)
+
+    def obs(self, obs: Array) -> Array:
+        return (obs - self.obs_mean) / self.obs_std
+
+    def batch(self, batch: Experience) -> Experience:
+        batch = batch._replace(obs=self.obs(batch.obs), action=self.actions.invert(batch.action))
+        return batch._replace(next_obs=self.obs(batch.next_obs), next_action=self.actions.invert(batch.next_action))
+
+
+def change_rewards(args: Args, dataset: Dataset) -> Dataset:
+    spread = np.ptp(dataset.returns)
+    require(spread or args.return_range is None, "--return-range needs episodes whose returns differ")
+    scale = 1 if args.return_range is None else args.return_range / spread
+    return dataset._replace(reward=scale * dataset.reward + args.reward_shift)
+
+
+# ---- Networks ----
+
+
+class Actor(nn.Module):
+    """Observations [batch, features] -> a Gaussian's mean [batch, actions], from -1 to 1, and its log deviation."""
+
+    num_actions: int
+    hidden_sizes: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, obs: Array) -> tuple[Array, Array]:
+        mean = nn.tanh(linear(self.num_actions, relu_layers(self.hidden_sizes, obs)))
+        log_std = self.param("log_std", nn.initializers.zeros, (self.num_actions,))
+        return mean, jnp.clip(log_std, -20, 2)
+
+
+class Value(nn.Module):
+    """Observations [batch, features] -> their values [batch]."""
+
+    hidden_sizes: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, obs: Array) -> Array:
+        return linear(1, relu_layers(self.hidden_sizes, obs))[:, 0]
+
+
+class Critic(nn.Module):
+    """Observations [batch, features] and actions [batch, actions] -> their values [batch]."""
+
+    hidden_sizes: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, obs: Array, action: Array) -> Array:
+        hidden = relu_layers(self.hidden_sizes, jnp.hstack([obs, action]))
+        return linear(1, hidden)[:, 0]
+
+
+def q_values(critics: list[Any], obs: Array, action: Array, sizes: tuple[int, ...]) -> list[Array]:
+    return [Critic(sizes).apply(params, obs, action) for params in critics]
+
+
+def relu_layers(sizes: tuple[int, ...], x: Array) -> Array:
+    for size in sizes:
+        x = nn.relu(linear(size, x))
+    return x
+
+
+def linear(features: int, x: Array) -> Array:
+    """A dense layer initialised like PyTorch's, as in the published runs. Flax's default has 3 times the variance."""
+    limit = x.shape[-1] ** -0.5
+    uniform = partial(jax.random.uniform, minval=-limit, maxval=limit)
+    return nn.Dense(features, kernel_init=uniform, bias_init=uniform)(x)
+
+
+def make_network(args: Args, envs: DatasetEnvs) -> Actor:
+    require(not envs.is_discrete, f"{args.env_id} has discrete actions: use bc.py")
+    return Actor(envs.num_actions, args.hidden_sizes)
+
+
+# ---- One iteration: many gradient steps ----
+
+
+def make_optimiser(learning_rate: Array | float, eps: float = 1e-8) -> optax.GradientTransformation:
+    return optax.adam(learning_rate, eps=eps)
+
+
+class Weights(NamedTuple):
+    """Parameters with their optimiser's state, and the target network that follows them if they have one."""
+
+    params: Any
+    target: Any
+    opt_state: optax.OptState
+
+    @staticmethod
+    def initial(params: Any, has_target: bool = True) -> "Weights":
+        opt_state = make_optimiser(learning_rate=0.0).init(params)
+        return Weights(params=params, target=params if has_target else None, opt_state=opt_state)
+
+    def descend(self, grads: Any, learning_rate: Array | float, eps: float = 1e-8) -> "Weights":
+        change, opt_state = make_optimiser(learning_rate, eps).update(grads, self.opt_state, self.params)
+        return self._replace(params=optax.apply_updates(self.params, change), opt_state=opt_state)
+
+    def move_target(self, tau: Array | float) -> "Weights":
+        return self._replace(target=optax.incremental_update(self.params, self.target, tau))
+
+
+class TrainState(NamedTuple):
+    """What a checkpoint holds."""
+
+    actor: Weights
+    critics: Weights  # of a list of two networks
+    value: Weights
+    scaling: Scaling
+    key: Array  # never changes: each gradient step folds its number into it
+
+    @staticmethod
+    def initial(args: Args, actor: Actor, dataset: Dataset) -> "TrainState":
+        key, actor_key, value_key, *critic_keys = jax.random.split(jax.random.PRNGKey(args.seed), 5)
+        obs = dataset.obs_mean[None]
+        (action, _), params = actor.init_with_output(actor_key, obs)
+        actor_weights = Weights.initial(params, has_target=False)
+        critics = Weights.initial([Critic(args.hidden_sizes).init(key, obs, action) for key in critic_keys])
+        value = Weights.initial(Value(args.hidden_sizes).init(value_key, obs), has_target=False)
+        return TrainState(actor=actor_weights, critics=critics, value=value, scaling=Scaling.of(args, dataset), key=key)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {"actor": self.actor.params, "critics": self.critics.params, "value": self.value.params}
+
+
+def learn(args: Args, actor: Actor, dataset: Dataset, state: TrainState, step: Array) -> tuple[TrainState, Metrics]:
+    """One gradient step of every network."""
+    batch = state.scaling.batch(dataset.sample(jax.random.fold_in(state.key, step), args.batch_size))
+    grads, metrics = jax.grad(iql_loss, has_aux=True)(state.params, args, actor, state, batch)
+    actor_rate = args.learning_rate * (1 + jnp.cos(jnp.pi * step / args.total_timesteps)) / 2
+    state = state._replace(
+        actor=state.actor.descend(grads["actor"], actor_rate),
+        critics=state.critics.descend(grads["critics"], args.learning_rate).move_target(args.tau),
+        value=state.value.descend(grads["value"], args.learning_rate),
+    )
+    return state, metrics | {"charts/learning_rate": actor_rate}
+
+
+def held_out_losses(args: Args, actor: Actor, dataset: Dataset, state: TrainState) -> Metrics:
+    _, metrics = iql_loss(state.params, args, actor, state, state.scaling.batch(dataset.held_out()))
+    return metrics
+
+
+def iterate(args: Args, actor: Any, state: TrainState, dataset: Dataset, step: Array) -> tuple[TrainState, Metrics]:
+    """`num_steps` gradient steps from `step` on, and then the losses on the episodes that are held out."""
+    state, metrics = for_range(step, step + args.num_steps, partial(learn, args, actor, dataset), state)
+    held_out = held_out_losses(args, actor, dataset, state) if len(dataset.held_out_rows) else {}
+    return state, metrics | {tag.replace("losses/", "held_out/"): value for tag, value in held_out.items()}
+
+
+# ---- Training and acting ----
+
+
+def train(args: Args) -> TrainState:
+    """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
+    with TrainingRun(args, DatasetEnvs, act) as run:
+        envs = DatasetEnvs(args, run.env_seeds(1))
+        actor = make_network(args, envs)
+        dataset = change_rewards(args, run.load_dataset(args.held_out_share))
+        state = run.start(run.once(TrainState.initial, args, actor, dataset), envs)
+        compiled = run.jit(iterate, args, actor)
+        for _ in run.iterations(args.num_steps, shorten_last=True):
+            state, metrics = compiled(state, dataset, run.step)
+            run.record_updates(state, metrics)
+    return state
+
+
+def act(args: Args, envs: DatasetEnvs, state: TrainState, obs: Array, key: Array) -> Array:
+    """The agent's actions in an evaluation, which are its Gaussian's mean."""
+    mean, _ = make_network(args, envs).apply(state.actor.params, state.scaling.obs(obs))
+    return state.scaling.actions.apply(mean)
+
+
+if __name__ == "__main__":
+    main(Args, train)

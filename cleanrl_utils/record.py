@@ -1,0 +1,91 @@
+"""Record a run's agent as a Minari data set. This executes the run's script, so use it only on folders you trust.
+
+python -m cleanrl_utils.record runs/NAME --dataset-id mine/medium-v0 --steps 1e5
+
+Train on it with --env-id minari/mine/medium-v0.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import tyro
+from tqdm import tqdm
+
+from cleanrl_utils import cli
+from cleanrl_utils.harness.checks import check_range
+from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.offline.catalogue import PREFIX, TASK_FLAGS
+from cleanrl_utils.harness.progress import say
+from cleanrl_utils.policy.episodes import Played, play
+from cleanrl_utils.policy.loading import LoadedAgent, load_agent
+from cleanrl_utils.policy.recording import check_is_new, describe_task, write_dataset
+
+
+@dataclasses.dataclass(frozen=True)
+class Args:
+    run_dir: tyro.conf.Positional[Path]  # one run's folder
+    dataset_id: str  # the new data set's name, such as mine/medium-v0
+    steps: int = 100_000  # the transitions to record, in equal parts from each checkpoint
+    checkpoint: tuple[str, ...] = ("latest",)  # any of latest, best and steps; or all, for each that is kept
+    noise: float = 0.0  # its standard deviation, in half-widths of the actions' range; or a random action's probability
+    greedy: bool = False  # take the most probable or highest-valued action, and never sample
+    seed: int = 1  # decides the episodes, the sampled actions and the noise
+    reference_scores: tuple[float, float] | None = None  # the returns that count as 0 and 100 in a normalised score
+
+    def __post_init__(self) -> None:
+        require(self.checkpoint, "--checkpoint takes latest, best, all or steps")
+        check_range(self, 1, 10**9, "steps")
+        check_range(self, 0, 100, "noise")
+        check_range(self, 0, 2**32 - 1, "seed")
+        low, high = self.reference_scores or (0, 1)
+        require(math.isfinite(high - low) and low < high, "--reference-scores takes a lower return, and then a higher")
+
+
+def chosen_checkpoints(args: Args) -> list[str]:
+    kept = sorted(int(path.stem.removeprefix("step-")) for path in args.run_dir.glob("checkpoints/step-*.msgpack"))
+    require(kept or "all" not in args.checkpoint, f"{args.run_dir} is no run that was trained with --keep-checkpoints")
+    return [str(one) for choice in args.checkpoint for one in (kept if choice == "all" else [choice])]
+
+
+def play_all(args: Args, checkpoints: list[str], agents: list[LoadedAgent]) -> Iterator[Played]:
+    rng = np.random.default_rng(args.seed)
+    with tqdm(total=args.steps, unit="step", unit_scale=True, disable=None) as bar:
+        for index, (checkpoint, agent) in enumerate(zip(checkpoints, agents, strict=True)):
+            steps = len(range(index, args.steps, len(agents)))
+            returns = []
+            for episode in play(agent, steps, args.noise, rng):
+                returns.append(episode.rewards.sum())
+                bar.update(len(episode.rewards))
+                yield episode
+            mean = np.mean(returns[:-1] or returns)  # The last may have been cut short.
+            say(f"checkpoint {checkpoint}: {steps:,} steps in {len(returns):,} episodes, mean return {mean:.2f}")
+
+
+def main(argv: list[str]) -> int:
+    args = cli.parse(Args, argv)
+    dataset_id = args.dataset_id.removeprefix(PREFIX)
+    check_is_new(dataset_id)
+    checkpoints = chosen_checkpoints(args)
+    require(args.steps >= len(checkpoints), f"--steps must be at least {len(checkpoints)}, one for each checkpoint")
+    agents = [load_agent(args.run_dir, checkpoint, args.greedy) for checkpoint in checkpoints]
+    is_discrete = isinstance(agents[0].spaces.action, gym.spaces.Discrete)
+    require(args.noise <= 1 or not is_discrete, "with discrete actions, --noise is a probability, and at most 1")
+    metadata = describe_task(agents[0]) | {
+        "algorithm_name": agents[0].args.exp_name,
+        "description": f"Checkpoints {', '.join(checkpoints)}, with noise {args.noise} and seed {args.seed}.",
+    }
+    if args.reference_scores:
+        metadata["ref_min_score"], metadata["ref_max_score"] = args.reference_scores
+    folder = write_dataset(dataset_id, play_all(args, checkpoints, agents), metadata)
+    print(f"Wrote {folder}. Train on it with --env-id {PREFIX}{dataset_id}")
+    if not {TASK_FLAGS, "env_spec"} & set(metadata):
+        print("It has no environment to evaluate in, since flags alone do not set up this run's task.")
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)

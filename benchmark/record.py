@@ -17,6 +17,7 @@ from tyro.conf import Positional
 from cleanrl_utils import cli
 from cleanrl_utils.analysis import experiments, runs, stats
 from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.harness.offline.catalogue import is_dataset
 from cleanrl_utils.launch.folders import file_name
 
 RESULTS = Path(__file__).parent / "results/scores"
@@ -32,7 +33,7 @@ class Result(NamedTuple):
     environment: str
     steps: int
     seed: int
-    score: str  # the mean return of the last 100 training episodes
+    score: str  # the mean return of the last 100 training episodes, if it played any
     evaluation: str  # the mean return of the final evaluation, if there was one
     curve: str  # the return at the middle of each fiftieth of the run
 
@@ -47,7 +48,7 @@ def middles(steps: int) -> np.ndarray:
 def compact(run: runs.Run) -> Result:
     returns = json.loads((run.folder / "result.json").read_text("utf-8"))["eval_returns"] if run.finished else []
     curve = np.interp(middles(run.log.last_step), *stats.smooth(run.log.steps, run.log.values))
-    score = f"{run.log.values[-100:].mean():.6g}"
+    score = "" if is_dataset(run.env_id) else f"{run.log.values[-100:].mean():.6g}"
     evaluation = f"{np.mean(returns):.6g}" if returns else ""
     return Result(run.env_id, run.log.last_step, run.seed, score, evaluation, " ".join(f"{y:.4g}" for y in curve))
 
@@ -62,7 +63,10 @@ def record(roots: Sequence[Path], folder: Path = RESULTS, unfinished: bool = Fal
     """A run replaces an earlier one of the same experiment, environment, length and seed."""
     notes: list[str] = []
     found: dict[str, dict[tuple, Result]] = {}
-    usable, _ = runs.read_runs(roots, "charts/episodic_return", notes)
+    folders = runs.find_folders(roots)
+    offline = [folder for folder in folders if runs.has_offline_runs([folder])]
+    usable, _ = runs.read_runs([own for own in folders if own not in offline], "charts/episodic_return", notes)
+    usable += runs.read_runs(offline, "eval/episodic_return", notes)[0]
     for experiment in experiments.group(usable, unfinished, notes):
         own = found.setdefault(experiment.example.name, {})
         for result in (compact(run) for seeds in experiment.runs.values() for run in seeds):

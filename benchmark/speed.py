@@ -6,6 +6,7 @@ python -m benchmark.speed --tasks cartpole
 
 import csv
 import dataclasses
+import os
 import statistics
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from typing import NamedTuple
 
 import tyro
 
-from benchmark.tasks import PEER_PACKAGES, RIVALS, TASKS, Task
+from benchmark.tasks import PEER_PACKAGES, RANDOM_DATA, RIVALS, TASKS, Task
 from benchmark.timing import flag_value, read_clock, steps_per_second, timed
 from cleanrl_utils.analysis.tables import markdown_table
 
@@ -88,6 +89,10 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         run_dir = Path(folder, "run")
         places = {"CLEANRL_RUN_DIR": str(run_dir), "WANDB_DIR": folder, "PYTHONPATH": str(script.parents[1])}
+        if f"minari/{RANDOM_DATA}" in flags:
+            places["MINARI_DATASETS_PATH"] = folder
+            writer = [sys.executable, "-m", "benchmark.random_data", "--transitions", "100000"]
+            subprocess.run(writer, cwd=HERE.parent, env=os.environ | {"MINARI_DATASETS_PATH": folder}, check=True)
         # The peers compile in every run, so we do too.
         seconds, megabytes, output = timed(command, **places, WANDB_MODE="offline", JAX_ENABLE_COMPILATION_CACHE="0")
         speed = steps_per_second(read_clock(run_dir, output), TASKS[name].warm_up * scale)

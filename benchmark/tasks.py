@@ -10,6 +10,7 @@ PEER_PACKAGES = {
     "torch": ["torch==2.13.0"],
     "brax": ["brax==0.14.*", "jax==0.9.*", "mujoco<4.1", "mujoco-mjx<4.1"],  # Its PPO fails on JAX 0.10.
     "sb3_robotics": ["stable-baselines3==2.9.*", "torch==2.13.0", "gymnasium-robotics==1.4.*", "mujoco==3.3.*"],
+    "d3rlpy": ["d3rlpy==2.8.*", "torch==2.13.0", "minari[hdf5]==0.6.*", "pillow", "gymnasium[mujoco]"],
     "sb3_supersuit": ["stable-baselines3==2.9.*", "torch==2.13.0", "supersuit==3.11.*", "mpe2==1.2.*"],
 }
 RIVALS = tuple(PEER_PACKAGES)  # The fastest of these sets a task's ratios.
@@ -51,6 +52,12 @@ def hopper(algorithm: str, goal: float) -> Task:
     return Task(f"{algorithm.upper()}, Hopper-v4", 2_000, 1_200, ours, baselines(algorithm))
 
 
+def offline(name: str, title: str) -> Task:
+    ours = script(name, f"{LOGS} --held-out-share 0 --total-timesteps 5000", goal=2, megabytes=1500)
+    peers = {"d3rlpy": f"d3rlpy_offline.py {name} {LOGS}"}
+    return Task(f"{title}, HalfCheetah's sizes", 1_000, 300, ours, peers)
+
+
 def beside_general(title: str, name: str, flags: str, steps: int) -> Task:
     ours = script(name, flags) | script("ppo_general", flags, goal=0.8, versus=f"{name}.py")
     return Task(title, steps, 4_096, ours, {})
@@ -70,6 +77,8 @@ ROBOT = (
 )
 DOG = "--env-id dm_control/dog-stand-v0 --learning-starts 10 --num-steps 20 --buffer-size 1000"
 JAXMARL = "--env-id jaxmarl/MPE_simple_spread_v3 --total-timesteps 409600"
+RANDOM_DATA = "random-v0"  # Speed does not depend on what a data set holds.
+LOGS = f"--env-id minari/{RANDOM_DATA}"
 MATRICES = "its matrix products alone"
 XLA = "ppo_atari_envpool_xla_jax"
 TASKS = {
@@ -252,6 +261,8 @@ TASKS = {
         | script("mappo", JAXMARL, "JaxMARL's version", goal=10, versus="mappo.py, 2 processes"),
         {"sb3_supersuit": "supersuit_ppo.py --processes 2", "sb3_supersuit, 1 process": "supersuit_ppo.py"},
     ),
+    "td3_bc": offline("td3_bc", "TD3+BC"),
+    "iql": offline("iql", "IQL"),
     "million_frames": Task(
         "A million frames, Breakout",
         1_500,

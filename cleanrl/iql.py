@@ -82,7 +82,7 @@ def iql_loss(params: Any, args: Args, actor: "Actor", state: "TrainState", batch
     advantage = best_known - Value(sizes).apply(params["value"], batch.obs)
     value_loss = expectile_loss(advantage, args.expectile)
 
-    next_value = Value(sizes).apply(state.value.params, batch.next_obs)
+    next_value = Value(sizes).apply(state.value.params, batch.next_obs)  # not of `params`, so it gets no gradient
     target = td_target(batch.reward, batch.terminated, next_value, args.gamma)
     q_loss, metrics = critic_loss(params["critics"], batch, target, sizes)
 

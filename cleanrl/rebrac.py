@@ -131,7 +131,8 @@ class Actor(nn.Module):
     hidden_sizes: tuple[int, ...]
 
     @nn.compact
-    def __call__(self, hidden: Array) -> Array:
+    def __call__(self, obs: Array) -> Array:
+        hidden = obs
         for size in self.hidden_sizes:
             hidden = hidden_layer(size, hidden)
         return nn.tanh(output_layer(self.num_actions, hidden, limit=1e-3))

@@ -56,8 +56,9 @@ def play_all(args: Args, checkpoints: list[str], agents: list[LoadedAgent]) -> I
     with tqdm(total=args.steps, unit="step", unit_scale=True, disable=None) as bar:
         for index, (checkpoint, agent) in enumerate(zip(checkpoints, agents, strict=True)):
             steps = len(range(index, args.steps, len(agents)))
+            env_seed, policy_seed = rng.integers(2**31, size=2).tolist()
             returns = []
-            for episode in play(agent, steps, args.noise, rng):
+            for episode in play(agent, steps, args.noise, env_seed, policy_seed):
                 returns.append(episode.rewards.sum())
                 bar.update(len(episode.rewards))
                 yield episode

@@ -7,7 +7,7 @@ import hypothesis
 import jax
 import pytest
 from images import show_as_images, shrink_the_network
-from scripts import SCRIPTS, is_continuous, name, plays_games, quick, sees_images, wrappers_for
+from scripts import OFFLINE, SCRIPTS, is_continuous, name, plays_games, quick, sees_images, wrappers_for
 
 CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
 
@@ -52,6 +52,23 @@ def pytest_xdist_auto_num_workers():
 @pytest.fixture(params=SCRIPTS, ids=name)
 def script(request):
     return request.param
+
+
+@pytest.fixture
+def minari_folder(tmp_path_factory, monkeypatch):
+    """An empty place for Minari's data sets."""
+    folder = tmp_path_factory.mktemp("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(folder))
+    return folder
+
+
+@pytest.fixture
+def default_task(script, minari_folder):
+    """An offline script's default data set is published. This makes a small one of that name."""
+    if script in OFFLINE:
+        import recorded  # only now, since Minari takes a while
+
+        recorded.of_probe("probes:Skew", name=script.Args.env_id.removeprefix("minari/"))
 
 
 @pytest.fixture

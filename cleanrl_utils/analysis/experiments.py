@@ -29,6 +29,8 @@ class ScoreArgs:
 
     def with_default_tag(self, is_offline: bool) -> Self:
         """A run that learns from a data set plays only in its evaluations."""
+        if is_offline and not self.tag:
+            print("There are offline runs, so all runs are scored by their evaluations: --tag eval/episodic_return")
         return dataclasses.replace(self, tag=self.tag or ("eval" if is_offline else "charts") + "/episodic_return")
 
     @property

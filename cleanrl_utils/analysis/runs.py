@@ -74,9 +74,9 @@ def find_folders(roots: Sequence[Path]) -> list[Path]:
 
 
 def has_offline_runs(roots: Sequence[Path]) -> bool:
-    """Whether any run there has learned from a data set that has an environment to evaluate it in."""
+    """Whether any run there has learned from a data set, and is evaluated."""
     found = filter(None, map(config_of, find_folders(roots)))
-    return any(config.get("dataset", {}).get("environment") for config in found)
+    return any(config.get("dataset", {}).get("environment") and config["flags"]["eval_episodes"] for config in found)
 
 
 def nearly_reaches(step: int, budget: float) -> bool:

@@ -82,6 +82,8 @@ class TrainingRun(ExitStack):
         self.seconds = 0.0
         self.env_state: Any = None  # for the next checkpoint, if the simulator's state is in it
         self.resumes_envs = False
+        self.is_offline = False  # whether it learns from a data set
+        self.steps_due = 0  # in the iteration that has begun
         self.backlog = Backlog()
         self.compiler = Compiler(args.num_seeds)
         self.cores = CoreChooser()
@@ -128,12 +130,11 @@ class TrainingRun(ExitStack):
         That share of its episodes is not trained on. If it is None, some are held out only if it has no environment.
         """
         args = self.args
+        self.is_offline = True
         if is_dry_run() or args.eval_only:
             return stand_in_dataset(args)
         dataset, self.project.dataset = read_dataset(args.env_id, held_out_share)
-        if args.spread_seeds:
-            self.compiler.use_all_devices()
-        return self.compiler.place_shared(dataset)
+        return jax.device_put(dataset, may_alias=True)
 
     def once(self, f: Callable, *fixed: Any) -> Any:
         """`f(*fixed)` for each seed, compiled for a single use."""
@@ -166,9 +167,9 @@ class TrainingRun(ExitStack):
         state = stack_state(without_placeholders(state), args.num_seeds)
         self.writer = self.enter_context(RunWriter(args, self.project, state))
         if args.spread_seeds and args.num_seeds > 1 and not args.eval_only:
-            self.compiler.choose_devices(state, envs)
+            self.compiler.choose_devices(state, envs, self.is_offline)
         if (args.eval_episodes or args.log_info) and envs.backend != NO_SIMULATOR:
-            spread = None if self.test_envs or self.project.dataset else self.compiler.spread
+            spread = None if self.test_envs or self.is_offline else self.compiler.spread
             self.evaluator.trace(args, state, self.test_envs or envs, spread)
         parents = []
         if args.init_from and not self.step:
@@ -220,7 +221,7 @@ class TrainingRun(ExitStack):
         elif not self.trains:
             say("This run has finished already.")
         else:
-            if self.step and not (self.resumes_envs or self.project.dataset):
+            if self.step and not (self.resumes_envs or self.is_offline):
                 say_restarting(self.envs)
                 self.writer.for_each(Logger.restart)
             self.resumable_steps = range(self.step, self.total + 1, batch_size)

@@ -68,9 +68,9 @@ def stepper(simulator: Simulator) -> Callable[[Any], Any]:
     return step
 
 
-def play(agent: LoadedAgent, num_steps: int, noise: float, rng: np.random.Generator) -> Iterator[Played]:
+def play(agent: LoadedAgent, num_steps: int, noise: float, env_seed: int, policy_seed: int) -> Iterator[Played]:
     """Episodes of `num_steps` transitions in all."""
-    env_seed, policy_seed = rng.integers(2**31, size=2).tolist()
+    rng = np.random.default_rng(policy_seed)
     policy = TrainedPolicy(agent, policy_seed)
     require(not (noise and policy.mask_faults), "--noise would take actions that this agent's masks forbid")
     space = agent.spaces.action

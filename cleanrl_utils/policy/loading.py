@@ -17,6 +17,7 @@ from cleanrl_utils.harness.envs import NO_SIMULATOR, Simulator, SpacesOnly
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import RunArgs, saved_args
 from cleanrl_utils.harness.games import GameEnvs
+from cleanrl_utils.harness.offline.source import wrappers_of
 from cleanrl_utils.harness.projects.foreign_code import refuse_foreign_code
 from cleanrl_utils.harness.projects.source import code_hash
 from cleanrl_utils.harness.projects.stored_code import StoredModules, script_variables
@@ -49,10 +50,11 @@ class LoadedAgent(NamedTuple):
     envs_showing: Callable[[Any], Any]  # the script's `Envs`, on a simulator that shows these observations
     own_modules: Callable = nullcontext  # Within this, the script's functions import what the run stored.
     is_game: bool = False  # Then the spaces are the joint ones of several agents.
+    data_wrappers: tuple[str, ...] = ()  # those of the environment that its data set came from
 
     @property
     def env_wrappers(self) -> tuple[str, ...]:
-        return getattr(self.args, "env_wrappers", ())
+        return *self.data_wrappers, *getattr(self.args, "env_wrappers", ())
 
     @property
     def wrapper_note(self) -> str:
@@ -158,6 +160,8 @@ def build_agent(script: Any, folder: Path, checkpoint: str | int, greedy: bool, 
     require(is_stateless, f"the `Envs` of {path} keeps a state from step to step: {fix}")
     is_game = isinstance(built.envs, GameEnvs)
     agent = LoadedAgent(args, built.evaluator, state, spaces, envs_showing, own_modules, is_game)
+    if environment := read_config(folder).get("dataset", {}).get("environment"):
+        agent = agent._replace(data_wrappers=tuple(wrappers_of(environment)))
     return without_privileged_input(agent) if has_privileged_state(spaces.observation) else agent
 
 

@@ -4,21 +4,27 @@ import json
 import tempfile
 from collections.abc import Iterable
 from contextlib import closing, suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import jax
 import numpy as np
 
 from cleanrl_utils.harness.backends import open_simulator
+from cleanrl_utils.harness.envs import Simulator
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.flags import TaskArgs
 from cleanrl_utils.harness.offline.catalogue import TASK_FLAGS, dataset_folder, is_dataset, library
 from cleanrl_utils.harness.offline.environment import misfit
-from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED, seen_space
+from cleanrl_utils.harness.simulators.python.global_seeds import seeded_globals
+from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED, drop_hidden, seen_space
 from cleanrl_utils.harness.storage.config import read_config
-from cleanrl_utils.policy.episodes import Played, open_simulator_of
+from cleanrl_utils.policy.episodes import Played, joined, open_simulator_of, play, stepper
 from cleanrl_utils.policy.loading import LoadedAgent
+
+TRIAL_STEPS = 50
 
 
 def check_is_new(dataset_id: str) -> None:
@@ -39,13 +45,34 @@ def describe_task(agent: LoadedAgent) -> dict[str, Any]:
         return described | inherited_environment(args)
     if not isinstance(args, TaskArgs):  # Its script sets up the task in a way that no flag says.
         return described
-    with agent.own_modules():
-        plain = open_simulator(args, [0], prefer_gymnasium=simulator.backend == "gymnasium")
-    with closing(plain.pool):
-        if misfit(plain, seen_space(observations, [PRIVILEGED]), actions):  # The script has wrappers of its own.
-            return described
     flags = {"env_id": args.env_id, "env_kwargs": args.env_kwargs, "env_wrappers": args.env_wrappers}
-    return described | {TASK_FLAGS: flags | {"env_backend": plain.backend}} | gymnasium_spec(args, plain.backend)
+    if not flags_give_the_task(agent, observations, simulator.backend):
+        return described
+    return (
+        described | {TASK_FLAGS: flags | {"env_backend": simulator.backend}} | gymnasium_spec(args, simulator.backend)
+    )
+
+
+def flags_give_the_task(agent: LoadedAgent, space: gym.Space, backend: str) -> bool:
+    """False if the script has wrappers or options of its own, which shows when the agent's actions are played again."""
+    trial = None  # A script cannot wrap a JAX task, and at most randomises its physics.
+    if backend != "jax":
+        with closing(play(agent, TRIAL_STEPS, noise=0, env_seed=0, policy_seed=0)) as episodes:
+            trial = next(episodes)
+    with seeded_globals(0), agent.own_modules():
+        plain = open_simulator(agent.args, [0], prefer_gymnasium=backend == "gymnasium")
+        with closing(plain.pool):
+            fits = plain.backend == backend and not misfit(plain, seen_space(space, [PRIVILEGED]), agent.spaces.action)
+            return fits and (trial is None or plays_alike(plain, trial, space))
+
+
+def plays_alike(simulator: Simulator, played: Played, space: gym.Space) -> bool:
+    step = stepper(simulator)
+    outcomes = [step(jax.tree.map(itemgetter([t]), played.actions)) for t in range(len(played.rewards))]
+    observations = joined([simulator.first_obs, *(outcome.obs for outcome in outcomes)])
+    rewards = joined([outcome.reward for outcome in outcomes])
+    expected = drop_hidden(space, [PRIVILEGED], played.observations), played.rewards
+    return jax.tree.all(jax.tree.map(np.allclose, (observations, rewards), expected))
 
 
 def inherited_environment(args: TaskArgs) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import envpool
 import numpy as np
 import pytest
 from logs import add_run
-from scripts import ROOT, SCRIPTS, curves, name, parse, quick
+from scripts import ALL_SCRIPTS, OFFLINE, ROOT, curves, each, name, parse, quick
 
 from benchmark import flag_tables, publish, record, scores
 from benchmark.tasks import TASKS
@@ -49,14 +49,18 @@ def launched(tmp_path_factory):
 
 
 def test_the_commands_parse_and_cover_every_script_and_atari_game(launched):
-    assert {script for script, _ in launched} == set(SCRIPTS)
+    assert {script for script, _ in launched} == set(ALL_SCRIPTS)
     assert sum(name(script) == "ppo_atari_envpool_xla_jax" for script, _ in launched) == 57
 
 
 @pytest.mark.slow
 def test_the_commands_name_real_environments(launched):
     ids = set(envpool.list_all_envs())
+    recordings = re.findall(r"--dataset-id (\S+)", (ROOT / "benchmark/offline_data.sh").read_text())
     for (script, env_id), args in launched.items():
+        if script in OFFLINE:
+            assert env_id.removeprefix("minari/") in recordings
+            continue
         in_envpool = env_id.replace("NoFrameskip-v4", "-v5") if issubclass(script.Envs, EnvPoolGames) else env_id
         if in_envpool not in ids:
             script.Envs(dataclasses.replace(args, env_id=env_id), [1]).pool.close()
@@ -131,6 +135,7 @@ def rows(block):
     return {flag: cells.split(" | ") for flag, cells in re.findall(r"^\| `(--\S+)` \| (.*) \|$", block, re.MULTILINE)}
 
 
+@each(ALL_SCRIPTS)
 def test_every_flag_of_a_script_is_in_the_manual_with_its_default(script):
     blocks = flag_blocks()
     (scripts,) = [scripts for scripts in blocks if name(script) in scripts]
@@ -146,7 +151,7 @@ def test_every_flag_of_a_script_is_in_the_manual_with_its_default(script):
 
 
 def test_a_flag_that_all_scripts_share_has_one_row_in_the_manual():
-    shared = set.intersection(*({field.name for field in dataclasses.fields(script.Args)} for script in SCRIPTS))
+    shared = set.intersection(*({field.name for field in dataclasses.fields(script.Args)} for script in ALL_SCRIPTS))
     counts = Counter(flag for block in flag_blocks().values() for flag in rows(block))
     assert {counts[f"--{field.replace('_', '-')}"] for field in shared - {"tuned_from"}} == {1}
 

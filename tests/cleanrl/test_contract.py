@@ -14,10 +14,12 @@ import numpy as np
 import optax
 import pytest
 from scripts import (
+    ALL_SCRIPTS,
     SCRIPTS,
     checkpoint,
     contents,
     curves,
+    each,
     has_goals,
     offered,
     parse,
@@ -126,6 +128,7 @@ def test_it_resumes_with_all_its_state(script, probe, tmp_path, monkeypatch):
         assert (state.moments if script is ppo_procgen else state.normaliser.returns).seen == 96
 
 
+@each(ALL_SCRIPTS)
 def test_it_imports_only_the_harness_from_this_repository(script):
     nodes = list(ast.walk(ast.parse(Path(script.__file__).read_text())))
     modules = ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]

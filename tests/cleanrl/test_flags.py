@@ -6,8 +6,22 @@ import sys
 import traceback
 
 import pytest
+import recorded
 from images import shrink_the_network
-from scripts import ROOT, SCRIPTS, each, each_replay, edited_copy, finish, name, parse, quick, start, trace_only
+from scripts import (
+    ALL_SCRIPTS,
+    ROOT,
+    SCRIPTS,
+    each,
+    each_replay,
+    edited_copy,
+    finish,
+    name,
+    parse,
+    quick,
+    start,
+    trace_only,
+)
 from selection import each_slow_except
 
 from cleanrl import c51, dqn, dqn_atari, ppo, ppo_atari, ppo_cnn, ppo_masked, ppo_robot
@@ -92,12 +106,15 @@ def unread_flags(script, folder, monkeypatch):
     if "rescale_actions" in unread - read:  # in a script whose default task has discrete actions
         task = {"env_id": "probes:ContinuousAB-v0", "env_wrappers": ("images:as_image",)}
         script.train(quick(script, folder / "continuous", **task))
+    if name(script) == "bc":  # whose default data set has continuous actions
+        task = {"env_id": recorded.of_probe("probes:Count"), "eval_episodes": 1}
+        script.train(quick(script, folder / "discrete", **task))
     return unread - read
 
 
-@each_slow_except(SCRIPTS, quick=[ppo, sac, dqn_atari])
-def test_every_flag_of_the_script_is_read(script, tmp_path, monkeypatch):
-    always_greedy = name(script).startswith(("ddpg", "td3"))  # Their policies are deterministic.
+@each_slow_except(ALL_SCRIPTS, quick=[ppo, sac, dqn_atari])
+def test_every_flag_of_the_script_is_read(script, default_task, tmp_path, monkeypatch):
+    always_greedy = name(script).startswith(("ddpg", "td3", "iql", "rebrac"))  # Their evaluations never sample.
     assert unread_flags(script, tmp_path, monkeypatch) == ({"eval_greedy"} if always_greedy else set())
 
 

@@ -3,7 +3,7 @@
 import jax
 import pytest
 from jax.interpreters import mlir
-from scripts import SCRIPTS, quick, trace_only
+from scripts import ALL_SCRIPTS, quick, trace_only
 from selection import each_slow_except
 
 from cleanrl import c51_atari, ppo
@@ -11,8 +11,8 @@ from cleanrl_utils.harness import device, memory
 from cleanrl_utils.harness.errors import UserError
 
 
-@each_slow_except(SCRIPTS, quick=[ppo, c51_atari])
-def test_it_lowers_for_cuda(script, tmp_path, monkeypatch):
+@each_slow_except(ALL_SCRIPTS, quick=[ppo, c51_atari])
+def test_it_lowers_for_cuda(script, default_task, tmp_path, monkeypatch):
     backend = jax.extend.backend.get_backend()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(mlir.ModuleContext, "get_backend", lambda *_, **__: backend)  # for a callback into Python

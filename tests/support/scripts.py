@@ -27,7 +27,9 @@ from cleanrl_utils.harness.training.seeds import for_each_seed
 
 ROOT = Path(__file__).parents[2]
 PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
-SCRIPTS = [importlib.import_module(f"cleanrl.{path.stem}") for path in PATHS]
+ALL_SCRIPTS = [importlib.import_module(f"cleanrl.{path.stem}") for path in PATHS]
+OFFLINE = [script for script in ALL_SCRIPTS if hasattr(script, "DatasetEnvs")]  # tested in tests/cleanrl/offline
+SCRIPTS = [script for script in ALL_SCRIPTS if script not in OFFLINE]  # those that play
 
 
 def name(script):
@@ -181,21 +183,22 @@ def trace_only(script, monkeypatch):
     monkeypatch.setattr(TrainingRun, "jit", run_jit)
     monkeypatch.setattr(TrainingRun, "iterations", lambda *_, **__: [1.0])
     monkeypatch.setattr(TrainingRun, "record", lambda *_: None)
+    monkeypatch.setattr(TrainingRun, "record_updates", lambda *_: None)
     return traces
 
 
 @contextmanager
 def stop_at(step, monkeypatch):
     """The run inside gets a SIGTERM at this step, and must obey it."""
-    record = TrainingRun.record
+    add = TrainingRun.add
 
-    def record_and_signal(run, *results):
-        record(run, *results)
+    def add_and_signal(run, *results):
+        add(run, *results)
         if run.step == step:
             signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(TrainingRun, "record", record_and_signal)
+        patch.setattr(TrainingRun, "add", add_and_signal)
         yield
 
 

@@ -1,6 +1,7 @@
 """Minari's data sets on this machine: where one is, fetching it, and the hash of its content. It needs no JAX."""
 
 import json
+import os
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from cleanrl_utils.harness.errors import UserError, import_extra, require
 
 PREFIX = "minari/"
 TASK_FLAGS = "cleanrl_task"  # in the metadata of a data set that we recorded: the flags that open its environment
+DOWNLOADING = ".downloading"  # in a data set's folder, until all of it has arrived
 MEANINGFUL_METADATA = ("observation_space", "action_space", "env_spec", "eval_env_spec", TASK_FLAGS, "total_episodes")
 
 
@@ -40,28 +42,33 @@ def fetch(env_id: str) -> Path:
     require(is_dataset(env_id), f"this script learns from a data set, and {env_id} is none: {fix}")
     dataset_id = env_id.removeprefix(PREFIX)
     folder = dataset_folder(dataset_id)
-    root = library().storage.get_dataset_path()
-    unfinished = root / f".{dataset_id.replace('/', '.')}.downloading"
-    if folder.exists() and not unfinished.exists():
-        return folder
-    with filelock.FileLock(root / ".download.lock"):
-        if not folder.exists() or unfinished.exists():
-            download(dataset_id, folder, unfinished)
+    if not is_whole(folder):
+        with filelock.FileLock(library().storage.get_dataset_path() / ".download.lock"):
+            if not is_whole(folder):
+                download(dataset_id, folder)
     return folder
 
 
-def download(dataset_id: str, folder: Path, unfinished: Path) -> None:
-    """The file `unfinished` exists for as long as `folder` may be incomplete."""
-    unfinished.touch()
+def is_whole(folder: Path) -> bool:
+    return (folder / "data").exists() and not (folder / DOWNLOADING).exists()
+
+
+def download(dataset_id: str, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / DOWNLOADING).touch()
     try:
-        library().download_dataset(dataset_id, force_download=folder.exists())
+        library().download_dataset(dataset_id, force_download=True)  # or it would skip a folder that exists
+        (folder / DOWNLOADING).unlink()
     except Exception as error:  # Each of Minari's remotes has errors of its own.
-        if not folder.exists():
-            unfinished.unlink()
         cause = str(error).strip().partition("\n")[0]
-        here = ", ".join(library().list_local_datasets()) or "none"
-        raise UserError(f"{dataset_id} is not in {folder}, and cannot be downloaded: {cause}\nHere: {here}") from error
-    unfinished.unlink()
+        here = ", ".join(name for name in library().list_local_datasets() if name != dataset_id) or "none"
+        message = f"{folder.parent} has no whole {folder.name}, and it cannot be downloaded: {cause}"
+        raise UserError(f"{message}\nThe data sets here: {here}") from error
+    finally:
+        if not (folder / "data").exists():  # Its name stays free.
+            (folder / DOWNLOADING).unlink(missing_ok=True)
+            with suppress(OSError):
+                os.removedirs(folder)
 
 
 def read_metadata(folder: Path) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from cleanrl_utils.harness.envs import NO_SIMULATOR, Simulator, SpacesOnly, with
 from cleanrl_utils.harness.errors import UserError, flag, require
 from cleanrl_utils.harness.flags import TaskArgs, with_flags
 from cleanrl_utils.harness.offline.catalogue import is_dataset
+from cleanrl_utils.harness.offline.episodes import choice_counts
 from cleanrl_utils.harness.offline.source import WITHOUT_EVALUATIONS, Source, check_code, open_dataset, source_of
 from cleanrl_utils.harness.python_envs import python_simulator
 from cleanrl_utils.harness.simulators.override import overridable
@@ -27,41 +28,34 @@ FOR_EVALUATIONS = ("eval_only", "capture_video", "keep_checkpoints", "log_info",
 CHANGING_THE_TASK = ("env_kwargs", "env_wrappers", "eval_env_kwargs")
 
 
-def trusted_source(args: TaskArgs) -> Source:
-    """One whose environment may be opened. A replay keeps the spaces that the agent was trained with."""
-    if not args.eval_only:
-        return checked_source(args)
+def replayed_source(args: TaskArgs) -> Source:
+    """A replay keeps the spaces that the agent was trained with."""
     folder = run_folders(args)[0]
     config = read_config(folder)
     spaces = read_spaces(folder)
-    require(spaces and "dataset" in config, f"{folder} was not trained on a data set")
-    assert spaces
-    trained = Source(spaces.observation, spaces.action, None, None, [])
-    if not is_dataset(args.env_id):
-        return trained._replace(environment={"flags": {"env_id": args.env_id}})
+    if not (spaces and "dataset" in config):
+        raise UserError(f"{folder} was not trained on a data set")
     # Who runs a folder's own script trusts that folder, and needs no data set to replay it.
     is_own_script = args.script.path.parent.resolve() == folder.resolve()
-    is_same = is_own_script and args.env_id == config["flags"]["env_id"]
-    known = config["dataset"] if is_same else checked_source(args)._asdict()
-    return trained._replace(environment=known["environment"], reference_scores=known["reference_scores"])
-
-
-def checked_source(args: TaskArgs) -> Source:
-    source = source_of(open_dataset(args.env_id))
-    if source.environment and args.eval_episodes:
-        check_code(args.env_id, source.environment)
-    return source
+    if not is_dataset(args.env_id):
+        known = {"environment": {"flags": {"env_id": args.env_id}}, "reference_scores": None}
+    elif is_own_script and args.env_id == config["flags"]["env_id"]:
+        known = config["dataset"]
+    else:
+        known = source_of(open_dataset(args.env_id))._asdict()
+    return Source(spaces.observation, spaces.action, known["environment"], known["reference_scores"], left_out=[])
 
 
 @overridable
 def open_environment(args: TaskArgs, seeds: list[int]) -> Simulator:
     """The agent goes by the data's observation space, in which a dictionary's parts may have another order."""
-    source = trusted_source(args)
+    source = replayed_source(args) if args.eval_only else source_of(open_dataset(args.env_id))
     if not source.environment:
         for name in dict.fromkeys([*FOR_EVALUATIONS, *CHANGING_THE_TASK]):
             require(not getattr(args, name), f"{flag(name)} needs an environment, and {args.env_id} has none")
     if not (source.environment and args.eval_episodes):
         return without_simulator(source, len(seeds))
+    check_code(args.env_id, source.environment)
     try:
         simulator = open_task(args, source.environment, seeds)
     except UserError as error:
@@ -104,6 +98,9 @@ def open_spec(args: TaskArgs, fields: dict[str, Any], seeds: list[int]) -> Simul
     known = {field.name for field in dataclasses.fields(EnvSpec) if field.init}  # Earlier releases of it had more.
     spec = EnvSpec(**{name: value for name, value in fields.items() if name in known})
     spec.additional_wrappers = tuple(WrapperSpec(**wrapper) for wrapper in fields.get("additional_wrappers", ()))
+    for wrapper in spec.additional_wrappers:
+        fix = "let it inherit gymnasium.utils.RecordConstructorArgs, and write the data set again"
+        require(wrapper.kwargs is not None, f"the arguments of the wrapper {wrapper.name} were not recorded: {fix}")
     if spec.kwargs.get("render_mode") == "human":  # or each copy would open a window
         spec.kwargs = spec.kwargs | {"render_mode": None}
     prepare_mujoco(spec.id, args.capture_video)
@@ -124,10 +121,12 @@ def misfit(simulator: Simulator, observation_space: gym.Space, action_space: gym
 
 
 def layout(space: gym.Space) -> Any:
-    """All but a Box's bounds and dtype, and the order of a dictionary."""
+    """All but a Box's bounds, the dtypes, and the order of a dictionary."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         return {key: layout(part) for key, part in keyed_parts(space)}
-    return space.shape if isinstance(space, gym.spaces.Box) else str(space)
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        return space.shape, np.ravel(space.start).tolist(), choice_counts(space).tolist()
+    return space.shape
 
 
 def bounds(space: gym.Space) -> np.ndarray:

@@ -35,7 +35,8 @@ def read_dataset(env_id: str, held_out_share: float | None) -> tuple[Dataset, di
     low, high = continuous_bounds(env_id, source.action_space)
     numbers = count_features(source.observation_space) + max(len(low), 1) + 1
     what = f"{env_id}, with {stored.total_steps:,} transitions,"
-    check_fits(what, size * (4 * numbers + 10), "make a data set of fewer episodes, as minari.split_dataset can")
+    row_bytes = 4 * numbers + 2 + 2 * 4  # and two flags, and its place in `rows`, of which reading makes a copy
+    check_fits(what, size * row_bytes, "write a data set with fewer of its episodes")
     dataset = blank_dataset(env_id, source.observation_space, source.action_space, size)
     dataset = fill(dataset, flat_episodes(env_id, stored, source), env_id)
     say_summary(env_id, dataset)

@@ -13,7 +13,7 @@ from cleanrl_utils.harness.offline.catalogue import PREFIX, TASK_FLAGS, fetch, l
 from cleanrl_utils.harness.projects.imports import own_module
 from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED, hidden_parts, seen_space
 
-WITHOUT_EVALUATIONS = "train without evaluations, by --eval-episodes 0"
+WITHOUT_EVALUATIONS = "train without evaluations, by --eval-episodes 0 --held-out-share 0.1"
 
 
 class Source(NamedTuple):
@@ -52,13 +52,18 @@ def source_of(dataset: Any) -> Source:
     )
 
 
+def wrappers_of(environment: dict[str, Any]) -> list[str]:
+    """Their names, innermost first."""
+    in_spec = environment.get("spec", {}).get("additional_wrappers", ())
+    return [*(wrapper["entry_point"] for wrapper in in_spec), *environment.get("flags", {}).get("env_wrappers", ())]
+
+
 def check_code(env_id: str, environment: dict[str, Any]) -> None:
     """A data set may come from anyone, and Gymnasium would call any function that it names, with any arguments."""
     spec = environment.get("spec", {})
     flags = environment.get("flags", {})
     names = [spec["entry_point"]] if spec.get("entry_point") else []
-    names += [wrapper["entry_point"] for wrapper in spec.get("additional_wrappers", ())]
-    names += flags.get("env_wrappers", ())
+    names += wrappers_of(environment)
     if flags.get("env_backend") == "jax" and ":" in flags["env_id"]:
         names.append(flags["env_id"])
     sys.path.insert(0, "")  # for a module in the current folder

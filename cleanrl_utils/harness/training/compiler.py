@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from cleanrl_utils.harness.datasets import Dataset
 from cleanrl_utils.harness.device import jit_convolutions
 from cleanrl_utils.harness.envs import VectorEnvs
 from cleanrl_utils.harness.flags import RunArgs, with_flags
@@ -26,20 +27,14 @@ class Compiler:
         self.last_num_steps = 0  # of an iteration that the budget ends inside
         self.runs_ahead = False  # whether Python goes on while the devices work
 
-    def choose_devices(self, state: Any, envs: Any) -> None:
+    def choose_devices(self, state: Any, envs: Any, is_offline: bool) -> None:
         """Python environments would only take turns, so they get one."""
-        if self.has_compiled or not (isinstance(envs, VectorEnvs) and envs.simulator.can_spread()):
+        can_spread = is_offline or (isinstance(envs, VectorEnvs) and envs.simulator.can_spread())
+        if self.has_compiled or not can_spread:
             return
         buffer = [x for keys, x in jax.tree.leaves_with_path(state) if is_in_buffer(keys)]
-        self.use_all_devices(size_in_bytes(buffer))
-
-    def use_all_devices(self, buffer_bytes: int = 0) -> None:
-        spread = Spread(self.num_seeds, jax.local_devices(), buffer_bytes)
-        self.spread = spread if spread.mesh.size > 1 and not self.has_compiled else None
-
-    def place_shared(self, arrays: Any) -> Any:
-        """NumPy's arrays, for all seeds to read. Each GPU gets a copy, and a CPU's cores share the original."""
-        return jax.device_put(arrays, self.spread.everywhere if self.spread else None, may_alias=True)
+        spread = Spread(self.num_seeds, jax.local_devices(), size_in_bytes(buffer))
+        self.spread = spread if spread.mesh.size > 1 else None
 
     def place_state(self, state: Any) -> Any:
         spread = self.spread
@@ -91,6 +86,8 @@ class Compiler:
 
         def place(argument: Any) -> Any:
             """JAX would compile again for an array that arrives on other devices."""
+            if isinstance(argument, Dataset):
+                return spread.share(argument)
             if not looks_stacked(argument, self.num_seeds):
                 return argument
             return jax.tree.map(lambda x: spread.place(x) if has_axes(x) else x, argument)

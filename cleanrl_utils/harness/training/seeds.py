@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cleanrl_utils.harness.envs import VectorEnvs
+from cleanrl_utils.harness.envs import VectorEnvs, is_on_several_devices
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.flags import RunArgs, with_flags
 from cleanrl_utils.harness.progress import say
@@ -72,14 +72,18 @@ def for_each_seed(num_seeds: int, f: Callable, *fixed: Any, spread: Spread | Non
         for argument in (*arguments, *named.values()):
             is_split += [looks_stacked(argument, num_seeds) and has_axes(x) for x in jax.tree.leaves(argument)]
 
-        def for_one(index: Array, rows: dict[int, Array]) -> Any:
-            own = jax.tree.unflatten(structure, [rows.get(i, x) for i, x in enumerate(leaves)])
+        def for_one(own_part: tuple[Array, dict[int, Array]], shared: dict[int, Array]) -> Any:
+            index, rows = own_part
+            own = jax.tree.unflatten(structure, [rows.get(i, shared.get(i, x)) for i, x in enumerate(leaves)])
             own_named = dict(zip(named, own[len(arguments) :], strict=True))
             views = [seeds_view(x, index, num_seeds, per_device) for x in fixed]
             return f(*views, *own[: len(arguments)], **own_named)
 
-        mapped = partial(spread.map, for_one) if spread else jax.vmap(for_one)
-        return mapped(jnp.arange(num_seeds), {i: jnp.asarray(x) for i, x in enumerate(leaves) if is_split[i]})
+        stacked = jnp.arange(num_seeds), {i: jnp.asarray(x) for i, x in enumerate(leaves) if is_split[i]}
+        if not spread:
+            return jax.vmap(for_one, (0, None))(stacked, {})
+        shared = {i: x for i, x in enumerate(leaves) if is_on_several_devices(x) and not is_split[i]}
+        return spread.map(for_one, stacked, shared)
 
     return for_all
 

@@ -31,6 +31,7 @@ class Spread:
         self.mesh = Mesh(devices[: math.ceil(num_seeds / self.per_device)], (SEEDS_AXIS,))
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         self.sharding = NamedSharding(self.mesh, ROWS) if self.is_even else self.everywhere
+        self.shared: dict[int, tuple[Array, Array]] = {}  # by its id: an array, and the same on every device
 
     @property
     def is_even(self) -> bool:
@@ -41,12 +42,28 @@ class Spread:
         is_placed = isinstance(stacked, Array) and stacked.sharding == self.sharding
         return stacked if is_placed else jax.device_put(stacked, self.sharding)
 
-    def map(self, f: Callable, *stacked: Any) -> Any:
-        """`jax.vmap(f)(*stacked)`, with each device doing its own rows. The results include the padding."""
+    def share(self, arrays: Any) -> Any:
+        """For all seeds to read. Each GPU gets a copy, and a CPU's cores use the original. A next call reuses them."""
+        earlier, self.shared = self.shared, {}
+
+        def share_one(x: Any) -> Any:
+            if not isinstance(x, Array):
+                return x
+            if id(x) not in earlier:
+                original = np.asarray(x) if jax.default_backend() == "cpu" else x
+                earlier[id(x)] = x, jax.device_put(original, self.everywhere, may_alias=True)
+            _, everywhere = self.shared[id(x)] = earlier[id(x)]
+            return everywhere
+
+        return jax.tree.map(share_one, arrays)
+
+    def map(self, f: Callable, stacked: Any, shared: Any) -> Any:
+        """`f` of each row of `stacked` and all of `shared`. Each device does its own rows, padding included."""
         if not self.is_even:
             rows = np.arange(self.mesh.size * self.per_device).clip(max=self.num_seeds - 1)
             stacked = jax.tree.map(lambda x: x[rows], stacked)
-        return jax.shard_map(jax.vmap(f), mesh=self.mesh, in_specs=ROWS, out_specs=ROWS, check_vma=False)(*stacked)
+        places = {"mesh": self.mesh, "in_specs": (ROWS, PartitionSpec()), "out_specs": ROWS}
+        return jax.shard_map(jax.vmap(f, (0, None)), **places, check_vma=False)(stacked, shared)
 
     def without_padding(self, results: Any) -> Any:
         # XLA ends the process if one CPU device waits 40 seconds for another's data. So all finish first.

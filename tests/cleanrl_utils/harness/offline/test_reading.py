@@ -1,0 +1,146 @@
+"""From Minari's episodes to transitions."""
+
+import json
+import tracemalloc
+
+import gymnasium as gym
+import h5py
+import jax
+import numpy as np
+import pytest
+import recorded
+from hypothesis import given
+from hypothesis import strategies as st
+from recorded import episode, write
+from scripts import same
+
+from cleanrl_utils.harness import memory
+from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.offline import reading
+from cleanrl_utils.harness.offline.episodes import flat_episode
+from cleanrl_utils.harness.offline.reading import read_dataset
+from cleanrl_utils.harness.spaces import flatten
+
+pytestmark = pytest.mark.usefixtures("minari_folder")
+
+
+@given(st.lists(st.tuples(st.integers(1, 5), st.booleans()), min_size=1, max_size=6))
+def test_no_transition_joins_two_episodes(endings):
+    buffers = [episode(steps, 100 * i, terminated) for i, (steps, terminated) in enumerate(endings)]
+    size = sum(steps + 1 for steps, _ in endings)
+    blank = reading.blank_dataset("", recorded.FEATURES, recorded.BOX, size)
+    dataset = reading.fill(blank, (flat_episode(one, recorded.FEATURES, recorded.BOX) for one in buffers), "")
+    found = dataset.transitions(dataset.rows)
+    starts = np.array([100 * i + t for i, (steps, _) in enumerate(endings) for t in range(steps)])
+    is_last = np.array([t == steps - 1 for steps, _ in endings for t in range(steps)])
+    assert same([found.obs[:, 0], found.next_obs[:, 0], found.reward], [starts, starts + 1, 10 * starts])
+    assert same(found.has_next_action, ~is_last)
+    assert same(found.terminated, is_last & np.array([endings[start // 100][1] for start in starts]))
+    np.testing.assert_allclose(
+        1000 * np.c_[found.action, found.next_action], np.c_[starts, (starts + 1) * ~is_last], 1e-6
+    )
+    assert dataset.returns.tolist() == [one.rewards.sum() for one in buffers]
+
+
+def test_samples_and_statistics_are_of_the_episodes_that_are_not_held_out():
+    dataset, _ = read_dataset(write([episode(3, 10 * i) for i in range(20)]), None)
+    held_out = dataset.held_out().obs[:, 0]
+    sampled = np.unique(jax.device_put(dataset).sample(jax.random.key(0), 2000).obs[:, 0])
+    assert (len(held_out), len(set(held_out // 10)), len(dataset.returns)) == (6, 2, 18)
+    assert sorted([*held_out, *sampled]) == [10 * i + t for i in range(20) for t in range(3)]
+    np.testing.assert_allclose([dataset.obs_mean[0], dataset.obs_std[0]], [sampled.mean(), sampled.std()], 1e-6)
+
+
+def test_nothing_is_held_out_unasked_where_there_is_an_environment_or_one_episode():
+    for env_id in (recorded.of_probe("probes:Skew", name="mine/probe-v0"), write([episode()])):
+        assert len(read_dataset(env_id, None)[0].held_out_rows) == 0
+    with pytest.raises(UserError, match="at least two episodes"):
+        read_dataset(env_id, 0.1)
+
+
+def test_observations_are_flat_as_an_evaluations_are_and_lack_text_and_a_privileged_state():
+    env = gym.make("probes:Nested-v0")
+    (played,) = recorded.random_play(env, 1)
+    hidden = {"mission": gym.spaces.Text(9), "privileged_state": recorded.BOX}
+    observations = played.observations | {"mission": ["go"] * 4, "privileged_state": np.ones((4, 1))}
+    space = gym.spaces.Dict({**env.observation_space, **hidden})
+    dataset, _ = read_dataset(write([episode(observations=observations)], observation_space=space), 0)
+    assert same(dataset.obs, flatten(env.observation_space, played.observations))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"actions": [0, 0.001, 0.002]},
+        {"rewards": np.array([[0], [10], [20]])},
+        {"observations": np.array([[t, -t] for t in range(4)])},
+        {"terminations": np.zeros(3), "truncations": [0, 0, 1]},
+        {"truncations": np.zeros(3, bool)},
+    ],
+)
+def test_arrays_as_users_have_them_equal_clean_ones(fields):
+    assert same(read_dataset(write([episode(**fields)]), 0)[0], read_dataset(write([episode()], "clean-v0"), 0)[0])
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"observations": np.array([[0, 0], [0, 0], [0, np.nan], [0, 0]])}, "at step 2, the observation holds nan"),
+        ({"observations": np.array([[0, 0], [0, 0], [0, 0], [1e39, 0]])}, r"at step 3, the observation holds 1e\+39"),
+        ({"rewards": [0, np.inf, 0]}, "at step 1, the reward holds inf"),
+        ({"actions": [0, np.nan, 0]}, "at step 1, the action holds nan"),
+        ({"actions": [0, 0, -1.5]}, r"at step 2, the action holds -1.5, outside its Box\(-1.0, 1.0"),
+        ({"actions": np.zeros((3, 2))}, r"its actions have shape \(2,\), and not \(1,\)"),
+        ({"observations": np.zeros((3, 2))}, "it has 3 observations, and not 4: .* final one"),
+        ({"terminations": [False, True, False]}, "at step 1, a termination comes before the episode's last step"),
+        ({"truncations": [True, False, True]}, "at step 0, a truncation comes before"),
+        ({"terminations": [0, 0, 0.99]}, "at step 2, the termination is 0.99"),
+        ({"rewards": ["0", "1", "2"]}, "its rewards are of type object"),
+    ],
+)
+def test_a_fault_is_refused_with_its_episode_and_step(fields, message):
+    with pytest.raises(UserError, match=f"^minari/mine/data-v0, episode 1: {message}"):
+        read_dataset(write([episode(), episode(**fields)]), 0)
+
+
+@pytest.mark.parametrize("action", [0, 4, 1.5])
+def test_a_discrete_action_outside_its_space_is_refused(action):
+    env_id = write([episode(actions=[1, 3, action])], action_space=gym.spaces.Discrete(3, start=1))
+    with pytest.raises(UserError, match=f"episode 0: at step 2, the action holds {action}, outside its Discrete"):
+        read_dataset(env_id, 0)
+
+
+def test_an_empty_a_miscounted_and_a_damaged_data_set_are_refused(minari_folder):
+    with pytest.raises(UserError, match="has no transitions"):
+        read_dataset(write([], "empty-v0"), 0)
+    env_id = write([episode(), episode()])
+    path = minari_folder / "mine/data-v0/data/metadata.json"
+    with h5py.File(path.with_name("main_data.hdf5"), "a") as file:
+        del file["episode_1/rewards"]
+    with pytest.raises(UserError, match="episode 1: Minari cannot read it"):
+        read_dataset(env_id, 0)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"total_steps": 1}))
+    with pytest.raises(UserError, match="more steps than its metadata"):
+        read_dataset(env_id, 0)
+    path.write_text("{")
+    with pytest.raises(UserError, match="is no whole Minari data set"):
+        read_dataset(env_id, 0)
+
+
+def test_data_too_large_for_memory_is_refused_with_its_size_before_it_is_read(minari_folder, monkeypatch):
+    env_id = write([episode(rewards=[np.nan] * 3)])
+    path = minari_folder / "mine/data-v0/data/metadata.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"total_steps": 10**9}))
+    monkeypatch.setattr(memory, "ram_left", lambda: (8e9, "this machine"))
+    with pytest.raises(UserError, match=r"with 1,000,000,000 transitions, takes 26.0 GB .* which has 8.0 GB"):
+        read_dataset(env_id, 0)
+
+
+def test_reading_makes_no_second_copy():
+    space = gym.spaces.Box(-1, 1, (100,), np.float64)
+    env_id = write([episode(500, observations=np.zeros((501, 100)))] * 80, observation_space=space)
+    tracemalloc.start()
+    dataset, _ = read_dataset(env_id, None)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.5 * dataset.obs.nbytes

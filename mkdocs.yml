@@ -24,6 +24,7 @@ nav:
       - Environments: environments.md
       - Robots: robots.md
       - Many agents: mappo.md
+      - Learning from recorded data: offline.md
       - Tuned settings: tuned.md
       - Runs and flags: runs.md
       - Many seeds: seeds.md

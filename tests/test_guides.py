@@ -6,12 +6,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import indent
 
 import numpy as np
 import pytest
-from scripts import ROOT, checkpoint, curves, import_file, quick, result, same
+import recorded
+from scripts import ROOT, checkpoint, curves, edited_copy, import_file, quick, result, same
 
-from cleanrl import ppo
+from cleanrl import bc, ppo
 from cleanrl_utils import load_policy
 
 pytestmark = pytest.mark.slow
@@ -78,6 +80,31 @@ def test_the_way_from_a_game_of_ones_own_to_a_video_and_a_policy(tmp_path):
     assert any((tmp_path / "runs/exits/videos").glob("replay-*.mp4"))
     assert int(re.search(r"^steps: (\d+)$", output, re.MULTILINE)[1]) < 20
     assert "output action.walker_2" in output
+
+
+def test_the_ways_from_an_agent_and_from_arrays_to_a_data_set_and_a_policy(tmp_path, minari_folder):
+    smaller = {
+        "12000": "4100 --learning-starts 4000",
+        "3e4": "600",
+        "timesteps 5000": "timesteps 20",
+        "--num-seeds 2 --workers 2": "--num-seeds 1 --workers 1",
+        "timesteps 3000": "timesteps 1500 --hidden-sizes 32 32 --learning-rate 3e-3",
+    }
+    assert re.search(r"^minari/mine/mixed-v0, iql: -\d", follow("offline.md", tmp_path, smaller), re.MULTILINE)
+    assert "held_out/qf_loss" in curves(tmp_path / "tank")
+    low, high = load_policy(tmp_path / "tank")({"level": [[35.0], [65.0]]})
+    assert low > 7 > 3 > high  # The logged valve ignored the level.
+    assert (tmp_path / "tank.onnx").exists()
+
+
+def test_the_manuals_lines_clone_the_best_episodes(tmp_path, minari_folder):
+    (lines,) = re.findall(r"```python\n(is_best = .*?)```", (ROOT / "docs/offline.md").read_text(), re.DOTALL)
+    loading = "dataset = run.load_dataset(args.held_out_share)\n"
+    script = edited_copy(bc, tmp_path, {loading: loading + indent(lines, " " * 8)})
+    episodes = [recorded.episode(1, actions=[i / 10], rewards=[i], observations=np.ones((2, 2))) for i in range(9)]
+    flags = {"env_id": recorded.write(episodes), "held_out_share": 0, "learning_rate": 0.03}
+    script.train(quick(script, tmp_path / "run", **flags))
+    assert load_policy(tmp_path / "run")(np.ones(2)) == pytest.approx([0.8], abs=0.05)
 
 
 def test_the_project_of_several_files_ends_in_two_experiments(tmp_path):

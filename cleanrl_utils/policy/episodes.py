@@ -1,6 +1,6 @@
 """Letting a trained agent play, and keeping what its simulator showed, took and paid."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ def open_simulator_of(agent: LoadedAgent, seed: int) -> Simulator:
 def add_noise(space: gym.Space, action: Any, noise: float, rng: np.random.Generator) -> Any:
     """To a batch of one action."""
     if isinstance(space, gym.spaces.Discrete):
-        return space.start + rng.integers(space.n, size=1) if rng.random() < noise else action
+        return int(space.start) + rng.integers(int(space.n), size=1) if rng.random() < noise else action
     is_real = isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"
     require(is_real, f"--noise needs Discrete actions or a Box of real numbers, and not {space}")
     assert isinstance(space, gym.spaces.Box)
@@ -68,7 +68,9 @@ def stepper(simulator: Simulator) -> Callable[[Any], Any]:
     return step
 
 
-def play(agent: LoadedAgent, num_steps: int, noise: float, env_seed: int, policy_seed: int) -> Iterator[Played]:
+def play(
+    agent: LoadedAgent, num_steps: int, noise: float, env_seed: int, policy_seed: int
+) -> Generator[Played, None, None]:
     """Episodes of `num_steps` transitions in all."""
     rng = np.random.default_rng(policy_seed)
     policy = TrainedPolicy(agent, policy_seed)

@@ -37,6 +37,7 @@ def replayed_source(args: TaskArgs) -> Source:
         raise UserError(f"{folder} was not trained on a data set")
     # Who runs a folder's own script trusts that folder, and needs no data set to replay it.
     is_own_script = args.script.path.parent.resolve() == folder.resolve()
+    known: dict[str, Any]
     if not is_dataset(args.env_id):
         known = {"environment": {"flags": {"env_id": args.env_id}}, "reference_scores": None}
     elif is_own_script and args.env_id == config["flags"]["env_id"]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import gymnasium as gym
@@ -23,6 +24,7 @@ from cleanrl_utils.harness.storage.spaces import read_spaces
 HELD_OUT_SHARE = 0.1  # of the episodes, where no environment can evaluate the agent
 HELD_OUT_TRANSITIONS = 4096  # the most whose losses are logged
 ALIGNMENT = 64  # bytes. On a CPU, JAX takes an array that is so aligned without copying it.
+EPISODES_AT_ONCE = 100
 BYTES_AT_ONCE = 2**20
 
 
@@ -82,9 +84,11 @@ def blank_dataset(env_id: str, observation_space: gym.Space, action_space: gym.S
 
 
 def flat_episodes(env_id: str, stored: Any, source: Source) -> Iterator[Episode]:
+    # Minari opens the file anew for each batch. While it is open, HDF5 keeps some 20 kB for each episode that was read.
+    batches = np.array_split(stored.episode_indices, math.ceil(stored.total_episodes / EPISODES_AT_ONCE) or 1)
     number = 0
     try:
-        episodes = stored.iterate_episodes()
+        episodes = chain.from_iterable(map(stored.iterate_episodes, batches))
         for episode in tqdm(episodes, "reading", stored.total_episodes, leave=False, unit="episode", disable=None):
             if len(episode.rewards):
                 yield flat_episode(episode, source.observation_space, source.action_space)

@@ -62,7 +62,7 @@ class Spread:
         if not self.is_even:
             rows = np.arange(self.mesh.size * self.per_device).clip(max=self.num_seeds - 1)
             stacked = jax.tree.map(lambda x: x[rows], stacked)
-        places = {"mesh": self.mesh, "in_specs": (ROWS, PartitionSpec()), "out_specs": ROWS}
+        places: dict[str, Any] = {"mesh": self.mesh, "in_specs": (ROWS, PartitionSpec()), "out_specs": ROWS}
         return jax.shard_map(jax.vmap(f, (0, None)), **places, check_vma=False)(stacked, shared)
 
     def without_padding(self, results: Any) -> Any:

@@ -78,8 +78,8 @@ def expectile_loss(error: Array, expectile: float) -> Array:
 def iql_loss(params: Any, args: Args, actor: "Actor", state: "TrainState", batch: Experience) -> tuple[Array, Metrics]:
     """The sum of three losses, each of which trains its own part of `params`."""
     sizes = args.hidden_sizes
-    best_known = jnp.minimum(*q_values(state.critics.target, batch.obs, batch.action, sizes))
-    advantage = best_known - Value(sizes).apply(params["value"], batch.obs)
+    recorded_q = jnp.minimum(*q_values(state.critics.target, batch.obs, batch.action, sizes))
+    advantage = recorded_q - Value(sizes).apply(params["value"], batch.obs)
     value_loss = expectile_loss(advantage, args.expectile)
 
     next_value = Value(sizes).apply(state.value.params, batch.next_obs)  # not of `params`, so it gets no gradient

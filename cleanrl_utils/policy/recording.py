@@ -15,7 +15,7 @@ import numpy as np
 from cleanrl_utils.harness.backends import open_simulator
 from cleanrl_utils.harness.envs import Simulator
 from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.flags import TaskArgs
+from cleanrl_utils.harness.flags import ENV_FLAGS, TaskArgs
 from cleanrl_utils.harness.offline.catalogue import TASK_FLAGS, dataset_folder, is_dataset, library
 from cleanrl_utils.harness.offline.environment import misfit
 from cleanrl_utils.harness.simulators.python.global_seeds import seeded_globals
@@ -45,12 +45,10 @@ def describe_task(agent: LoadedAgent) -> dict[str, Any]:
         return described | inherited_environment(args)
     if not isinstance(args, TaskArgs):  # Its script sets up the task in a way that no flag says.
         return described
-    flags = {"env_id": args.env_id, "env_kwargs": args.env_kwargs, "env_wrappers": args.env_wrappers}
     if not flags_give_the_task(agent, observations, simulator.backend):
         return described
-    return (
-        described | {TASK_FLAGS: flags | {"env_backend": simulator.backend}} | gymnasium_spec(args, simulator.backend)
-    )
+    flags = {name: getattr(args, name) for name in ENV_FLAGS} | {"env_backend": simulator.backend}
+    return described | {TASK_FLAGS: flags} | gymnasium_spec(args, simulator.backend)
 
 
 def flags_give_the_task(agent: LoadedAgent, space: gym.Space, backend: str) -> bool:
@@ -79,9 +77,9 @@ def inherited_environment(args: TaskArgs) -> dict[str, Any]:
     environment = read_config(Path(str(args.run_dir)))["dataset"]["environment"]
     if args.env_kwargs or args.env_wrappers:
         return {}
-    return (
-        {TASK_FLAGS: environment["flags"]} if "flags" in environment else {"env_spec": json.dumps(environment["spec"])}
-    )
+    if "flags" in environment:
+        return {TASK_FLAGS: environment["flags"]}
+    return {"env_spec": json.dumps(environment["spec"])}
 
 
 def gymnasium_spec(args: TaskArgs, backend: str) -> dict[str, str]:

@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import filelock
 import xxhash
 
 from cleanrl_utils.harness.errors import UserError, import_extra, require
@@ -43,6 +42,8 @@ def fetch(env_id: str) -> Path:
     dataset_id = env_id.removeprefix(PREFIX)
     folder = dataset_folder(dataset_id)
     if not is_whole(folder):
+        import filelock  # only now, since the launcher and the plotter import this module
+
         with filelock.FileLock(library().storage.get_dataset_path() / ".download.lock"):
             if not is_whole(folder):
                 download(dataset_id, folder)

@@ -24,7 +24,8 @@ from jax import Array, lax
 from cleanrl import rainbow_atari as rainbow
 from cleanrl_utils.harness.envs import EnvState, advance, first_env_state
 from cleanrl_utils.harness.run import TrainingRun
-from cleanrl_utils.harness.storage.checkpoints import checkpoint_path, read_checkpoint, write_checkpoint
+from cleanrl_utils.harness.storage.checkpoints import read_checkpoint, write_checkpoint
+from cleanrl_utils.harness.storage.experiment import checkpoint_path
 from cleanrl_utils.harness.storage.pytrees import to_fields
 
 GAMES = 8  # played side by side, which keeps all cores busy

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cleanrl_utils.harness.errors import flag
 from cleanrl_utils.harness.flags import TaskArgs
+from cleanrl_utils.harness.system.errors import flag
 
 SCRIPTS = sorted(path.stem for path in (Path(__file__).parents[1] / "cleanrl").glob("[!_]*.py"))
 RECORDS = ("tuned_from",)  # fields that are no flags

@@ -21,7 +21,7 @@ from benchmark.timing import timed
 from cleanrl import ppg_procgen as ppg
 from cleanrl import rainbow_atari as rainbow
 from cleanrl import td3_continuous_action as td3
-from cleanrl_utils.harness.device import jit_convolutions, run_once
+from cleanrl_utils.harness.system.device import jit_convolutions, run_once
 
 
 def td3_speeds(buffer_size: int) -> Iterator[float]:

@@ -10,7 +10,7 @@ import numpy as np
 import tyro
 
 from cleanrl import ppo_procgen as procgen
-from cleanrl_utils.harness.device import jit_convolutions, run_once
+from cleanrl_utils.harness.system.device import jit_convolutions, run_once
 
 
 def main(total_timesteps: int) -> None:

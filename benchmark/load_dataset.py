@@ -16,7 +16,7 @@ import tyro
 
 from benchmark.random_data import ACTIONS, FEATURES
 from benchmark.tasks import RANDOM_DATA
-from cleanrl_utils.harness.offline.reading import read_dataset
+from cleanrl_utils.harness.training.dataset import read_dataset
 
 
 def main(transitions: int = 1_000_000, episode_length: int = 1000) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 import tyro
 
 from benchmark.tasks import RANDOM_DATA
-from cleanrl_utils.policy.episodes import Played
+from cleanrl_utils.harness.simulators.minari import Episode
 from cleanrl_utils.policy.recording import write_dataset
 
 FEATURES = 17
@@ -18,7 +18,7 @@ def main(transitions: int, episode_length: int = 1000) -> None:
     def episode() -> Played:
         observations = rng.normal(size=(episode_length + 1, FEATURES))
         actions = rng.uniform(-1, 1, (episode_length, ACTIONS)).astype(np.float32)
-        return Played(observations, actions, rng.normal(size=episode_length), terminated=False)
+        return Episode(observations, actions, rng.normal(size=episode_length), terminated=False)
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (FEATURES,), np.float64)
     spaces = {"observation_space": observation_space, "action_space": gym.spaces.Box(-1, 1, (ACTIONS,))}

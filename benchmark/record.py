@@ -17,7 +17,7 @@ from tyro.conf import Positional
 from cleanrl_utils import cli
 from cleanrl_utils.analysis import experiments, runs, stats
 from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.offline.catalogue import is_dataset
+from cleanrl_utils.harness.storage.catalogue import is_dataset
 from cleanrl_utils.launch.folders import file_name
 
 RESULTS = Path(__file__).parent / "results/scores"

@@ -9,9 +9,8 @@ from typing import Any
 
 import jax
 import tyro
-from jax import Array, lax
-
 from cleanrl_utils.harness.simulators.jax.pool import jax_simulator
+from jax import Array, lax
 
 STEPS = 100  # in one timing
 WARM_UP = 4  # timings' worth of play, after which the episodes no longer end together

@@ -10,6 +10,6 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 def __getattr__(name: str) -> Any:
     if name != "load_policy":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from cleanrl_utils.policy.function import load_policy  # only now, since most tools start without JAX
+    from cleanrl_utils.harness.training.policy import load_policy  # only now, since most tools start without JAX
 
     return load_policy

@@ -16,20 +16,13 @@ from typing import Any
 import tyro
 
 from cleanrl_utils import cli
-from cleanrl_utils.harness.checks import check_range
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.projects.imports import module_name
-from cleanrl_utils.harness.projects.stored_code import CURRENT_MODULES
-from cleanrl_utils.harness.sharing.hub import HUB, locate_run
-from cleanrl_utils.harness.storage.config import read_config, stored_modules
-from cleanrl_utils.harness.storage.older_formats import (
-    NOT_IN_FORMAT_1,
-    over_trained_options,
-    require_whole_script,
-    todays_script,
-)
+from cleanrl_utils.harness.storage.experiment import read_config
+from cleanrl_utils.harness.storage.older_formats import replay_command
+from cleanrl_utils.harness.storage.paths import HUB, file_name, locate_run
+from cleanrl_utils.harness.storage.stored_code import CURRENT_MODULES
+from cleanrl_utils.harness.system.errors import check_range, require
+from cleanrl_utils.harness.system.modules import module_name
 from cleanrl_utils.launch.commands import modules_in
-from cleanrl_utils.launch.folders import file_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +44,7 @@ def download(address: str) -> Path:
 def current_modules(config: dict[str, Any], words: list[str]) -> list[str]:
     """If the command line names an environment or a wrapper, their modules are taken as they are now."""
     named = modules_in(words)
-    of_environment = [module_name(file) for file, record in stored_modules(config).items() if record.get("environment")]
+    of_environment = [module_name(file) for file, record in config["modules"].items() if record.get("environment")]
     return named + of_environment if named else []
 
 
@@ -62,18 +55,11 @@ def main(argv: list[str]) -> int:
     fix = "read its script.py and cleanrl_utils/ on the Hub, and pass --trust-remote-code"
     require(args.trust_remote_code or not is_remote, f"this would run code from {args.run_dir}: {fix}")
     folder = download(args.run_dir) if is_remote else Path(args.run_dir)
-    script = folder.absolute() / "script.py"
-    require(script.is_file(), f"{folder} is not one run's folder: it has no script.py")
+    require((folder / "script.py").is_file(), f"{folder} is not one run's folder: it has no script.py")
     config = read_config(folder)
-    require_whole_script(folder, "run your own script with --eval-only")
     has_one = any(folder.glob("checkpoints/*"))
     require(has_one, f"{folder} has no checkpoint: it ran with --no-save-model, or stopped before its first")
-    if config["format"] == 1 and any(map(NOT_IN_FORMAT_1.match, others)):
-        script = todays_script(script)
-        others.insert(0, f"--env-id={config['flags']['env_id']}")
-
-    if config["format"] < 3:
-        others = over_trained_options(others, config["flags"])
+    program, words = replay_command(folder.absolute(), config, others)
 
     # With --eval-only, a script reads its training flags from the folder itself.
     saved = config["flags"]
@@ -84,10 +70,11 @@ def main(argv: list[str]) -> int:
     if args.capture_video:
         flags.append("--capture-video")
     # First the run's own harness, and then the user's own modules.
-    path = os.pathsep.join(filter(None, [str(script.parent), os.getcwd(), os.getenv("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(program if program.is_dir() else program.parent), os.getcwd(), os.getenv("PYTHONPATH")])
+    )
     variables = {"PYTHONPATH": path, CURRENT_MODULES: " ".join(current_modules(config, others))}
-    program = script.parent if config["format"] >= 3 else script
-    command = [sys.executable, "-B", str(program), *flags, *others]
+    command = [sys.executable, "-B", str(program), *flags, *words]
     if sys.platform == "win32":  # There, `execve` would hand the prompt back before the script has ended.
         return subprocess.call(command, env=os.environ | variables)
     os.execve(sys.executable, command, os.environ | variables)

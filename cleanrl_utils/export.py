@@ -10,10 +10,10 @@ import jax
 import tyro
 
 from cleanrl_utils import cli
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.storage.files import write_atomically
-from cleanrl_utils.policy.games import with_all_acting
-from cleanrl_utils.policy.loading import load_agent
+from cleanrl_utils.harness.storage.paths import write_atomically
+from cleanrl_utils.harness.system.errors import require
+from cleanrl_utils.harness.training.loading import load_agent
+from cleanrl_utils.harness.training.policy import decentralised, is_game
 from cleanrl_utils.policy.onnx import check, convert
 
 
@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
     require(not args.out.exists(), f"{args.out} exists already: delete it, or choose another --out")
     with jax.default_matmul_precision("highest"):  # or a GPU would fail the check
         agent = load_agent(args.run_dir, args.checkpoint, greedy=True, script_path=args.script)
-        agent = with_all_acting(agent) if agent.is_game else agent
+        agent = decentralised(agent) if is_game(agent) else agent
         model = convert(agent)
         session = check(agent, model)
     write_atomically(args.out, model)

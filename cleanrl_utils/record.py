@@ -16,13 +16,12 @@ import tyro
 from tqdm import tqdm
 
 from cleanrl_utils import cli
-from cleanrl_utils.harness.checks import check_range
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.offline.catalogue import PREFIX, TASK_FLAGS
-from cleanrl_utils.harness.progress import say
-from cleanrl_utils.policy.episodes import Played, play
-from cleanrl_utils.policy.loading import LoadedAgent, load_agent
-from cleanrl_utils.policy.recording import check_is_new, describe_task, write_dataset
+from cleanrl_utils.harness.simulators.minari import Episode
+from cleanrl_utils.harness.storage.catalogue import PREFIX, TASK_FLAGS, dataset_folder
+from cleanrl_utils.harness.system.console import say
+from cleanrl_utils.harness.system.errors import check_range, require
+from cleanrl_utils.harness.training.loading import LoadedAgent, load_agent
+from cleanrl_utils.policy.recording import describe_task, open_simulator_of, play, write_dataset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,16 +50,16 @@ def chosen_checkpoints(args: Args) -> list[str]:
     return [str(one) for choice in args.checkpoint for one in (kept if choice == "all" else [choice])]
 
 
-def play_all(args: Args, checkpoints: list[str], agents: list[LoadedAgent]) -> Iterator[Played]:
+def play_all(args: Args, checkpoints: list[str], agents: list[LoadedAgent]) -> Iterator[Episode]:
     rng = np.random.default_rng(args.seed)
     with tqdm(total=args.steps, unit="step", unit_scale=True, disable=None) as bar:
         for index, (checkpoint, agent) in enumerate(zip(checkpoints, agents, strict=True)):
             steps = len(range(index, args.steps, len(agents)))
             env_seed, policy_seed = rng.integers(2**31, size=2).tolist()
             returns = []
-            for episode in play(agent, steps, args.noise, env_seed, policy_seed):
-                returns.append(episode.rewards.sum())
-                bar.update(len(episode.rewards))
+            for episode in play(agent, open_simulator_of, steps, args.noise, env_seed, policy_seed):
+                returns.append(episode.reward.sum())
+                bar.update(len(episode.reward))
                 yield episode
             mean = np.mean(returns[:-1] or returns)  # The last may have been cut short.
             say(f"checkpoint {checkpoint}: {steps:,} steps in {len(returns):,} episodes, mean return {mean:.2f}")
@@ -69,7 +68,9 @@ def play_all(args: Args, checkpoints: list[str], agents: list[LoadedAgent]) -> I
 def main(argv: list[str]) -> int:
     args = cli.parse(Args, argv)
     dataset_id = args.dataset_id.removeprefix(PREFIX)
-    check_is_new(dataset_id)
+    folder = dataset_folder(dataset_id)
+    fix = f"choose another --dataset-id, or remove it by: minari delete {dataset_id}"
+    require(not folder.exists(), f"{folder} exists already: {fix}")
     checkpoints = chosen_checkpoints(args)
     require(args.steps >= len(checkpoints), f"--steps must be at least {len(checkpoints)}, one for each checkpoint")
     agents = [load_agent(args.run_dir, checkpoint, args.greedy) for checkpoint in checkpoints]
@@ -81,7 +82,7 @@ def main(argv: list[str]) -> int:
     }
     if args.reference_scores:
         metadata["ref_min_score"], metadata["ref_max_score"] = args.reference_scores
-    folder = write_dataset(dataset_id, play_all(args, checkpoints, agents), metadata)
+    write_dataset(dataset_id, play_all(args, checkpoints, agents), metadata)
     print(f"Wrote {folder}. Train on it with --env-id {PREFIX}{dataset_id}")
     if not {TASK_FLAGS, "env_spec"} & set(metadata):
         print("It has no environment to evaluate in, since flags alone do not set up this run's task.")

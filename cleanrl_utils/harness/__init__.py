@@ -1,5 +1,6 @@
 """What a paper's method section would not mention. Scripts import the modules at this level, and no subfolder.
 
+Below them are three floors, and an import goes only down: `training`, then `simulators` and `storage`, then `system`.
 No `__init__.py` here imports JAX, so that the launcher and the plotter can start without it.
 """
 
@@ -9,6 +10,6 @@ from pathlib import Path
 # The copy of the harness in a run folder goes with the modules that are stored there.
 HOME = Path(__file__).parents[2]
 if all((HOME / name).exists() for name in ("__main__.py", "script.py", "config.json")):
-    from cleanrl_utils.harness.projects.stored_code import StoredModules
+    from cleanrl_utils.harness.storage.stored_code import StoredModules
 
     sys.meta_path.insert(0, StoredModules(HOME))

@@ -8,25 +8,27 @@ from typing import Any
 import ale_py
 import gymnasium as gym
 
-from cleanrl_utils.harness.backends import env_options
-from cleanrl_utils.harness.envs import Outcome, Simulator, Timestep, VectorEnvs, with_info
-from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.flags import RunArgs
-from cleanrl_utils.harness.python_envs import python_simulator
-from cleanrl_utils.harness.simulators.envpool import envpool_families, envpool_simulator
-from cleanrl_utils.harness.simulators.override import overridable
-from cleanrl_utils.harness.simulators.python.workers import OnEnvThread
+from cleanrl_utils.harness.simulators.envpool import EnvPoolSimulator, envpool_families
+from cleanrl_utils.harness.simulators.envs import Timestep, VectorEnvs
+from cleanrl_utils.harness.simulators.python_pool import PythonSimulator
+from cleanrl_utils.harness.simulators.simulator import Outcome, Simulator
+from cleanrl_utils.harness.simulators.task import Task, making
+from cleanrl_utils.harness.simulators.workers import on_env_thread
+from cleanrl_utils.harness.storage.args import RunArgs
+from cleanrl_utils.harness.system.errors import import_extra, require
 
 
 class EnvPoolGames(VectorEnvs):
     """One game per seed, with EnvPool's own preprocessing. `--env-kwargs` overrides its `options`."""
 
     def __init__(self, args: RunArgs, seeds: list[int], on_host: bool = False, **options: Any) -> None:
-        env_id = args.env_id.replace("NoFrameskip-v4", "-v5")  # The preprocessing is EnvPool's under either name.
-        is_atari = envpool_families().get(env_id) == "envpool.atari"
-        require(is_atari, f"{args.env_id} is none of EnvPool's Atari games, whose ids read like Breakout-v5")
-        simulator = envpool_simulator(env_id, seeds, options | env_options(args), on_host)
-        super().__init__(with_info(simulator, args.log_info))
+        def open_games(task: Task, seeds: list[int]) -> Simulator:
+            env_id = task.env_id.replace("NoFrameskip-v4", "-v5")  # The preprocessing is EnvPool's under either name.
+            is_atari = envpool_families().get(env_id) == "envpool.atari"
+            require(is_atari, f"{task.env_id} is none of EnvPool's Atari games, whose ids read like Breakout-v5")
+            return EnvPoolSimulator(env_id, seeds, options | task.options, on_host=on_host)
+
+        super().__init__(Task.of(args).open(open_games, seeds))
         self.num_actions = int(self.action_space.n)
 
     def timestep(self, outcome: Outcome) -> Timestep:
@@ -34,25 +36,19 @@ class EnvPoolGames(VectorEnvs):
         return super().timestep(outcome)._replace(raw_reward=outcome.info["reward"], episode_over=game_over)
 
 
-@overridable
-def ale_simulator(args: RunArgs, seeds: list[int], make_game: Callable[[str, dict[str, Any]], gym.Env]) -> Simulator:
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or it prints a banner
-    is_atari = args.env_id in gym.registry and "ale_py" in str(gym.registry[args.env_id].entry_point)
-    require(is_atari, f"{args.env_id} is none of ale-py's games, such as PongNoFrameskip-v4 or ALE/Pong-v5")
-    make = partial(make_game, args.env_id, env_options(args))
-    try:
-        return python_simulator(make, seeds, list(dict.fromkeys(["raw_reward", "game_over", *args.log_info])))
-    except TypeError as error:
-        if "keyword argument" not in str(error):  # a fault in the preprocessing
-            raise
-        raise UserError(f"Gymnasium cannot make {args.env_id}: {error}") from error
-
-
 class AleGames(VectorEnvs):
     """One game per seed, from `make_game(env_id, kwargs)`. Its infos have the `raw_reward` and `game_over`."""
 
     def __init__(self, args: RunArgs, seeds: list[int], make_game: Callable[[str, dict[str, Any]], gym.Env]) -> None:
-        super().__init__(with_info(ale_simulator(args, seeds, make_game), args.log_info))
+        def make(task: Task) -> gym.Env:
+            ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or it prints a banner
+            is_atari = "ale_py" in str(getattr(gym.registry.get(task.env_id), "entry_point", ""))
+            require(is_atari, f"{task.env_id} is none of ale-py's games, such as PongNoFrameskip-v4 or ALE/Pong-v5")
+            with making(task.env_id):
+                return make_game(task.env_id, task.options)
+
+        adapter = partial(PythonSimulator, make=make, more_keys=["raw_reward", "game_over"])
+        super().__init__(Task.of(args).open(adapter, seeds))
         self.num_actions = int(self.action_space.n)
 
     def timestep(self, outcome: Outcome) -> Timestep:
@@ -60,20 +56,30 @@ class AleGames(VectorEnvs):
         return timestep._replace(raw_reward=outcome.info["raw_reward"], episode_over=outcome.info["game_over"] > 0)
 
 
+class OnEnvThread:
+    """What `make` returns, made and with its methods called on the thread of all Python environments."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.inner = on_env_thread(make)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.inner, name)
+        return (
+            (lambda *arguments, **named: on_env_thread(partial(found, *arguments, **named)))
+            if callable(found)
+            else found
+        )
+
+
 def open_game(args: RunArgs) -> Any:
     """PettingZoo's environment for two players, on the ROMs that come with ale-py."""
-    try:
-        import multi_agent_ale_py  # noqa: F401
-        import pettingzoo
-    except ModuleNotFoundError as error:
-        raise UserError(f"{error}: pip install 'pettingzoo[atari]', or this package's extra `pettingzoo`") from error
+    import_extra("multi_agent_ale_py", "pettingzoo", "'pettingzoo[atari]'")
+    pettingzoo = import_extra("pettingzoo", "pettingzoo", "'pettingzoo[atari]'")
     names = [name for name in pettingzoo.parallel_registry if name.startswith("atari/")]
     games = {name.removeprefix("atari/").replace("-", "_"): name for name in names}
     require(args.env_id in games, f"{args.env_id} is none of PettingZoo's Atari games: {', '.join(games)}")
     kwargs = {"auto_rom_install_path": Path(ale_py.__file__).parent, "render_mode": "rgb_array"} | args.env_kwargs
-    try:
+    with making(args.env_id, TypeError, AssertionError, OSError):
         env = OnEnvThread(partial(pettingzoo.make, "parallel", games[args.env_id], **kwargs))
-    except (TypeError, AssertionError, OSError) as error:
-        raise UserError(f"PettingZoo cannot make {args.env_id}: {error}") from error
     require(len(env.possible_agents) == 2, f"{args.env_id} has {len(env.possible_agents)} players, not 2")
     return env

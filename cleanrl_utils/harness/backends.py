@@ -4,22 +4,24 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import gymnasium as gym
 
-from cleanrl_utils.harness.envs import Simulator, with_info, without_parts
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.flags import RunArgs, TaskArgs
-from cleanrl_utils.harness.offline.catalogue import is_dataset
-from cleanrl_utils.harness.python_envs import gymnasium_simulator
-from cleanrl_utils.harness.simulators.envpool import envpool_families, envpool_simulator
-from cleanrl_utils.harness.simulators.jax.libraries import JAX_LIBRARIES
-from cleanrl_utils.harness.simulators.jax.pool import jax_simulator
-from cleanrl_utils.harness.simulators.override import overridable
-from cleanrl_utils.harness.simulators.python.hidden import PRIVILEGED
-from cleanrl_utils.harness.system.display import draw_without_display
+from cleanrl_utils.harness.simulators.brax import brax_env, open_brax, open_playground
+from cleanrl_utils.harness.simulators.envpool import EnvPoolSimulator, envpool_families
+from cleanrl_utils.harness.simulators.gymnax import gymnax_env, open_craftax, open_gymnax
+from cleanrl_utils.harness.simulators.jax_env import JaxEnv
+from cleanrl_utils.harness.simulators.jax_pool import jax_simulator
+from cleanrl_utils.harness.simulators.python_pool import PythonSimulator
+from cleanrl_utils.harness.simulators.simulator import Simulator
+from cleanrl_utils.harness.simulators.spaces import PRIVILEGED
+from cleanrl_utils.harness.simulators.task import Task, call_maker, making
+from cleanrl_utils.harness.storage.args import TaskArgs
+from cleanrl_utils.harness.storage.catalogue import is_dataset
+from cleanrl_utils.harness.system.errors import require
+from cleanrl_utils.harness.system.machine import draw_without_display
 
+JAX_LIBRARIES = {"gymnax": open_gymnax, "craftax": open_craftax, "brax": open_brax, "playground": open_playground}
 # Gymnasium's versions show contact forces. EnvPool leaves those at 0 unless it is asked.
 SHOW_CONTACTS = ("Humanoid-v4", "HumanoidStandup-v4")
 
@@ -36,73 +38,76 @@ def open_simulator(
 
     With `privileged`, observations keep their privileged state. With `randomised`, each copy has its own physics.
     """
-    hidden = [] if privileged else [PRIVILEGED]
-    return with_info(open_backend(args, seeds, last_wrapper, prefer_gymnasium, hidden, randomised), args.log_info)
+    hidden = () if privileged else (PRIVILEGED,)
+    task = Task.of(
+        args, hidden=hidden, last_wrapper=last_wrapper, prefers_python=prefer_gymnasium, is_randomised=randomised
+    )
+    return task.open(open_backend, seeds)
 
 
-@overridable
-def open_backend(
-    args: TaskArgs,
-    seeds: list[int],
-    last_wrapper: Callable | None,
-    prefer_gymnasium: bool,
-    hidden: list[str],
-    randomised: bool,
-) -> Simulator:
-    env_id, backend = locate(args, prefer_gymnasium)
+def open_backend(task: Task, seeds: list[int]) -> Simulator:
+    name = getattr(task.env_id, "id", task.env_id)
+    require(not name.startswith("jaxmarl/"), f"{name} has several agents, and this script trains one: use mappo.py")
+    require(not is_dataset(name), f"{name} is a data set: use bc.py, td3_bc.py, iql.py or rebrac.py")
+    if control := re.fullmatch(
+        r"dm_control/(\w+-\w+)-v0", str(task.env_id)
+    ):  # EnvPool calls cheetah-run CheetahRun-v1.
+        name = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", control[1])) + "-v1"
+        require(name in envpool_families(), f"EnvPool has no {task.env_id}, which it would call {name}")
+        require(task.backend in ("auto", "envpool"), f"{task.env_id} runs on EnvPool alone")
+    backend = choose_backend(task, name) if task.backend == "auto" else task.backend
+    prepare_mujoco(name, is_filmed=task.options.get("render_mode") == "rgb_array")
     fix = "use a task such as playground/Go1JoystickFlatTerrain, or your own with --env-backend jax"
-    require(backend == "jax" or not randomised, f"{env_id} runs on {backend}, which has no domain randomisation: {fix}")
+    require(
+        backend == "jax" or not task.is_randomised,
+        f"{name} runs on {backend}, which has no domain randomisation: {fix}",
+    )
     if backend in ("gymnasium", "subprocess"):
-        in_processes = backend == "subprocess"
-        set_up = env_options(args), args.env_wrappers, last_wrapper
-        return gymnasium_simulator(env_id, seeds, *set_up, args.log_info, in_processes, hidden, args.envs_per_process)
+        return PythonSimulator(task, seeds)
     fix = "name Gymnasium's version, as in minigrid:MiniGrid-Empty-5x5-v0, or edit the script's `Envs`"
-    require(not args.env_wrappers, f"--env-wrappers needs a Python environment, and {env_id} runs on {backend}: {fix}")
+    require(not task.wrappers, f"--env-wrappers needs a Python environment, and {name} runs on {backend}: {fix}")
     if backend == "jax":
-        return without_parts(jax_simulator(env_id, seeds, args.env_kwargs, randomised), hidden)
+        return jax_simulator(open_jax_env, task, seeds)
     # Handing small environments to several threads costs more than it saves.
-    threads = {} if is_mujoco(env_id) else {"num_threads": 1}
-    contacts = {"post_constraint": True} if env_id in SHOW_CONTACTS else {}
-    simulator = envpool_simulator(env_id, seeds, threads | contacts | env_options(args))
+    threads = {} if is_mujoco(name) else {"num_threads": 1}
+    contacts = {"post_constraint": True} if name in SHOW_CONTACTS else {}
     # EnvPool gives MiniGrid's mission as the codes of its characters, which would drown the rest.
-    text = ["mission"] if envpool_families()[env_id] == "envpool.minigrid" else []
-    return without_parts(simulator, [*text, *hidden])
+    text = ["mission"] if envpool_families().get(name) == "envpool.minigrid" else []
+    return EnvPoolSimulator(name, seeds, threads | contacts | task.options, [*text, *task.hidden])
 
 
-def env_options(args: RunArgs) -> dict[str, Any]:
-    return args.env_kwargs | ({"render_mode": "rgb_array"} if args.capture_video else {})
-
-
-def locate(args: TaskArgs, prefer_gymnasium: bool = False) -> tuple[str, str]:
-    """The id to open, and the backend to open it with."""
-    env_id = args.env_id
-    require(not env_id.startswith("jaxmarl/"), f"{env_id} has several agents, and this script trains one: use mappo.py")
-    require(not is_dataset(env_id), f"{env_id} is a data set: use bc.py, td3_bc.py, iql.py or rebrac.py")
-    if task := re.fullmatch(r"dm_control/(\w+-\w+)-v0", env_id):  # EnvPool calls cheetah-run CheetahRun-v1.
-        env_id = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", task[1])) + "-v1"
-        require(env_id in envpool_families(), f"EnvPool has no {args.env_id}, which it would call {env_id}")
-        require(args.env_backend in ("auto", "envpool"), f"{args.env_id} runs on EnvPool alone")
-    is_recorded = args.capture_video or args.env_kwargs.get("render_mode") == "rgb_array"
-    prepare_mujoco(env_id, is_recorded)
-    if args.env_backend != "auto":
-        return env_id, args.env_backend
+def choose_backend(task: Task, env_id: str) -> str:
     if env_id.partition("/")[0] in JAX_LIBRARIES:
-        return env_id, "jax"
-    if ":" in env_id:  # a module's own
-        return env_id, "gymnasium"
-    wants_python = prefer_gymnasium or args.env_kwargs or args.env_wrappers or sys.platform != "linux"
-    takes_envpool = env_id in envpool_families() and not (wants_python and env_id in gym.registry)
-    return env_id, "envpool" if takes_envpool else "gymnasium"
+        return "jax"
+    wants_python = task.prefers_python or task.kwargs or task.wrappers or sys.platform != "linux"
+    is_python = ":" in env_id or (wants_python and env_id in gym.registry) or env_id not in envpool_families()
+    return "gymnasium" if is_python else "envpool"
+
+
+def open_jax_env(task: Task) -> JaxEnv:
+    env_id = task.env_id
+    library, _, name = env_id.partition("/")
+    if library in JAX_LIBRARIES:
+        with making(f"{env_id} with {task.kwargs}", KeyError, ValueError, TypeError):
+            return JAX_LIBRARIES[library](name, task.kwargs)
+    forms = "gymnax/ID, craftax/ID, brax/ID, playground/ID or my_module:make"
+    require(re.fullmatch(".+:.+", env_id), f"--env-backend jax takes {forms}, and not {env_id}")
+    env = call_maker(env_id, task.kwargs)
+    if hasattr(env, "action_size"):
+        return brax_env(env, getattr(env, "domain_randomize", None))
+    require(not hasattr(env, "agents"), f"{env_id} has several agents: use mappo.py")
+    require(isinstance(env, tuple), f"{env_id} must return gymnax's (env, params), or an environment like Brax's")
+    return gymnax_env(*env)
 
 
 def is_mujoco(env_id: str) -> bool:
     return envpool_families().get(env_id, "").startswith("envpool.mujoco")
 
 
-def prepare_mujoco(env_id: str, recorded: bool) -> None:
+def prepare_mujoco(env_id: str, is_filmed: bool) -> None:
     stem = env_id.removesuffix("-v2")
     retired = env_id != stem and is_mujoco(f"{stem}-v5")
     require(not retired, f"{env_id} was retired with mujoco-py: use {stem}-v4 or {stem}-v5")
-    if recorded and (is_mujoco(env_id) or env_id.startswith(("brax/", "playground/"))):
+    if is_filmed and (is_mujoco(env_id) or env_id.startswith(("brax/", "playground/"))):
         require(draw_without_display(), "to record videos of MuJoCo: sudo apt-get install libegl1 libgl1-mesa-dri")
     warnings.filterwarnings("ignore", ".*-v4 is out of date")  # The published scores are for v4.

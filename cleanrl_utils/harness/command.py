@@ -1,38 +1,33 @@
 """A script as a command."""
 
 import dataclasses
-import inspect
+import errno
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from itertools import groupby
 from typing import Any
 
-from cleanrl_utils.harness.errors import Diverged, UserError, require
-from cleanrl_utils.harness.flags import AnyArgs, parse_flags
-from cleanrl_utils.harness.projects.project import NOTEBOOK, command_script
-from cleanrl_utils.harness.storage.files import DISK_FULL
+from cleanrl_utils.harness.flags import parse_flags
+from cleanrl_utils.harness.storage.args import AnyArgs
 from cleanrl_utils.harness.storage.folder import peek
-from cleanrl_utils.harness.storage.paths import run_folders, run_place, seed_folder
+from cleanrl_utils.harness.storage.paths import run_place, seed_folder
+from cleanrl_utils.harness.storage.project import command_script
+from cleanrl_utils.harness.storage.source import NOTEBOOK
+from cleanrl_utils.harness.system.errors import Diverged, UserError, require
+from cleanrl_utils.harness.training.loading import READING, Reached
 
-READING = ContextVar("reading", default=False)  # true while a script is run only to learn what it gives `main`
-
-
-class MainCalled(BaseException):
-    def __init__(self, args_class: type, train: Callable) -> None:
-        self.args_class = args_class
-        self.train = train
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
     """Call `train` with the command line's flags. A user's mistake ends in its message."""
     if READING.get():
-        raise MainCalled(args_class, train)
+        raise Reached(args_class, train)
     failures: list[str] = []
     try:
-        args_class.script = command_script(inspect.currentframe(), args_class.script)
+        args_class.script = command_script(sys._getframe(1), args_class.script)
         in_notebook = args_class.script.path == NOTEBOOK and "IPython" in sys.modules  # whose flags are its own
         all_seeds = parse_flags(args_class, [] if in_notebook else sys.argv[1:])
         out = all_seeds.eval_out
@@ -48,9 +43,12 @@ def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
     except KeyboardInterrupt:  # before training, or after it
         sys.exit(128 + signal.SIGINT)
     except OSError as error:
-        if error.errno not in DISK_FULL:
+        if error.errno in NO_ROOM:
+            failures.append(f"cannot write: {error}. The last good checkpoint stays: make room, and resume from it")
+        elif error.errno == errno.EMFILE:
+            failures.append(f"{error}: raise `ulimit -n`, or lower --num-seeds or --num-envs")
+        else:
             raise
-        failures.append(f"cannot write: {error}. The last good checkpoint stays: make room, and resume from it")
     if failures:
         sys.exit("\n".join(f"error: {message}" for message in failures))
 
@@ -61,10 +59,8 @@ def seed_groups(args: AnyArgs) -> Iterator[AnyArgs]:
         yield args
         return
     place = run_place(args)
-    seed = args.seed
-    reached = [peek(path) for path in run_folders(args, place)]
-    for _, alike in groupby(reached):
-        count = len(list(alike))
-        run_dir = place if count > 1 else seed_folder(place, seed)
-        yield dataclasses.replace(args, seed=seed, num_seeds=count, run_dir=str(run_dir))
-        seed += count
+    seeds = range(args.seed, args.seed + args.num_seeds)
+    for _, alike in groupby(seeds, lambda seed: peek(seed_folder(place, seed))):
+        first, *others = alike
+        run_dir = place if others else seed_folder(place, first)
+        yield dataclasses.replace(args, seed=first, num_seeds=1 + len(others), run_dir=str(run_dir))

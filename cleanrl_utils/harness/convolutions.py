@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from cleanrl_utils.harness.device import use_cpu_tricks
+from cleanrl_utils.harness.system.device import use_cpu_tricks
 
 
 def conv(x: Array, kernel: Array, bias: Array, stride: int) -> Array:
@@ -20,7 +20,7 @@ def conv(x: Array, kernel: Array, bias: Array, stride: int) -> Array:
     if not use_cpu_tricks():
         return convolve(x, kernel, stride) + bias
     is_grid = stride == 1 and max(x.shape[1:]) < 16
-    return (convolve_patches(x, kernel) if is_grid else cpu_convolve(x, kernel, stride)) + bias
+    return (convolve_patches(x, kernel) if is_grid else cpu_convolve(x, kernel, stride, 0)) + bias
 
 
 def convolve_patches(x: Array, kernel: Array) -> Array:
@@ -34,67 +34,52 @@ def convolve_patches(x: Array, kernel: Array) -> Array:
 
 def conv3x3(x: Array, kernel: Array, bias: Array) -> Array:
     """`conv` for a 3 x 3 kernel, with stride 1 and 1 pixel of padding on each side."""
-    return (cpu_conv3x3(x, kernel) if use_cpu_tricks() else convolve(x, kernel, 1, "SAME")) + bias
+    return (cpu_convolve if use_cpu_tricks() else convolve)(x, kernel, 1, 1) + bias
 
 
-def convolve(x: Array, kernel: Array, stride: int, padding: Any = "VALID", dilation: int = 1) -> Array:
+def convolve(x: Array, kernel: Array, stride: int, padding: int = 0, dilation: int = 1) -> Array:
     layout = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, (dilation, dilation), layout)
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), [(padding, padding)] * 2, None, (dilation, dilation), layout
+    )
 
 
-def seed_by_seed(f: Callable, *arrays: Any) -> Any:
-    """`f(*arrays)`, which `vmap` turns into a loop. Its grouped convolutions would be slow on a CPU."""
-    return sequential_vmap(f)(*arrays)
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def cpu_convolve(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    """`convolve`, with both gradients computed as convolutions in the one layout that XLA runs fast on a CPU.
+
+    `vmap` turns each of the three into a loop, since its grouped convolutions would be slow.
+    """
+    return sequential_vmap(partial(convolve, stride=stride, padding=padding))(x, kernel)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def cpu_convolve(x: Array, kernel: Array, stride: int) -> Array:
-    """`convolve`, with both gradients computed as convolutions in the one layout that XLA runs fast on a CPU."""
-    return seed_by_seed(partial(convolve, stride=stride), x, kernel)
-
-
-def convolve_gradients(stride: int, inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+def convolve_gradients(stride: int, padding: int, inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, kernel = inputs
-    dx = seed_by_seed(partial(input_gradient, x.shape, stride), kernel, dy)
-    dkernel = seed_by_seed(partial(kernel_gradient, stride, "VALID"), x, dy)
+    dx = sequential_vmap(partial(input_gradient, x.shape, stride, padding))(kernel, dy)
+    dkernel = sequential_vmap(partial(kernel_gradient, stride, padding))(x, dy)
     return dx, dkernel[: len(kernel), : len(kernel)]
 
 
-def kernel_gradient(stride: int, padding: Any, x: Array, dy: Array) -> Array:
+def kernel_gradient(stride: int, padding: int, x: Array, dy: Array) -> Array:
     """The batch takes the place of the channels. The barriers keep XLA from folding that back into a slow layout."""
     images, filters = lax.optimization_barrier((x.swapaxes(0, 3), dy.transpose(1, 2, 0, 3)))
     return lax.optimization_barrier(convolve(images, filters, 1, padding, dilation=stride)).transpose(1, 2, 0, 3)
 
 
-def input_gradient(shape: tuple[int, ...], stride: int, kernel: Array, dy: Array) -> Array:
+def input_gradient(shape: tuple[int, ...], stride: int, padding: int, kernel: Array, dy: Array) -> Array:
     """Each stride x stride block of pixels counts as one deep pixel, so no work is spent on gaps."""
     size, _, channels, features = kernel.shape
     taps = math.ceil(size / stride)
     padded = jnp.pad(kernel, [(0, taps * stride - size)] * 2 + [(0, 0)] * 2)
     blocks = padded.reshape(taps, stride, taps, -1, features)
     flipped = blocks[::-1, :, ::-1].transpose(0, 2, 4, 1, 3).reshape(taps, taps, features, -1)
-    deep = convolve(dy, lax.optimization_barrier(flipped), 1, [(taps - 1, taps - 1)] * 2)
+    deep = convolve(dy, lax.optimization_barrier(flipped), 1, taps - 1 - padding)
     batch, height, width, _ = deep.shape
     dx = deep.reshape(batch, height, width, stride, -1).swapaxes(2, 3).reshape(batch, height * stride, -1, channels)
     return lax.pad(dx, 0.0, [(0, wanted - got, 0) for wanted, got in zip(shape, dx.shape, strict=True)])
 
 
-cpu_convolve.defvjp(lambda x, kernel, stride: (cpu_convolve(x, kernel, stride), (x, kernel)), convolve_gradients)
-
-
-@jax.custom_vjp
-def cpu_conv3x3(x: Array, kernel: Array) -> Array:
-    """Both its gradients are convolutions in the one layout that XLA runs fast on a CPU."""
-    return seed_by_seed(partial(convolve, stride=1, padding="SAME"), x, kernel)
-
-
-def conv3x3_gradients(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    x, kernel = inputs
-    flipped = lax.optimization_barrier(kernel[::-1, ::-1].swapaxes(2, 3))
-    return cpu_conv3x3(dy, flipped), seed_by_seed(partial(kernel_gradient, 1, [(1, 1), (1, 1)]), x, dy)
-
-
-cpu_conv3x3.defvjp(lambda x, kernel: (cpu_conv3x3(x, kernel), (x, kernel)), conv3x3_gradients)
+cpu_convolve.defvjp(lambda x, kernel, *sizes: (cpu_convolve(x, kernel, *sizes), (x, kernel)), convolve_gradients)
 
 
 @jax.custom_vjp

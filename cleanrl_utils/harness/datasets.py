@@ -1,67 +1,35 @@
 """Recorded transitions on the device, which `run.load_dataset` gives, and the environment that they came from."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import gymnasium as gym
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from cleanrl_utils.harness.envs import Timestep, VectorEnvs
-from cleanrl_utils.harness.flags import TaskArgs
-from cleanrl_utils.harness.offline.environment import open_environment
-from cleanrl_utils.harness.offline.episodes import continuous_bounds
-from cleanrl_utils.harness.spaces import ActionScale, flatten
+from cleanrl_utils.harness.backends import open_backend
+from cleanrl_utils.harness.simulators.envs import Timestep, VectorEnvs
+from cleanrl_utils.harness.simulators.minari import (
+    WITHOUT_EVALUATIONS,
+    check_code,
+    continuous_bounds,
+    recorded_task,
+)
+from cleanrl_utils.harness.simulators.simulator import Simulator
+from cleanrl_utils.harness.simulators.spaces import hidden_parts, layout, sample_observations
+from cleanrl_utils.harness.simulators.task import Task
+from cleanrl_utils.harness.spaces import flatten
+from cleanrl_utils.harness.storage.args import TaskArgs
+from cleanrl_utils.harness.storage.catalogue import is_dataset
+from cleanrl_utils.harness.storage.experiment import read_config
+from cleanrl_utils.harness.storage.paths import run_folders
+from cleanrl_utils.harness.storage.spaces import Spaces, read_spaces
+from cleanrl_utils.harness.system.errors import UserError, flag, refusing, require
+from cleanrl_utils.harness.training.dataset import Dataset, Experience, open_dataset  # noqa: F401
 
-
-class Experience(NamedTuple):
-    """Transitions, in the task's own units. Every field is [rows, ...]."""
-
-    obs: Array  # flat
-    action: Array  # flat, or if it is discrete, counted from 0
-    reward: Array
-    next_obs: Array  # at an episode's end, its true final observation
-    terminated: Array  # false where an episode was only cut off
-    next_action: Array  # 0 at an episode's last step, which has none
-    has_next_action: Array
-
-
-class Dataset(NamedTuple):
-    """Episodes end to end, with a row for each observation. So each one's final observation has a row of its own."""
-
-    obs: Any
-    action: Any
-    reward: Any
-    terminated: Any
-    is_final: Any  # Such a row begins no transition.
-
-    rows: Any  # where the transitions to train on begin, in their order
-    held_out_rows: Any  # the same for a sample of the episodes that are not trained on
-
-    # These are of the episodes that are trained on.
-    returns: Any  # [episodes]
-    lengths: Any  # [episodes]
-    obs_mean: Any  # [features]
-    obs_std: Any  # [features]
-    action_scale: ActionScale  # from -1 and 1 to the space's bounds, or where it has none, to the data's extremes
-
-    def transitions(self, rows: Array) -> Experience:
-        return Experience(
-            obs=self.obs[rows],
-            action=self.action[rows],
-            reward=self.reward[rows],
-            next_obs=self.obs[rows + 1],
-            terminated=self.terminated[rows],
-            next_action=self.action[rows + 1],
-            has_next_action=~self.is_final[rows + 1],
-        )
-
-    def sample(self, key: Array, count: int) -> Experience:
-        """Uniformly, with replacement."""
-        return self.transitions(self.rows[jax.random.randint(key, (count,), 0, len(self.rows))])
-
-    def held_out(self) -> Experience:
-        return self.transitions(self.held_out_rows)
+FOR_EVALUATIONS = ("eval_only", "capture_video", "keep_checkpoints", "log_info")
+CHANGING_THE_TASK = ("env_kwargs", "env_wrappers", "eval_env_kwargs")
 
 
 class DatasetEnvs(VectorEnvs):
@@ -71,7 +39,7 @@ class DatasetEnvs(VectorEnvs):
     """
 
     def __init__(self, args: TaskArgs, seeds: list[int]) -> None:
-        super().__init__(open_environment(args, seeds))
+        super().__init__(Task.of(args).open(partial(open_environment, args), seeds))
         self.is_discrete = isinstance(self.action_space, gym.spaces.Discrete)
         self.low, self.high = continuous_bounds(args.env_id, self.action_space)
         self.num_actions = int(self.action_space.n) if self.is_discrete else len(self.low)
@@ -84,3 +52,55 @@ class DatasetEnvs(VectorEnvs):
             action = jnp.clip(action, self.low, self.high).reshape(-1, *self.action_space.shape)
         handle, timestep = super().step(handle, action)
         return handle, timestep._replace(obs=flatten(self.observation_space, timestep.obs))
+
+
+def replayed_source(args: TaskArgs) -> tuple[Spaces, dict[str, Any]]:
+    """A replay keeps the spaces that the agent was trained with."""
+    folder = run_folders(args)[0]
+    config = read_config(folder)
+    spaces: Any = read_spaces(folder)
+    require("dataset" in config, f"{folder} was not trained on a data set")
+    if not is_dataset(args.env_id):
+        return spaces, {"environment": {"flags": {"env_id": args.env_id}}, "reference_scores": None}
+    if args.script.is_in(folder) and args.env_id == config["flags"]["env_id"]:  # It then needs no data set.
+        return spaces, config["dataset"]
+    return spaces, open_dataset(args.env_id)[2]
+
+
+def open_environment(args: TaskArgs, task: Task, seeds: list[int]) -> Simulator:
+    stored, spaces, record = (None, *replayed_source(args)) if args.eval_only else open_dataset(args.env_id)
+    environment = record["environment"]
+    for name in (*FOR_EVALUATIONS, *CHANGING_THE_TASK):
+        require(
+            environment or not getattr(args, name), f"{flag(name)} needs an environment, and {args.env_id} has none"
+        )
+    if not (environment and args.eval_episodes):
+        still = Simulator(spaces.observation, spaces.action, sample_observations(spaces.observation, len(seeds)))
+        still.left_out = hidden_parts(stored.observation_space)
+        return still
+    check_code(args.env_id, environment)
+    fix = "" if args.eval_only else f"You can still {WITHOUT_EVALUATIONS}."
+    with refusing(f"in the environment of {args.env_id}", UserError, fix=fix):
+        simulator = open_backend(recorded_task(task, environment), seeds)
+    if fault := misfit(simulator, spaces):
+        simulator.close()
+        raise UserError(f"the environment of {args.env_id} has {fault}")
+    simulator.observation_space = spaces.observation  # in which a dictionary's parts may have another order
+    if not any(getattr(args, name) for name in CHANGING_THE_TASK):
+        simulator.reference_scores = record["reference_scores"]
+    return simulator
+
+
+def misfit(simulator: Simulator, spaces: Spaces) -> str | None:
+    """How its spaces differ from these, in a way that matters to an agent."""
+
+    def bounds(space: gym.Space) -> list[Any]:
+        return np.float32([getattr(space, "low", 0), getattr(space, "high", 0)]).tolist()
+
+    if layout(simulator.observation_space) != layout(spaces.observation):
+        return f"observations of {simulator.observation_space}, where the data have {spaces.observation}"
+    if layout(simulator.action_space) != layout(spaces.action) or bounds(simulator.action_space) != bounds(
+        spaces.action
+    ):
+        return f"actions of {simulator.action_space}, where the data have {spaces.action}"
+    return None

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cleanrl_utils.harness.envs import VectorEnvs
-from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.python_envs import call_pure
-from cleanrl_utils.harness.simulators.python.pool import PythonPool
+from cleanrl_utils.harness.simulators.envs import VectorEnvs
+from cleanrl_utils.harness.simulators.python_pool import PythonSimulator
+from cleanrl_utils.harness.simulators.simulator import call_python
+from cleanrl_utils.harness.simulators.spaces import ordered
+from cleanrl_utils.harness.system.errors import refusing, require
 
 RewardFunction = Callable[[Array, Array], Array]  # achieved and desired goals [batch, numbers] -> rewards [batch]
 LEEWAY = 1e-3  # of the way from one goal to the other, within which rounding may decide a threshold
@@ -28,54 +29,55 @@ def without_desired_goal(env_id: str, space: Any) -> gym.Space:
     are_arrays = all(isinstance(goal, gym.spaces.Box | gym.spaces.MultiBinary) for goal in (achieved, desired))
     message = f"the goals of {env_id} must be of one shape, and each a Box or MultiBinary"
     require(are_arrays and achieved.shape == desired.shape, f"{message}, not {achieved} and {desired}")
-    return gym.spaces.Dict([(name, part) for name, part in space.items() if name != "desired_goal"])
+    return ordered({name: part for name, part in space.items() if name != "desired_goal"})
 
 
 def own_reward(envs: VectorEnvs) -> RewardFunction | None:
     """A Python environment's `compute_reward` as a function that can be jitted, if it has one."""
-    pool = envs.pool
-    if not (isinstance(pool, PythonPool) and pool.call_each("has_attr", ("compute_reward",), [0]) == [True]):
+    simulator = envs.simulator
+    if not (isinstance(simulator, PythonSimulator) and all(simulator.call_each([0], "has_attr", "compute_reward"))):
         return None
-    check_takes_batches(pool)
+    check_takes_batches(simulator)
 
-    def on_host(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+    def on_host(goals: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        rows = goals[0].shape[:-1]
         try:
-            return ask_for_rewards(pool, achieved, desired).reshape(achieved.shape[:-1])
+            return ask_for_rewards(simulator, *goals).reshape(rows)
         except BaseException as error:
-            pool.hold(error)
-            return np.zeros(achieved.shape[:-1])
+            simulator.failure = simulator.failure or error
+            return np.zeros(rows, np.float32)
 
-    return lambda achieved, desired: call_pure(on_host, achieved.shape[:-1], achieved, desired)
+    return lambda achieved, desired: call_python(
+        on_host, np.zeros(achieved.shape[:-1]), (achieved, desired), is_pure=True
+    )
 
 
-def ask_for_rewards(pool: PythonPool, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+def ask_for_rewards(simulator: PythonSimulator, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
     """The first copy answers for all. It gets a batch of goals in their own shape and type, and empty infos."""
 
     def as_declared(space: Any, goals: np.ndarray) -> np.ndarray:
         rounded = goals if space.dtype.kind == "f" else np.rint(goals)
         return rounded.astype(space.dtype).reshape(-1, *space.shape)
 
-    spaces: Any = pool.single_observation_space
+    spaces = simulator.own_space
     achieved = as_declared(spaces["achieved_goal"], achieved)
     desired = as_declared(spaces["desired_goal"], desired)
     infos = np.full(len(achieved), {})
-    (rewards,) = pool.call_each("call", ("compute_reward", (achieved, desired, infos), {}), [0])
+    (rewards,) = simulator.call_each([0], "call", "compute_reward", (achieved, desired, infos), {})
     return np.asarray(rewards, np.float32)
 
 
-def check_takes_batches(pool: PythonPool) -> None:
+def check_takes_batches(simulator: PythonSimulator) -> None:
     """One that was written for a single goal may take a batch without an error, and mix its rows."""
-    goals = [pool.obs[name][0].reshape(-1) for name in ("achieved_goal", "desired_goal")]
+    goals = [simulator.first_obs[name][0].reshape(-1) for name in ("achieved_goal", "desired_goal")]
     count = len(goals[0]) + 2  # unlike the goal's own size
     achieved = np.array([goals[row % 2] for row in range(count)], float)
     desired = np.array([goals[1]] * count, float)
     rule = "compute_reward(achieved_goal, desired_goal, info) must give a reward for each of a batch of goals"
-    ask = partial(ask_for_rewards, pool)
-    try:
+    ask = partial(ask_for_rewards, simulator)
+    with refusing(f"{rule}, with empty infos, and it raises", Exception):
         together = ask(achieved, desired).ravel()
         apart = np.hstack([ask(achieved[row], desired[row]).ravel() for row in range(count)])
-    except Exception as error:
-        raise UserError(f"{rule}, with empty infos, and it raises {error!r}") from error
     agree = together.shape == apart.shape == (count,) and np.allclose(together, apart, equal_nan=True)
     require(agree, f"{rule}, and for {count} it gives {together.tolist()}: sum over axis=-1")
 

@@ -3,21 +3,15 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cleanrl_utils.harness.training.metrics import Metrics, Total
+
 State = TypeVar("State")
-Metrics = dict[str, Any]  # TensorBoard tag -> a number, or a Total
-
-
-class Total(NamedTuple):
-    """A metric that was computed any number of times. The logs show its mean, or nothing if it never was."""
-
-    amount: Array
-    times: Array
 
 
 def when(due: Array, update: Callable, state: State, key: Array | None = None) -> tuple[State, Metrics]:

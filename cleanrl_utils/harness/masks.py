@@ -1,74 +1,89 @@
 """Environments whose actions have parts, and whose observations may forbid some of each part's choices."""
 
+import math
 from typing import Any
 
 import gymnasium as gym
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from cleanrl_utils.harness.backends import open_simulator
-from cleanrl_utils.harness.envs import Outcome, Timestep, VectorEnvs, with_logs
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.flags import TaskArgs
-from cleanrl_utils.harness.pictures import parts_of
-from cleanrl_utils.harness.progress import say
-from cleanrl_utils.harness.simulators.actions import ActionLayout
-from cleanrl_utils.harness.simulators.python.masks import (
+from cleanrl_utils.harness.simulators.envs import Timestep, VectorEnvs
+from cleanrl_utils.harness.simulators.masks import (
     MASK,
     NOT_FLAGS,
+    NOTHING_ALLOWED,
     MaskInObservation,
     check_mask_size,
+    mask_arrays,
     mask_key,
-    mask_names,
-    mask_parts,
 )
+from cleanrl_utils.harness.simulators.simulator import NO_SIMULATOR, Outcome, count_rows
+from cleanrl_utils.harness.simulators.spaces import choices_of, float32_bounds, is_real, map_parts, ordered, parts_of
+from cleanrl_utils.harness.storage.args import TaskArgs
+from cleanrl_utils.harness.system.errors import require
 
-NOTHING_ALLOWED = "the action mask allows nothing, in all or in one part of the action,"
 MASKED_IN_GYMNASIUM = ("Taxi",)  # the tasks whose versions in EnvPool lack their masks
+LARGEST_INTEGER = 2**30  # Compiled code has 32 bits.
 
 
-class ActionMask:
-    """Reads the masks in a batch of one agent's observations. `is_one_row` says that an adapter has put them there."""
+class ActionLayout:
+    """One agent's action as two flat arrays: a choice for each discrete part, and a number for each continuous one.
 
-    def __init__(self, observation_space: Any, action_space: gym.Space, is_one_row: bool) -> None:
-        self.observation_space = observation_space
-        self.layout = ActionLayout(action_space)
+    The parts come in the order of the space. A Box of integers counts as continuous, and is rounded. This also reads
+    the masks in a batch of its observations. `is_one_row` says that an adapter has put them there.
+    """
+
+    def __init__(self, observation_space: Any, space: gym.Space, is_one_row: bool) -> None:
+        self.space = space
         self.is_one_row = is_one_row
-        self.key = mask_key(observation_space) if self.layout.choices else None
+        self.choices = choices_of(space)
+        bounds = [box_bounds(part) for part in parts_of(space) if isinstance(part, gym.spaces.Box)]
+        self.low, self.high = np.hstack([np.zeros((2, 0), np.float32), *bounds])
+        self.key = mask_key(observation_space) if self.choices else None
+        self.seen_space = observation_space  # less its mask, unless that is all there is to see
+        if self.key and len(observation_space) > 1:
+            self.seen_space = ordered({name: part for name, part in observation_space.items() if name != self.key})
 
-    @property
-    def seen_space(self) -> gym.Space:
-        """The observation less its mask. A mask that is all there is to see stays."""
-        space = self.observation_space
-        if not self.key or len(space) == 1:
-            return space
-        return gym.spaces.Dict([(name, part) for name, part in space.items() if name != self.key])
+    def __str__(self) -> str:
+        discrete = [f"choices among {self.choices}"] if self.choices else []
+        continuous = [f"a vector of {len(self.low)}"] if len(self.low) else []
+        return " and ".join(discrete + continuous)
+
+    def join(self, discrete: Array | None, continuous: Array | None) -> Any:
+        """A batch of the space's actions, from [envs, parts] counted from 0, and [envs, numbers] to be clipped."""
+        left = {}  # by whether they are continuous
+        if discrete is not None:  # In a final observation nothing need be allowed. The choice must still exist.
+            left[False] = jnp.minimum(discrete, np.array(self.choices) - 1)
+        if continuous is not None:
+            left[True] = jnp.clip(continuous, self.low, self.high)
+
+        def take(part: Any) -> Array:
+            is_box = isinstance(part, gym.spaces.Box)
+            own, left[is_box] = jnp.hsplit(left[is_box], [math.prod(part.shape)])
+            own = own.reshape(len(own), *part.shape)
+            if not is_box:
+                return own + np.int32(getattr(part, "start", 0))
+            return own if is_real(part) else jnp.round(own).clip(-LARGEST_INTEGER, LARGEST_INTEGER).astype(jnp.int32)
+
+        return map_parts(take, self.space)
 
     def row(self, obs: Any) -> Array:
         """[envs, the choices of all parts], as the environment gives it."""
-        if self.is_one_row:
-            row = jnp.asarray(obs[self.key])
-        else:
-            spaces = mask_parts(self.layout.space, self.observation_space[self.key])
-            masks = mask_parts(self.layout.space, obs[self.key])
-            arrays = [x for space, mask in zip(spaces, masks, strict=True) for _, x in parts_of(space, mask)]
-            row = jnp.hstack([jnp.reshape(x, (len(x), -1)) for x in arrays])
-        check_mask_size(row.shape[1], self.layout.choices)
+        arrays = [obs[self.key]] if self.is_one_row else mask_arrays(self.space, obs[self.key])
+        row = jnp.hstack([jnp.reshape(x, (len(x), -1)) for x in arrays])
+        check_mask_size(row.shape[1], self.choices)
         return row
 
     def allowed(self, obs: Any) -> Array:
         """[envs, parts, choices]. A part that has fewer choices than another is filled up with false."""
-        choices = np.array(self.layout.choices, int)
-        exists = np.arange(choices.max(initial=0)) < choices[:, None]
-        copies = len(jax.tree.leaves(obs)[0])
+        exists = np.arange(max(self.choices, default=0)) < np.vstack([*self.choices, 0])[:-1]
+        shape = (count_rows(obs), *exists.shape)
         if not self.key:
-            return jnp.broadcast_to(exists, (copies, *exists.shape))
+            return jnp.broadcast_to(exists, shape)
         flags = self.row(obs) != 0
-        if exists.all():
-            return flags.reshape(copies, *exists.shape)
-        return flags[:, exists.cumsum().reshape(exists.shape) - 1] & exists
+        return flags.reshape(shape) if exists.all() else flags[:, exists.cumsum().reshape(exists.shape) - 1] & exists
 
     def faults(self, obs: Any) -> dict[str, Array]:
         """A message -> the copies in which it holds."""
@@ -81,6 +96,18 @@ class ActionMask:
         }
 
 
+def box_bounds(space: gym.spaces.Box) -> np.ndarray:
+    """[2, numbers]. Gymnasium writes an integer's infinite bound as the largest that its dtype holds."""
+    bounds = np.array(float32_bounds(space))
+    return np.where(is_real(space) | (np.abs(bounds) < LARGEST_INTEGER), bounds, np.copysign(np.inf, bounds))
+
+
+def check_first_masks(envs: VectorEnvs, faults: Any) -> None:
+    if envs.backend != NO_SIMULATOR:  # whose observations are random
+        for fault, where in faults(envs.first_obs).items():
+            require(not where.any(), f"{fault} in the first observation")
+
+
 class MaskedEnvs(VectorEnvs):
     """Wherever the environment gives its mask, here it is a part of the observation.
 
@@ -90,46 +117,32 @@ class MaskedEnvs(VectorEnvs):
     def __init__(self, args: TaskArgs, seeds: list[int], any_task: bool = False) -> None:
         prefer_gymnasium = not any_task or args.env_id.startswith(MASKED_IN_GYMNASIUM)
         super().__init__(open_simulator(args, seeds, MaskInObservation, prefer_gymnasium))
-        self.mask = ActionMask(self.observation_space, self.action_space, bool(self.simulator.mask_source))
-        self.layout = self.mask.layout
+        source = self.simulator.mask_source
+        self.layout = self.masks = ActionLayout(self.observation_space, self.action_space, bool(source))
         message = f"the actions are {self.action_space}, and not Discrete, MultiDiscrete or MultiBinary"
         require(any_task or not len(self.layout.low), f"{message}: use ppo_general.py")
         self.choices = self.layout.choices
-        self.mask_key = self.mask.key
-        source = self.simulator.mask_source or f"obs[{self.mask_key!r}]"
-        none = f"No action mask was found in obs[{MASK!r}], info[{MASK!r}] or action_masks(), so all is allowed."
-        self.remarks = [f"The action masks come from {source}." if self.mask_key else none] if self.choices else []
-        if self.mask_key and self.backend != "none":  # as it is where a trained agent is loaded
-            for fault, where in self.mask_faults(self.first_obs).items():
-                require(not where.any(), f"{fault} in the first observation")
+        if self.layout.key:
+            self.remarks = [f"The action masks come from {source or f'obs[{self.layout.key!r}]'}."]
+        elif self.choices:
+            places = "obs['action_mask'], info['action_mask'] or action_masks()"
+            self.remarks = [f"No action mask was found in {places}, so all is allowed."]
+        check_first_masks(self, self.layout.faults)
 
     def without_mask(self, obs: Any) -> tuple[gym.Space, Any]:
         """The space and the observations."""
-        return self.mask.seen_space, obs
+        return self.layout.seen_space, obs
 
     def allowed(self, obs: Any) -> Array:
-        return self.mask.allowed(obs)
-
-    def mask_faults(self, obs: Any) -> dict[str, Array]:
-        return self.mask.faults(obs)
+        return self.layout.allowed(obs)
 
     def from_parts(self, action: Array) -> Any:
         """Discrete actions [envs, parts] from 0, as the environment takes them."""
         return self.layout.join(action, None)
 
     def timestep(self, outcome: Outcome) -> Timestep:
-        if not self.mask_key:
-            is_overlooked = self.choices and MASK in outcome.info
-            require(not is_overlooked, f"a reset gives no info[{MASK!r}] here: put the mask in the observation")
-            return super().timestep(outcome)
-        goes_on = ~(outcome.terminated | outcome.truncated)
-        faults = {fault: where & goes_on for fault, where in self.mask_faults(outcome.obs).items()}
-        return super().timestep(with_logs(outcome, faults=faults))
-
-
-def warn_of_unused_mask(envs: VectorEnvs) -> None:
-    if isinstance(envs, MaskedEnvs) or isinstance(envs.action_space, gym.spaces.Box):
-        return
-    in_observation = [f"obs[{name!r}]" for name in mask_names(envs.observation_space)]
-    if place := envs.simulator.offered_mask or " and ".join(in_observation):
-        say(f"warning: this script does not heed the action mask in {place}. ppo_general.py and ppo_masked.py do.")
+        is_overlooked = self.choices and not self.layout.key and MASK in outcome.info
+        require(not is_overlooked, "a reset gives no info['action_mask'] here: put the mask in the observation")
+        timestep = super().timestep(outcome)
+        faults = {fault: where & ~timestep.episode_over for fault, where in self.layout.faults(outcome.obs).items()}
+        return timestep._replace(logs=timestep.logs.with_faults(faults))

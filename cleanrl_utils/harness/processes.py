@@ -14,11 +14,10 @@ import numpy as np
 from jax.experimental.multihost_utils import broadcast_one_to_all, process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from cleanrl_utils.harness.checks import check_range
-from cleanrl_utils.harness.errors import flag, require
-from cleanrl_utils.harness.flags import training_flag_names
 from cleanrl_utils.harness.run import TrainingRun
+from cleanrl_utils.harness.storage.args import training_flag_names
 from cleanrl_utils.harness.storage.pytrees import data_to_key, key_to_data
+from cleanrl_utils.harness.system.errors import check_range, flag, require
 from cleanrl_utils.harness.training.seeds import env_seeds
 
 ALIKE = PartitionSpec()  # an array that each device has whole
@@ -61,6 +60,8 @@ def open_mesh(run: TrainingRun) -> Mesh:
     mesh = make_mesh(1 if args.eval_only else args.num_devices)
     if not args.eval_only:
         run.args = dataclasses.replace(args, num_devices=mesh.size, coordinator=None, num_processes=1, process_id=0)
+        for folder in run.folders:
+            folder.args = run.args
     require_same_flags(run.args)
     return mesh
 
@@ -114,7 +115,7 @@ def lead(run: TrainingRun, batch_size: int) -> Iterator[float]:
     try:
         for remaining in run.iterations(batch_size):
             _, signals = process_allgather(np.array([remaining, 0.0])).T
-            run.stop_request.signal = int(signals.max()) or run.stop_request.signal
+            run.stop_request.number = int(signals.max()) or run.stop_request.number
             yield remaining
     except SystemExit as stop:
         process_allgather(np.array([0.0, stop.code]))
@@ -126,7 +127,7 @@ def follow(run: TrainingRun) -> Iterator[float]:
     """The same for the other processes. They pass a signal on to process 0, which needs them until it has saved."""
     run.stop_request.listen()
     while True:
-        remaining, status = process_allgather(np.array([0.0, run.stop_request.signal]))[0].tolist()
+        remaining, status = process_allgather(np.array([0.0, run.stop_request.number]))[0].tolist()
         if status:
             sys.exit(int(status))
         if not remaining:

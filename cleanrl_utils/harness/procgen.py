@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from cleanrl_utils.harness.checks import check_range
-from cleanrl_utils.harness.envs import Simulator, with_info
-from cleanrl_utils.harness.errors import UserError, flag, require
-from cleanrl_utils.harness.simulators.envpool import envpool_families, envpool_simulator
+from cleanrl_utils.harness.simulators.envpool import EnvPoolSimulator, envpool_families
+from cleanrl_utils.harness.simulators.simulator import Simulator
+from cleanrl_utils.harness.simulators.task import Task
+from cleanrl_utils.harness.system.errors import UserError, check_range, flag, require
 
 LEVELS = 2**31 - 1  # Each game's are numbered from 0.
 
@@ -30,7 +30,9 @@ def procgen_simulator(args: Any, seeds: list[int], **options: Any) -> Simulator:
     require(env_id in ids, f"{args.env_id} has no {args.distribution_mode} mode")
     video = {"render_mode": "rgb_array", "render_width": 256, "render_height": 256} if args.capture_video else {}
     try:
-        return with_info(envpool_simulator(env_id, seeds, args.env_kwargs | options | video), args.log_info)
+        return Task.of(args).open(
+            lambda task, seeds: EnvPoolSimulator(env_id, seeds, task.kwargs | options | video), seeds
+        )
     except ImportError as error:
         fix = "On Debian or Ubuntu: sudo apt-get install libqt5gui5"
         raise UserError(f"Procgen cannot load: {error.__cause__ or error}\n{fix}") from error

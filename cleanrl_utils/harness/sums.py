@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from cleanrl_utils.harness.loops import Metrics
+from cleanrl_utils.harness.system.device import is_cpu
+from cleanrl_utils.harness.training.metrics import Metrics
 
 
 def add_exactly(total: Array, change: Array) -> Array:
@@ -24,7 +25,7 @@ def gradient_in_parts(loss: Callable, params: Any, valid: Array, parts: int = 1)
 
     Only one part's activations exist at a time. On a CPU a part has at most 32 rows, to stay in the cache.
     """
-    if jax.default_backend() == "cpu":
+    if is_cpu():
         parts = max(parts, math.ceil(len(valid) / 32))
     rows = jnp.arange(parts * math.ceil(len(valid) / parts)).reshape(parts, -1)
     masks = valid.at[rows].get(mode="fill", fill_value=False)  # Rows past the end only fill up the parts.

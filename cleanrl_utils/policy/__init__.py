@@ -1,1 +1,1 @@
-"""A trained agent outside its script: loaded as a function, or converted to ONNX."""
+"""A trained agent outside its script: converted to ONNX, or recorded as a data set."""

@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from cleanrl_utils.harness.device import CPU_TRICKS
-from cleanrl_utils.harness.errors import UserError, import_extra, require
-from cleanrl_utils.harness.simulators.python.checks import sample_observations
+from cleanrl_utils.harness.simulators.spaces import sample_observations
+from cleanrl_utils.harness.storage.pytrees import named_leaves
+from cleanrl_utils.harness.system.device import CPU_TRICKS
+from cleanrl_utils.harness.system.errors import UserError, import_extra, refusing, require
 from cleanrl_utils.harness.system.jaxprs import rewrite
-from cleanrl_utils.policy.loading import LoadedAgent
+from cleanrl_utils.harness.training.loading import LoadedAgent
 
 BATCHES = (1, 100)  # that the file is checked on
 
@@ -29,14 +30,13 @@ def examples(agent: LoadedAgent, count: int) -> tuple[Any, Any]:
         own = np.where(np.abs(x) > 1e6, rng.normal(size=x.shape), x) if x.dtype.kind == "f" else x
         return own.astype(jax.dtypes.canonicalize_dtype(x.dtype))
 
-    blank = agent.evaluator.blank_memory(count) if agent.evaluator.blank_memory else None
+    blank = agent.evaluator.blank_memory(count)
     recurrent_state = jax.tree.map(lambda x: rng.uniform(-1, 1, x.shape).astype(x.dtype), blank)
     return jax.tree.map(tame, sample_observations(agent.spaces.observation, count)), recurrent_state
 
 
 def names_of(stem: str, tree: Any) -> list[str]:
-    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(tree)]
-    return [f"{stem}.{path}" if path else stem for path in paths]
+    return list(named_leaves(tree, stem, "."))
 
 
 def greedy_step(agent: LoadedAgent, obs: Any, recurrent_state: Any) -> tuple[Any, Any]:
@@ -111,12 +111,10 @@ def check(agent: LoadedAgent, model: bytes) -> Any:
     for count in BATCHES:
         inputs = examples(agent, count)
         expected = jax.tree.leaves(jax.jit(partial(greedy_step, agent))(*inputs))
-        try:
+        with refusing("ONNX Runtime cannot run the converted policy", Exception):
             session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
             names = [given.name for given in session.get_inputs()]
             found = session.run(None, dict(zip(names, jax.tree.leaves(inputs), strict=True)))
-        except Exception as error:
-            raise UserError(f"ONNX Runtime cannot run the converted policy: {error}") from error
         require([x.shape for x in found] == [x.shape for x in expected], "the converted policy gives other shapes")
         close = [
             np.isclose(x, y, rtol=1e-3, atol=1e-4).reshape(count, -1) for x, y in zip(found, expected, strict=True)

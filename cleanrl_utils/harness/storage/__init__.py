@@ -1,1 +1,1 @@
-"""The run folder: its config, checkpoints and event files, in this format and in older ones."""
+"""The run folder: its flags, experiment, code, checkpoints and event files, in this format and in older ones."""

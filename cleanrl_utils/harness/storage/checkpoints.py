@@ -1,61 +1,105 @@
-"""A checkpoint: the training state and details such as its step, as MessagePack with checksums."""
+"""A checkpoint: the training state and details such as its step, in Flax's MessagePack format, with checksums.
 
+It is written and read piece by piece, so that a large array is never copied whole.
+"""
+
+import math
 import zlib
-from functools import reduce
+from collections.abc import Iterator
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import msgpack
 import numpy as np
+from flax import serialization
 
-from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.storage.files import open_atomically
 from cleanrl_utils.harness.storage.frames import delete_unlisted, open_frames, store_frames
-from cleanrl_utils.harness.storage.packing import StoredArray, flat_pieces, pack, unpack
+from cleanrl_utils.harness.storage.paths import write_atomically
+from cleanrl_utils.harness.storage.pytrees import PIECE, StoredArray, flat_pieces
+from cleanrl_utils.harness.system.errors import refusing, require
+
+IN_PIECES = "__msgpack_chunked_array__"  # Flax's mark on an array that is stored so
 
 
-def checksums(state: Any) -> list[int]:
-    def checksum(x: Any) -> int:
-        return reduce(
-            lambda crc, piece: zlib.crc32(np.ascontiguousarray(piece).view(np.uint8).data, crc), flat_pieces(x), 0
-        )
+def checksums(tree: Any) -> list[int]:
+    def add(crc: int, piece: np.ndarray) -> int:
+        return zlib.crc32(np.ascontiguousarray(piece).view(np.uint8).data, crc)
 
-    return [checksum(x) for x in jax.tree.leaves(state)]
+    return [reduce(add, flat_pieces(x), 0) for x in jax.tree.leaves(tree)]
 
 
-def frames_folder(checkpoint: Path) -> Path:
-    return checkpoint.with_suffix(".frames")
-
-
-def write_checkpoint(path: Path, details: dict[str, Any], fields: Any) -> None:
-    """`fields` is the state as nested dictionaries. In this order, a kill at any point leaves a whole checkpoint."""
-    fields = store_frames(frames_folder(path), fields)
-    with open_atomically(path) as file:
-        file.writelines(pack(details | {"crc": checksums(fields), "state": fields}))
-    delete_unlisted(frames_folder(path), fields)
+def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
+    """Its `state` and any `envs` are nested dictionaries. In this order, a kill at any point leaves a whole one."""
+    details = dict(contents)
+    state = store_frames(path.with_suffix(".frames"), details.pop("state"))
+    details |= {"crc": checksums(state), "envs_crc": checksums(details.get("envs"))}
+    write_atomically(path, pack(details | {"state": state}))
+    delete_unlisted(path.with_suffix(".frames"), state)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Its details, and its `state` as nested dictionaries. The file stays open for as long as its large arrays live."""
-    try:
+    damage = OSError, ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException
+    with refusing(f"{path} is missing or damaged", *damage):
         file = open(path, "rb")
         saved = dict(unpack(file))
-        intact = not file.read(1) and saved.get("crc") == checksums(saved.get("state"))
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException) as error:
-        raise UserError(f"{path} is missing or damaged: {error}") from error
-    if not any(isinstance(x, StoredArray) for x in jax.tree.leaves(saved.get("state"))):
+        intact = not file.read(1) and saved["crc"] == checksums(saved["state"])
+        require(intact and saved.get("envs_crc", []) == checksums(saved.get("envs")), f"{path} is damaged")
+    if not any(isinstance(x, StoredArray) for x in jax.tree.leaves(saved)):
         file.close()
-    require(intact, f"{path} is damaged")
-    return saved | {"state": open_frames(frames_folder(path), saved.get("state"))}
+    return saved | {"state": open_frames(path.with_suffix(".frames"), saved["state"])}
 
 
-def checkpoint_path(folder: Path, choice: str) -> Path:
-    """For `latest`, `best` or a step."""
-    name = f"step-{choice}" if choice.isdigit() else choice
-    path = folder / "checkpoints" / f"{name}.msgpack"
-    if choice != "latest" and not path.exists():
-        kept = ", ".join(sorted(other.stem.removeprefix("step-") for other in path.parent.glob("*.msgpack")))
-        fix = "an evaluation keeps the best, and with --keep-checkpoints its own step"
-        raise UserError(f"{folder} has no checkpoint {choice}, only {kept or 'none'}: {fix}")
-    return path
+def pack(x: Any) -> Iterator[bytes]:
+    def numbered(items: Any) -> dict[str, Any]:
+        return {str(i): item for i, item in enumerate(items)}
+
+    if getattr(x, "nbytes", 0) > PIECE:
+        x = {IN_PIECES: True, "shape": numbered(x.shape), "chunks": numbered(flat_pieces(x))}
+    if not isinstance(x, dict):
+        yield serialization.msgpack_serialize(x)
+        return
+    yield msgpack.Packer().pack_map_header(len(x))
+    for key, value in x.items():
+        yield msgpack.packb(key)
+        yield from pack(value)
+
+
+def unpack(file: BinaryIO, later: bool = False) -> Any:
+    """The next object. With `later`, all in it that is no dictionary is given as a function that reads it."""
+    start = file.tell()
+    reader = msgpack.Unpacker(file, read_size=2**16, max_buffer_size=0)
+
+    def read() -> Any:
+        file.seek(start)
+        return serialization.msgpack_restore(file.read(end - start))
+
+    try:
+        entries = reader.read_map_header()
+    except ValueError:  # It is no dictionary.
+        reader.skip()
+        end = file.seek(start + reader.tell())
+        return read if later else read()
+    file.seek(start + reader.tell())
+    found: dict[Any, Any] = {}
+    for _ in range(entries):
+        key = unpack(file)
+        found[key] = unpack(file, later or (key == "chunks" and IN_PIECES in found))
+    if IN_PIECES not in found:
+        return found
+    shape = tuple(found["shape"].values())
+    return StoredArray(shape, partial(whole_rows, shape, found["chunks"].values()))
+
+
+def whole_rows(shape: tuple[int, ...], chunks: Any) -> Iterator[tuple[list[int], np.ndarray]]:
+    """The pieces of a `StoredArray`. Flax's chunks may end within a row."""
+    row_size = math.prod(shape[1:])
+    done = 0
+    rest: list[np.ndarray] = []
+    for read in chunks:
+        flat = np.concatenate([*rest, read()])
+        whole, *rest = np.split(flat, [len(flat) // row_size * row_size])
+        yield [done] + [0] * len(shape[1:]), whole.reshape(-1, *shape[1:])
+        done += len(whole) // row_size

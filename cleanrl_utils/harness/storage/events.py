@@ -12,10 +12,20 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.util.tensor_util import make_ndarray
 
 EVENTS = "events.out.tfevents.*"
 OWN_EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{1,7}")  # Other writers put a host's name in theirs.
+
+
+def log_sizes(folder: Path) -> dict[str, int]:
+    """Of the harness's own event files. Those of a script's `SummaryWriter` are never cut."""
+    return {path.name: path.stat().st_size for path in folder.glob(EVENTS) if OWN_EVENTS.fullmatch(path.name)}
+
+
+def flags_summary(flags: dict[str, Any]) -> Any:
+    return text_pb("hyperparameters", "\n".join(f"    {name} = {value!r}" for name, value in flags.items()))
 
 
 def masked_crc(data: bytes) -> bytes:
@@ -39,7 +49,7 @@ class EventWriter:
         self.write(file_version="brain.Event:2")
 
     def write(self, **fields: Any) -> None:
-        self.append(Event(wall_time=time.time(), **fields))
+        self.file.write(as_record(Event(wall_time=time.time(), **fields)))
 
     def write_scalars(self, tags: tuple[str, ...], steps: Iterable[int], rows: Iterable[Iterable[float]]) -> None:
         """An event for each step, with a row of numbers that has one for each tag."""
@@ -52,10 +62,7 @@ class EventWriter:
             event.step = step
             for slot, number in zip(slots, row, strict=True):
                 slot.simple_value = number
-            self.append(event)
-
-    def append(self, event: Event) -> None:
-        self.file.write(as_record(event))
+            self.file.write(as_record(event))
 
 
 HEAD = struct.Struct("<Q4x")  # before each event: its length, and a checksum of that

@@ -1,109 +1,137 @@
-"""What makes two runs one experiment: the user's code, the training flags, the data, and the first agent."""
+"""A run folder's `config.json`, and in it the record of what makes two runs one experiment."""
 
-import hashlib
-import json
 import os
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
-from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.projects.source import code_hash
-from cleanrl_utils.harness.sharing.hub import HUB
-from cleanrl_utils.harness.storage.config import read_config, stored_modules
-from cleanrl_utils.harness.storage.paths import ANY_SEED
+from cleanrl_utils.harness.storage.catalogue import content_hash
+from cleanrl_utils.harness.storage.flag_files import tuned_file
+from cleanrl_utils.harness.storage.older_formats import upgrade_config
+from cleanrl_utils.harness.storage.paths import ANY_SEED, HUB, read_json, write_json
+from cleanrl_utils.harness.storage.source import code_hash, digest
+from cleanrl_utils.harness.system.errors import UserError, refusing
 
 
-def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
+class Experiment(NamedTuple):
+    """All that shaped a run's training. A resume, the launcher, the tuner, the plotter and an upload compare this."""
+
+    settings: dict[str, Any]  # the training flags with its seed and environment, and the hash of the `script`
+    inputs: dict[str, str]  # the hash of each of the user's modules, of the `parent`, and of a data set
+    tuned: dict[str, Any] | None  # which file `--tuned` took, and the defaults that it replaced
+    is_complete: bool  # The earliest formats do not record the inputs.
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Experiment":
+        flags = config["flags"]
+        settings = {name: flags.get(name) for name in config["training_flags"]} | {"script": config["script"]["hash"]}
+        inputs = {
+            file: record["hash"] for file, record in config["modules"].items() if record["hash"] != code_hash(b"")
+        }
+        if "parent" in config:
+            settings["checkpoint"] = flags["checkpoint"]
+        if changes := config.get("extensions"):  # Its schedules were not those of a run that always had this budget.
+            settings["extended"] = "+".join(f"{x['step']}/{x['earlier_total_timesteps']}" for x in changes)
+        if "agent" in config.get("parent", {}):
+            inputs["parent"] = config["parent"]["agent"]
+        if "dataset" in config:  # Under its own name, since one experiment may span several.
+            inputs[flags["env_id"]] = config["dataset"]["hash"]
+        return cls(settings, config.get("unstored", {}) | inputs, flags.get("tuned_from"), "unstored" not in config)
+
+    def differences(self, other: "Experiment") -> list[str]:
+        """The names of the settings and inputs that differ."""
+        ours = self.settings | self.inputs
+        theirs = other.settings | other.inputs
+        return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
 
-def script_settings(folder: Path) -> dict[str, Any]:
-    """The part of `experiment_settings` that folders of every format have."""
+def read_config(folder: Path) -> dict[str, Any]:
+    """In today's layout, whatever the folder's format."""
+    return upgrade_config(folder, read_json(folder / "config.json"))
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> None:
+    write_json(folder / "config.json", config | {"experiment": Experiment.of(config)._asdict()})
+
+
+def read_experiment(folder: Path) -> Experiment:
     config = read_config(folder)
-    settings = {name: config["flags"].get(name) for name in config["training_flags"]}
-    if "parent" in config:
-        settings["checkpoint"] = config["parent"]["checkpoint"]
-    if config.get("extensions"):  # Its schedules were not those of a run that had this budget from the start.
-        settings["extended"] = "+".join(f"{e['step']}/{e['earlier_total_timesteps']}" for e in config["extensions"])
-    return settings | {"script": code_hash((folder / "script.py").read_bytes())}
+    return Experiment(**config["experiment"]) if "experiment" in config else Experiment.of(config)
 
 
-def input_hashes(config: dict[str, Any]) -> dict[str, str]:
-    """The rest: a hash of each of the user's modules, the parent and the data. Folders before format 3 have none."""
-    hashes = {file: record["hash"] for file, record in stored_modules(config).items()}
-    if "agent" in config.get("parent", {}):
-        hashes["parent"] = config["parent"]["agent"]
-    if "dataset" in config:  # Under its own name, since one experiment may span several.
-        hashes[config["flags"]["env_id"]] = config["dataset"]["hash"]
-    return {name: own for name, own in hashes.items() if own != code_hash(b"")}
-
-
-def experiment_settings(folder: Path) -> dict[str, Any]:
-    """All that shaped the training in this folder, with its seed and its environment."""
-    return script_settings(folder) | input_hashes(read_config(folder))
+def checkpoint_path(folder: Path, choice: Any = "latest") -> Path:
+    """For `latest`, `best` or a step."""
+    path = folder / "checkpoints" / (f"step-{choice}.msgpack" if str(choice).isdigit() else f"{choice}.msgpack")
+    if choice != "latest" and not path.exists():
+        kept = ", ".join(sorted(other.stem.removeprefix("step-") for other in path.parent.glob("*.msgpack")))
+        fix = "an evaluation keeps the best, and with --keep-checkpoints its own step"
+        raise UserError(f"{folder} has no checkpoint {choice}, only {kept or 'none'}: {fix}")
+    return path
 
 
 def checkpoint_details(path: Path) -> dict[str, Any]:
     """Its `step`, and the `crc` of each of its arrays, which are not read."""
     details: dict[str, Any] = {}
-    try:
-        with open(path, "rb") as file:
-            reader = msgpack.Unpacker(file, max_buffer_size=0)
-            reader.read_map_header()
-            while len(details) < 2:
-                key = reader.unpack()
-                if key in ("step", "crc"):
-                    details[key] = reader.unpack()
-                else:
-                    reader.skip()
-    except (OSError, ValueError, msgpack.UnpackException) as error:
-        raise UserError(f"{path} is missing or damaged: {error}") from error
+    with (
+        refusing(f"{path} is missing or damaged", OSError, ValueError, msgpack.UnpackException),
+        open(path, "rb") as file,
+    ):
+        reader = msgpack.Unpacker(file, max_buffer_size=0)
+        reader.read_map_header()
+        while len(details) < 2:
+            if (key := reader.unpack()) in ("step", "crc"):
+                details[key] = reader.unpack()
+            else:
+                reader.skip()
     return details
 
 
-def agent_hash(folder: Path, init_from: str, checkpoint: str) -> str:
-    """Of a parent. Where each seed has its own, it is alike for all that came equally far in one experiment."""
-    name = f"step-{checkpoint}" if checkpoint.isdigit() else checkpoint
-    details = checkpoint_details(folder / "checkpoints" / f"{name}.msgpack")
-    if ANY_SEED not in init_from or not (folder / "script.py").exists():
+def agent_hash(folder: Path, flags: dict[str, Any]) -> str:
+    """Of the parent that these flags found there. With `{seed}`, it is alike for all seeds that came equally far."""
+    details = checkpoint_details(checkpoint_path(folder, flags["checkpoint"]))
+    if ANY_SEED not in flags["init_from"]:
         return digest(details)
-    settings = experiment_settings(folder) | {"seed": None}
-    if checkpoint.isdigit():  # What followed that step is no part of this agent.
-        settings = as_at_step(settings, read_config(folder), details["step"])
-    is_final = (folder / "result.json").exists() and not checkpoint.isdigit()
-    return digest([settings, None if is_final else details["step"]])
+    experiment = read_experiment(folder)
+    settings = experiment.settings | experiment.inputs | {"seed": None}
+    step = details["step"]
+    if str(flags["checkpoint"]).isdigit():  # A budget that it got after that step is no part of this agent.
+        changes = [(x["step"], x["earlier_total_timesteps"]) for x in read_config(folder).get("extensions", [])]
+        settings["total_timesteps"] = next((then for at, then in changes if at >= step), settings["total_timesteps"])
+        settings["extended"] = [change for change in changes if change[0] < step]
+    elif (folder / "result.json").exists():
+        step = None
+    return digest([settings, step])
 
 
-def as_at_step(settings: dict[str, Any], config: dict[str, Any], step: int) -> dict[str, Any]:
-    """With the budgets that held up to this step."""
-    changes = [(change["step"], change["earlier_total_timesteps"]) for change in config.get("extensions", [])]
-    budget = next((earlier for at, earlier in changes if at >= step), settings["total_timesteps"])
-    return settings | {"total_timesteps": budget, "extended": [change for change in changes if change[0] < step]}
+def with_inputs_now(config: dict[str, Any]) -> dict[str, Any]:
+    """With the hashes of the parent and the data that its flags lead to now. One that is gone counts as unchanged."""
+    flags = config["flags"]
+    with suppress(UserError):
+        if "agent" in config.get("parent", {}) and not flags["init_from"].startswith(HUB):
+            config["parent"]["agent"] = agent_hash(
+                Path(flags["init_from"].replace(ANY_SEED, str(flags["seed"]))), flags
+            )
+    with suppress(UserError):
+        if "dataset" in config:
+            config["dataset"]["hash"] = content_hash(flags["env_id"])
+    return config
 
 
-def parent_has_changed(config: dict[str, Any]) -> bool:
-    """Whether the run's `--init-from` now leads to another agent. One that is gone, or on the Hub, is not asked."""
-    parent = config.get("parent", {})
-    init_from = str(config["flags"].get("init_from"))
-    if "agent" not in parent or init_from.startswith(HUB):
-        return False
-    folder = Path(init_from.replace(ANY_SEED, str(config["flags"]["seed"])))
+def is_outdated(folder: Path) -> bool:
+    """Whether the command that made this folder would now be another experiment. If it is damaged, its run says so."""
     try:
-        return agent_hash(folder, init_from, str(parent["checkpoint"])) != parent["agent"]
+        config = with_inputs_now(read_config(folder))
     except UserError:
         return False
-
-
-def edited_files(config: dict[str, Any]) -> list[Path]:
-    """The originals of the run's code that now hold other code. The project may have moved, with the current folder."""
-    edited = []
-    for record in [config.get("script", {}), *stored_modules(config).values()]:
-        if "origin" not in record:
-            continue
+    for record in filter(lambda record: "origin" in record, [config["script"], *config["modules"].values()]):
         origin = Path(record["origin"])
-        moved = Path(os.path.relpath(origin, config["origin"]))
+        moved = Path(os.path.relpath(origin, config["origin"]))  # The project may have moved, with the current folder.
         places = [moved] if moved.is_file() and origin.is_relative_to(config["origin"]) else [moved, origin]
-        edited += [path for path in places if path.is_file() and code_hash(path.read_bytes()) != record["hash"]]
-    return edited
+        if any(path.is_file() and code_hash(path.read_bytes()) != record["hash"] for path in places):
+            return True
+    then = read_experiment(folder)
+    if then.tuned and then.tuned["file"] != digest(tuned_file(then.tuned["script"], then.settings["env_id"]).values):
+        return True
+    return bool(then.differences(Experiment.of(config)))

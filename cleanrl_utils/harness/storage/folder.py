@@ -1,28 +1,41 @@
-"""One seed's run folder: its lock, its checkpoint, and how far it has come."""
+"""One seed's run folder while it trains: its lock, its checkpoints, and how far it has come.
 
-import json
+Whatever came after the step that a run resumes from is set aside, and never deleted.
+"""
+
 import os
+import shutil
+import tempfile
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
 
-from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.flags import RunArgs
-from cleanrl_utils.harness.projects.imports import Module
-from cleanrl_utils.harness.projects.project import Project
 from cleanrl_utils.harness.storage import description
-from cleanrl_utils.harness.storage.checkpoints import checkpoint_path, checksums, read_checkpoint, write_checkpoint
-from cleanrl_utils.harness.storage.config import read, read_config, training_flags
-from cleanrl_utils.harness.storage.events import EVENTS
-from cleanrl_utils.harness.storage.experiment import checkpoint_details
-from cleanrl_utils.harness.storage.pytrees import has_buffer
-from cleanrl_utils.harness.storage.rewinding import BEST, SAVED_BEST, log_sizes, rewind, set_all_aside
+from cleanrl_utils.harness.storage.args import RunArgs
+from cleanrl_utils.harness.storage.checkpoints import read_checkpoint, write_checkpoint
+from cleanrl_utils.harness.storage.events import EVENTS, log_sizes
+from cleanrl_utils.harness.storage.experiment import (
+    checkpoint_details,
+    checkpoint_path,
+    read_config,
+    with_inputs_now,
+    write_config,
+)
+from cleanrl_utils.harness.storage.flag_files import EVAL_FLAGS
+from cleanrl_utils.harness.storage.older_formats import saw_no_contacts
+from cleanrl_utils.harness.storage.paths import SET_ASIDE, read_json, write_atomically, write_json
+from cleanrl_utils.harness.storage.project import Project
+from cleanrl_utils.harness.storage.pytrees import BUFFER
+from cleanrl_utils.harness.system.console import say
+from cleanrl_utils.harness.system.errors import refusing, require
 
 OUTPUT = (EVENTS, "checkpoints", "videos", "result*.json")  # what training adds to a folder
 RECORD = ("script.py", "__main__.py", "cleanrl_utils", "spaces.json")  # and what describes it, beside config.json
-LATEST = "checkpoints/latest.msgpack"
+BEST = "checkpoints/best.msgpack"
+SAVED_BEST = "checkpoints/best.saved"  # the best up to the latest checkpoint, once a later agent has beaten it
 
 
 class Reached(NamedTuple):
@@ -32,161 +45,192 @@ class Reached(NamedTuple):
 
 def peek(path: Path) -> Reached:
     """How far the run has come. Without its lock, that may change at any moment."""
-    step = checkpoint_details(path / LATEST)["step"] if (path / LATEST).exists() else 0
-    return Reached(step, (path / "result.json").exists())
+    latest = checkpoint_path(path)
+    return Reached(checkpoint_details(latest)["step"] if latest.exists() else 0, (path / "result.json").exists())
 
 
 class RunFolder:
-    """Making one takes the lock of a folder that exists, and only then reads it. It writes nothing.
+    """Making one takes the lock of a folder that exists, for as long as `locks` is open. It writes nothing."""
 
-    `locks` holds the lock until it closes. Without that, as in a replay, none is taken.
-    """
-
-    def __init__(self, path: Path, args: RunArgs, locks: ExitStack | None) -> None:
+    def __init__(self, path: Path, args: RunArgs, locks: ExitStack) -> None:
         self.path = path
-        self.script = path / "script.py"
-        self.checkpoint = path / LATEST
-        self.saved: dict[str, Any] = {"step": 0, "seconds": 0.0, "recent": [], "logs": {}, "id": os.urandom(8).hex()}
-        self.env_fields: Any = None  # the environments' state in the checkpoint
+        self.args = args  # with this seed
         self.locks = locks
         self.locked: os.stat_result | None = None
         if path.exists():
             self.lock()
-        self.has_config = (path / "config.json").exists()
+        self.reached = peek(path)
+        self.config = read_config(path) if (path / "config.json").exists() else {}
         self.earlier_output = [own for pattern in OUTPUT for own in path.glob(pattern)]  # not the script's, from now on
-        if args.eval_only or self.checkpoint.exists():
-            self.read_checkpoint(str(args.checkpoint) if args.eval_only else "latest")
-        self.reached = Reached(self.saved["step"], (path / "result.json").exists())
-
-    def read_checkpoint(self, choice: str) -> None:
-        self.saved = read_checkpoint(checkpoint_path(self.path, choice))
-        self.env_fields = self.saved.pop("envs", None)
-        require(self.saved.pop("envs_crc", []) == checksums(self.env_fields), f"{self.checkpoint} is damaged")
+        self.saved: dict[str, Any] = {"step": 0, "seconds": 0.0, "recent": [], "logs": {}, "id": os.urandom(8).hex()}
+        if self.reached.step:
+            self.saved |= read_checkpoint(checkpoint_path(path))
 
     def lock(self) -> None:
-        if not self.locks:
-            return
-        try:
+        with refusing(f"{self.path} is in use by another process, or cannot be written", OSError):
             self.locks.enter_context(filelock.FileLock(self.path / ".lock", blocking=False))
-        except OSError as error:
-            raise UserError(f"{self.path} is in use by another process, or cannot be written: {error}") from error
         self.locked = self.path.stat()
 
-    def create(self) -> None:
+    def take(self) -> None:
         """Take the lock of a folder that did not exist when this run began."""
-        if self.locks and not self.locked:
+        if not self.locked:
             self.lock()
             message = f"another process has trained in {self.path} since this one began: repeat the command"
             require(not (self.path / "config.json").exists(), message)
 
     def require_in_place(self) -> None:
         """Or the rest of the run would go to a new folder of the old name."""
-        if self.locked and not (self.path.exists() and os.path.samestat(self.path.stat(), self.locked)):
-            fix = "resume it from its last checkpoint, with --run-dir set to where it is now"
-            raise UserError(f"{self.path} was moved or deleted during training: {fix}")
-
-    def check(self, args: RunArgs, project: Project, modules: dict[str, Module], envs: Any, needs_buffer: bool) -> None:
-        """Refuse a folder that holds anything but this experiment."""
-        if not self.has_config:
-            taken = self.earlier_output or any((self.path / name).exists() for name in RECORD)
-            require(not taken, f"{self.path} holds another program's files: choose another --run-dir")
-            description.check_storable(self.path, modules)
-            return
-        description.check_flags(self.path, args)
-        description.check_code(self.path, project, modules, only_warn=args.eval_only)
-        if not args.eval_only:
-            description.check_parent(self.path, project)
-            self.check_resumable(needs_buffer)
-            self.check_budget(args.total_timesteps)
-            has_begun = self.reached.step or self.reached.finished
-            if has_begun and project.dataset:  # Its hash covers its spaces.
-                description.check_dataset(self.path, project.dataset)
-            elif has_begun:
-                description.check_spaces(self.path, envs)
-
-    def check_budget(self, budget: int) -> None:
-        step = self.reached.step
-        if self.reached.finished:
-            step = read(self.path / "result.json", json.loads)["steps"]
-            message = f"{self.path} has no checkpoint to train on from its step {step:,}: choose another --run-dir"
-            require(step == self.reached.step or budget <= self.budget, message)
-        fix = "give a --total-timesteps of at least that, or another --run-dir"
-        require(budget >= step, f"{self.path} has reached step {step:,}: {fix}")
-
-    def check_resumable(self, needs_buffer: bool) -> None:
-        """A kept or an uploaded agent lacks what training needs."""
-        lacks_buffer = needs_buffer and self.reached.step and not has_buffer(self.saved["state"])
-        message = f"{self.checkpoint} holds only an agent, and cannot be resumed: start a new run with --init-from"
-        require(not lacks_buffer and "score" not in self.saved, message)
+        is_in_place = self.locked and self.path.exists() and os.path.samestat(self.path.stat(), self.locked)
+        fix = "resume it from its last checkpoint, with --run-dir set to where it is now"
+        require(is_in_place, f"{self.path} was moved or deleted during training: {fix}")
 
     @property
-    def budget(self) -> int:
-        return training_flags(self.path)["total_timesteps"]
+    def has_more_to_do(self) -> bool:
+        return not self.reached.finished or self.args.total_timesteps > self.config["flags"]["total_timesteps"]
 
-    def has_more_to_do(self, args: RunArgs) -> bool:
-        return not self.reached.finished or args.total_timesteps > self.budget
-
-    def begin(self, args: RunArgs, project: Project, parent: dict[str, Any] | None, envs: Any) -> None:
-        """Make the folder ready for the steps after its checkpoint."""
+    def check(self, project: Project, spaces: dict[str, Any], needs_buffer: bool) -> None:
+        """Refuse a folder that holds anything but this experiment, or that cannot go on."""
+        path = self.path
+        if not self.config:
+            if path.exists():
+                self.take()
+            taken = self.earlier_output or any((path / name).exists() for name in RECORD)
+            require(not taken, f"{path} holds another program's files: choose another --run-dir")
+            return description.check_storable(path, {"modules": {}}, project)
+        description.check_experiment(path, with_inputs_now(read_config(path)), self.args, project)
         step = self.reached.step
-        if step:
-            self.change_budget(args.total_timesteps)
-            description.note_changes(self.path, args, project, step)
+        lacks_buffer = needs_buffer and step and self.saved["state"].get(BUFFER) is None
+        message = (
+            f"{checkpoint_path(path)} holds only an agent, and cannot be resumed: start a new run with --init-from"
+        )
+        require(not lacks_buffer and "score" not in self.saved, message)
+        if self.reached.finished:
+            step = read_json(path / "result.json")["steps"]
+            message = f"{path} has no checkpoint to train on from its step {step:,}: choose another --run-dir"
+            require(step == self.reached.step or not self.has_more_to_do, message)
+        fix = "give a --total-timesteps of at least that, or another --run-dir"
+        require(self.args.total_timesteps >= step, f"{path} has reached step {step:,}: {fix}")
+        fix = description.own_command(path)
+        require(not saw_no_contacts(self.config), f"{path} was trained without the contact forces of its task: {fix}")
+        if step and (path / "spaces.json").exists() and "dataset" not in self.config:  # whose hash covers its spaces
+            stored = read_json(path / "spaces.json")
+            changed = " and ".join(name for name in spaces if spaces[name] != stored.get(name))
+            require(
+                not changed, f"the environment's {changed} space differs from {path}/spaces.json: restore it, {fix}"
+            )
+
+    def begin(self, project: Project, spaces: dict[str, Any], details: dict[str, Any]) -> None:
+        """Make the folder ready for the steps after its checkpoint. A new config gets these `details` too."""
+        if self.reached.step:
+            self.note_changes(project)
             self.rewind()
         else:
-            set_all_aside(self.path, self.earlier_output)
-            (self.path / "spaces.json").unlink(missing_ok=True)
-            description.describe_anew(self.path, args, project, parent)
-        description.store_spaces(self.path, envs)
-        description.store_harness(self.path, step)
+            if self.earlier_output:
+                shutil.copy(self.path / "config.json", self.aside)
+                self.set_aside(self.earlier_output)
+                cause = "there is no checkpoint to resume from, so it starts again"
+                say(f"warning: {cause}. The earlier curves are in {self.aside}")
+            stored = {"modules": self.config.get("modules", {})}
+            self.config = description.new_config(self.args, project) | details | stored
+        description.store_modules(self.path, project, self.config)
+        if not self.reached.step:
+            write_atomically(self.path / "script.py", project.script.source)
+        if spaces:
+            write_json(self.path / "spaces.json", spaces)
+        description.store_harness(self.path, self.reached.step)
 
-    def change_budget(self, budget: int) -> None:
-        """The result of an earlier budget is kept under another name."""
-        config = read_config(self.path)
+    def note_changes(self, project: Project) -> None:
+        """What may change in a resume, and yet bears on the results."""
+        config = self.config
         step = self.reached.step
-        if budget == self.budget:
-            return
-        changes = config.pop("extensions", [])
-        has_trained_since = not changes or changes[-1]["step"] != step
-        earlier = self.budget if has_trained_since else changes.pop()["earlier_total_timesteps"]
-        if budget != earlier:
-            changes.append({"step": step, "earlier_total_timesteps": earlier})
+        if self.args.total_timesteps != config["flags"]["total_timesteps"]:
+            self.change_budget(config["flags"]["total_timesteps"], self.args.total_timesteps)
+        now = {name: getattr(self.args, name) for name in EVAL_FLAGS}
+        changes = [change for change in config.pop("evaluation_changes", []) if change["step"] < step]
+        before = [config["flags"], *changes][-1]
+        if any((before.get(name) or None) != (value or None) for name, value in now.items()):
+            changes.append(now | {"step": step})
+        if changes:
+            config["evaluation_changes"] = changes
+        for name, version in project.versions.items():
+            if (earlier := config["versions"].get(name, version)) != version:
+                say(f"warning: this run began with {name} {earlier}, and goes on with {version}")
+
+    def change_budget(self, old: int, new: int) -> None:
+        """The result of an earlier budget is kept under another name."""
+        config = self.config
+        step = self.reached.step
+        verb = "grows" if new > old else "falls"
+        say(f"The budget {verb} from {old:,} to {new:,} steps, and schedules follow it from here.")
+        before, after = 1 - step / old, 1 - step / new
+        say(f"So a learning rate that is annealed to 0 jumps from {before:.0%} to {after:.0%} of its first value.")
         if self.reached.finished:  # The checkpoint came before the final evaluation, which must stay on its curve.
             config["last_finish"] = {"step": step, "logs": log_sizes(self.path)}
-            self.write_json("config.json", read_config(self.path) | {"last_finish": config["last_finish"]})
+            write_config(self.path, config)
             repeats = len(list(self.path.glob(f"result-at-{step}[.-]*")))
             suffix = f"-{repeats + 1}" if repeats else ""
             (self.path / "result.json").rename(self.path / f"result-at-{step}{suffix}.json")
-        config["flags"]["total_timesteps"] = budget
-        self.write_json("config.json", config | ({"extensions": changes} if changes else {}))
+        changes = config.pop("extensions", [])
+        if changes and changes[-1]["step"] == step:  # It has not trained with the old one.
+            old = changes.pop()["earlier_total_timesteps"]
+        if new != old:
+            changes.append({"step": step, "earlier_total_timesteps": old})
+        if changes:
+            config["extensions"] = changes
+        config["flags"]["total_timesteps"] = new
+
+    @cached_property
+    def aside(self) -> Path:
+        aside = Path(tempfile.mkdtemp(prefix=SET_ASIDE, dir=self.path))
+        shutil.copymode(self.path, aside)
+        return aside
+
+    def set_aside(self, paths: list[Path]) -> None:
+        for path in filter(Path.exists, paths):
+            place = self.aside / path.relative_to(self.path)
+            place.parent.mkdir(exist_ok=True)
+            path.rename(place)
 
     def rewind(self) -> None:
+        """Take the curves, agents and videos back to the checkpoint's step."""
+        path = self.path
         step = self.reached.step
-        finish = read_config(self.path).get("last_finish")
-        if finish and finish["step"] == step:
+        finish = self.config.get("last_finish", {})
+        if finish.get("step") == step:
             self.saved |= {"logs": self.saved["logs"] | finish["logs"], "evaluated": step}
-        rewind(self.path, step, self.saved["logs"])
+        sizes = log_sizes(path)
+        for name, size in (dict.fromkeys(sizes, 0) | self.saved["logs"]).items():
+            if sizes.get(name, -1) < size:
+                say(f"warning: {path / name} has been cut or deleted, so the curves will have a gap")
+            elif sizes[name] > size:
+                (self.aside / name).write_bytes((path / name).read_bytes()[size:])
+                os.truncate(path / name, size)
+        agents = [*path.glob(BEST), *path.glob("checkpoints/step-*.msgpack")]
+        self.set_aside([agent for agent in agents if checkpoint_details(agent)["step"] > step])
+        self.set_aside(
+            [video for video in path.glob("videos/*.mp4") if video.stem.isdigit() and int(video.stem) > step]
+        )
+        if (path / SAVED_BEST).exists() and not (path / BEST).exists():
+            (path / SAVED_BEST).rename(path / BEST)
+        if "aside" in vars(self):
+            say(f"What the run wrote after step {step} is set aside in {self.aside}")
 
-    def save(self, fields: Any, env_fields: Any, **details: Any) -> None:
+    def save(self, **contents: Any) -> None:
         self.require_in_place()
-        self.saved |= details | {"logs": log_sizes(self.path)}
-        envs = {} if env_fields is None else {"envs_crc": checksums(env_fields), "envs": env_fields}
-        write_checkpoint(self.checkpoint, self.saved | envs, fields)
+        self.saved |= contents | {"logs": log_sizes(self.path)}
+        write_checkpoint(checkpoint_path(self.path), self.saved)
+        del self.saved["state"], self.saved["envs"]
         (self.path / SAVED_BEST).unlink(missing_ok=True)
 
-    def keep_agent(self, fields: Any, step: int, score: float, by_step: bool) -> None:
-        """After an evaluation: as the best if it is, and perhaps `by_step`. Training cannot resume from either."""
+    def keep_agent(self, fields: Any, step: int, score: float) -> None:
+        """After an evaluation: as the best if it is, and perhaps by its step. Training cannot resume from either."""
         self.require_in_place()
-        details = {"step": step, "score": score, "seconds": 0.0, "recent": [], "logs": {}, "id": self.saved["id"]}
+        agent = {"step": step, "score": score, "id": self.saved["id"], "state": fields}
         best = self.path / BEST
         earlier = read_checkpoint(best) if best.exists() else None
         if not earlier or score > earlier["score"]:
             if earlier and earlier["step"] <= self.saved["step"] < step:
-                write_checkpoint(self.path / SAVED_BEST, earlier, earlier.pop("state"))
-            write_checkpoint(best, details, fields)
-        if by_step:
-            write_checkpoint(best.with_stem(f"step-{step}"), details, fields)
-
-    def write_json(self, name: str, fields: dict[str, Any]) -> None:
-        self.require_in_place()
-        description.write_json(self.path / name, fields)
+                write_atomically(self.path / SAVED_BEST, best.read_bytes())
+            write_checkpoint(best, agent)
+        if self.args.keep_checkpoints:
+            write_checkpoint(best.with_stem(f"step-{step}"), agent)

@@ -1,24 +1,26 @@
-"""All that it takes to open the run folders of earlier releases.
+"""All that it takes to open the run folders of earlier releases. Nothing else reads a folder's format.
 
-A folder of format 1, from release 0.1.0, has a script that needs no harness, and so cannot be loaded through one.
+Format 1, from release 0.1.0, has a script that needs no harness, and so cannot be loaded through one. Formats 1 and 2
+have none of the user's modules. Formats 1 to 3 have no record of the experiment, which is then derived.
 """
 
 import argparse
 import importlib
 import json
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.harness.projects.source import code_hash
-from cleanrl_utils.harness.storage.config import read_config
+from cleanrl_utils.harness.storage.paths import read_json
+from cleanrl_utils.harness.storage.source import code_hash
+from cleanrl_utils.harness.system import console
+from cleanrl_utils.harness.system.errors import require
 
+FORMAT = 4  # of the run folders that are written
 NOT_IN_FORMAT_1 = re.compile(  # flags of a replay that its scripts lack
     "--(checkpoint|eval-greedy|eval-out|eval-seed|eval-env-kwargs|log-info|env-id|env-kwargs|env-wrappers|env-backend)(=|$)"
 )
-BEFORE_FORMAT_3 = {"rescale_actions": False}
-HUMANOIDS = ("Humanoid-v4", "HumanoidStandup-v4")  # Up to format 2, EnvPool showed their contact forces as 0.
 FORMAT_1_SCRIPTS = {  # by the hash of their code
     "1c6ef4dd": "c51",
     "546eef3d": "ddpg_continuous_action",
@@ -39,60 +41,90 @@ FORMAT_1_SCRIPTS = {  # by the hash of their code
 }
 
 
-def todays_script(released: Path) -> Path:
-    """It reads the released one's checkpoints, and can do more with them."""
-    name = FORMAT_1_SCRIPTS.get(code_hash(released.read_bytes()))
-    require(name, f"{released} is an edited script of release 0.1.0, which cannot do this: make the edit in today's")
+def upgrade_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    is_known = config.get("format") in range(1, FORMAT + 1) and {"flags", "training_flags"} <= set(config)
+    require(is_known, f"{folder / 'config.json'} is not a run of format 1 to {FORMAT}")
+    if config["format"] < 4:  # Its own harness would not keep a record up to date.
+        config.pop("experiment", None)
+    if config["format"] < 3:
+        script = folder / "script.py"
+        seen = folder / "files-seen.json"  # in which the launcher of release 0.3.0 noted the modules' hashes
+        config["script"] = {"hash": code_hash(script.read_bytes()) if script.exists() else ""}
+        config["modules"] = {}
+        config["unstored"] = read_json(seen)["modules"] if seen.exists() else {}
+    return config
+
+
+def script_hash_as_stored(config: dict[str, Any], script: str, modules: list[str]) -> str:
+    """Of these hashes. Format 2 stored the file that defined `Args`, even if that was not the script."""
+    stored = config["script"]["hash"]
+    return stored if config["format"] == 2 and stored in modules else script
+
+
+def flags_as_trained(config: dict[str, Any], args_class: type, flags: dict[str, Any]) -> dict[str, Any]:
+    """`flags`, and those with which today's script and harness do what the run's own did."""
+    if config["format"] < 3 and hasattr(args_class, "rescale_actions"):
+        flags = {"rescale_actions": False} | flags
+    if saw_no_contacts(config):
+        return flags | {"env_backend": "envpool", "env_kwargs": flags["env_kwargs"] | {"post_constraint": False}}
+    return flags
+
+
+def saw_no_contacts(config: dict[str, Any]) -> bool:
+    """Up to format 2, EnvPool showed the humanoids' contact forces as 0."""
+    flags = config["flags"]
+    if config["format"] >= 3 or flags["env_id"] not in ("Humanoid-v4", "HumanoidStandup-v4"):
+        return False
+    if flags["env_backend"] == "auto":
+        return not (flags["env_kwargs"] or flags.get("env_wrappers"))
+    return flags["env_backend"] == "envpool" and "post_constraint" not in flags["env_kwargs"]
+
+
+def loadable_script(folder: Path, config: dict[str, Any]) -> Path:
+    """The run's own. In format 1 it is today's version of that, which reads its checkpoints."""
+    script = folder / "script.py"
+    is_whole = config["format"] != 2 or re.search(rb"\bmain\(|def train\(", script.read_bytes())
+    fix = "run your own script with --eval-only, or pass it as `script=` or --script"
+    require(is_whole, f"release 0.2.0 stored only the file with `Args` in {folder}: {fix}")
+    if config["format"] > 1:
+        return script
+    name = FORMAT_1_SCRIPTS.get(config["script"]["hash"])
+    require(name, f"{script} is an edited script of release 0.1.0, which cannot do this: make the edit in today's")
     return Path(__file__).parents[3] / "cleanrl" / f"{name}.py"
 
 
-def require_whole_script(folder: Path, fix: str) -> None:
-    """Release 0.2.0 stored the file that defined `Args`, even if that was not the script."""
-    trains = re.search(rb"\bmain\(|def train\(", (folder / "script.py").read_bytes())
-    is_whole = trains or read_config(folder)["format"] != 2
-    require(is_whole, f"release 0.2.0 stored only the file with `Args` in {folder}: {fix}")
-
-
-def with_installed_harness(source: bytes) -> bytes:
-    """A standalone script of release 0.2.0 looks up names in its own copy of the harness. This points it to ours."""
+def on_todays_harness(source: bytes, config: dict[str, Any]) -> bytes:
+    """A script of format 2 imports two names that are gone. A standalone one looks up names in its own harness."""
+    if config["format"] != 2:
+        return source
+    sys.modules["cleanrl_utils.harness.progress"] = console
+    vars(importlib.import_module("cleanrl_utils.harness.spaces"))["warn_of_scale"] = lambda *_: None
     lookup = f"\nfrom {__name__} import harness_names; HARNESS = harness_names()"
     return source.replace(b"\nHARNESS = load_harness()", lookup.encode())
 
 
 def harness_names() -> dict[str, Any]:
-    names: dict[str, Any] = {}
+    names = {"say": console.say}
     for path in Path(__file__).parents[1].glob("[!_]*.py"):
         names |= vars(importlib.import_module(f"cleanrl_utils.harness.{path.stem}"))
     return names
 
 
-def flags_added_since(folder: Path, args_class: type) -> dict[str, Any]:
-    """The values at which a script's newer flags do what it did before it had them."""
-    is_older = read_config(folder)["format"] < 3
-    return {name: value for name, value in BEFORE_FORMAT_3.items() if is_older and hasattr(args_class, name)}
-
-
-def task_as_trained(folder: Path) -> dict[str, Any]:
-    """The flags that open an older run's task as it was then, where its id now opens another."""
-    config = read_config(folder)
-    flags = config["flags"]
-    options = flags.get("env_kwargs", {})
-    backend = flags.get("env_backend", "auto")
-    was_envpool = backend == "envpool" or (backend == "auto" and not options and not flags.get("env_wrappers"))
-    if config["format"] >= 3 or flags["env_id"] not in HUMANOIDS or not was_envpool or "post_constraint" in options:
-        return {}
-    return {"env_backend": "envpool", "env_kwargs": options | {"post_constraint": False}}
-
-
-def over_trained_options(words: list[str], trained: dict[str, Any]) -> list[str]:
-    """A replay's command line for a harness in which `--env-kwargs` takes the place of the run's own options."""
+def replay_command(folder: Path, config: dict[str, Any], words: list[str]) -> tuple[Path, list[str]]:
+    """What Python runs to replay the folder with these flags, and the flags as that takes them."""
+    if config["format"] >= 3:
+        return folder, words
+    trained = config["flags"]
+    needs_more = config["format"] == 2 or any(map(NOT_IN_FORMAT_1.match, words))
+    script = loadable_script(folder, config) if needs_more else folder / "script.py"
+    # In its harness, `--env-kwargs` takes the place of the run's own options.
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--env-id", "--env_id", default=trained["env_id"])
-    parser.add_argument("--env-kwargs", "--env_kwargs", type=json.loads)
+    parser.add_argument("--env-id", default=trained["env_id"])
+    parser.add_argument("--env-kwargs", type=json.loads)
     typed, _ = parser.parse_known_args(words)
-    if typed.env_id != trained["env_id"] or not isinstance(typed.env_kwargs, dict):
-        return words
-    return [*words, f"--env-kwargs={json.dumps(trained['env_kwargs'] | typed.env_kwargs)}"]
+    if typed.env_id == trained["env_id"] and isinstance(typed.env_kwargs, dict):
+        words = [*words, f"--env-kwargs={json.dumps(trained['env_kwargs'] | typed.env_kwargs)}"]
+    return script, [f"--env-id={trained['env_id']}", *words]
 
 
 def upgrade_fields(children: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +132,7 @@ def upgrade_fields(children: dict[str, Any], fields: dict[str, Any]) -> dict[str
     # Format 1 may hold Adam's moments bare, where `optax.adam` has them as the first link of a chain.
     if set(fields) == {"count", "mu", "nu"} and set(children) == {"0", "1"}:
         return {"0": fields, "1": {}}
-    # Up to release 0.2.0, a layer could be a pair, where a Flax module names the two.
+    # Up to format 2, a layer could be a pair, where a Flax module names the two.
     if set(fields) == {"0", "1"} and set(children) == {"kernel", "bias"}:
         return {"kernel": fields["0"], "bias": fields["1"]}
     return fields

@@ -1,50 +1,91 @@
-"""Where a run's folder is, for each of its seeds."""
+"""Where a run's folder is, on this machine or on the Hugging Face Hub, and writing its files whole or not at all."""
 
+import json
 import os
 import re
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cleanrl_utils.harness.errors import require
+from cleanrl_utils.harness.system.errors import UserError, import_extra, refusing, require
 
 ANY_SEED = "{seed}"
+HUB = "hf://"
+SET_ASIDE = "earlier-start-"  # begins the name of a subfolder with what a run wrote past the step that it resumed from
+UPLOAD_PENDING = "upload-pending"  # marks a finished run that is still to be uploaded
 
 
-def fresh_name(args: Any, seed: int | str) -> str:
-    experiment = re.sub(r"[^\w.-]", "-", f"{args.env_id}__{args.exp_name}")
-    return f"{experiment}__{seed}__{time.time_ns() // 1000}"
+def file_name(text: str, keep: str = "") -> str:
+    """`text` as one short, visible component of a path. Characters in `keep` are allowed too."""
+    return re.sub(rf"[^\w.{re.escape(keep)}-]|^[.-]", "_", text, flags=re.ASCII)[:80]
+
+
+def fresh_name(env_id: str, exp_name: str, seed: int | str) -> str:
+    return re.sub(r"[^\w.-]", "-", f"{env_id}__{exp_name}") + f"__{seed}__{time.time_ns() // 1000}"
 
 
 def run_place(args: Any) -> Path:
     """The run's folder. With several seeds, its name has `{seed}` in it."""
     given = args.run_dir or os.environ.get("CLEANRL_RUN_DIR")
-    if args.num_seeds == 1:
-        return single_folder(Path(given or f"runs/{fresh_name(args, args.seed)}"), args.seed)
-    place = Path(given or f"runs/{fresh_name(args, ANY_SEED)}")
-    if ANY_SEED in place.name:
-        return place
-    require(not (place / "config.json").exists(), f"{place} is one seed's folder: drop --num-seeds, or name another")
-    return place / f"seed-{ANY_SEED}"
-
-
-def single_folder(place: Path, seed: int) -> Path:
-    if (place / "config.json").exists():
-        return place
-    if ANY_SEED in place.name:
-        return seed_folder(place, seed)
-    fix = f"add --num-seeds, or name one seed's, such as {place / f'seed-{seed}'}"
-    require(not any(place.glob("seed-*/config.json")), f"{place} holds the folders of several seeds: {fix}")
+    place = Path(given or f"runs/{fresh_name(args.env_id, args.exp_name, ANY_SEED)}")
+    is_a_run = (place / "config.json").exists()
+    if ANY_SEED in place.name and not is_a_run:
+        return place if args.num_seeds > 1 else seed_folder(place, args.seed)
+    if args.num_seeds > 1:
+        require(not is_a_run, f"{place} is one seed's folder: drop --num-seeds, or name another")
+        return place / f"seed-{ANY_SEED}"
+    fix = f"add --num-seeds, or name one seed's, such as {place / f'seed-{args.seed}'}"
+    require(is_a_run or not any(place.glob("seed-*/config.json")), f"{place} holds the folders of several seeds: {fix}")
     return place
 
 
 def seed_folder(place: Path, seed: int) -> Path:
-    before, _, after = place.name.rpartition(ANY_SEED)
-    return place.with_name(f"{before}{seed}{after}")
+    return place.with_name(str(seed).join(place.name.rsplit(ANY_SEED, 1)))
 
 
 def run_folders(args: Any, place: Path | None = None) -> list[Path]:
+    """One for each seed."""
     place = place or run_place(args)
-    if args.num_seeds == 1:
-        return [place]
-    return [seed_folder(place, args.seed + i) for i in range(args.num_seeds)]
+    return [seed_folder(place, args.seed + i) for i in range(args.num_seeds)] if args.num_seeds > 1 else [place]
+
+
+@contextmanager
+def hub_library(doing: str) -> Iterator[Any]:
+    """`huggingface_hub`. Within this, its errors end in a message."""
+    library = import_extra("huggingface_hub", "hub", "huggingface_hub")
+    try:
+        yield library
+    except Exception as error:  # It has many kinds, which change with its HTTP client.
+        raise UserError(f"cannot {doing}: {' '.join(str(error).split())}") from error
+
+
+def locate_run(place: str, patterns: list[str] | None = None) -> Path:
+    """A run's folder. For hf://owner/name, the files that match these patterns are downloaded, or else all."""
+    if not place.startswith(HUB):
+        return Path(place)
+    with hub_library(f"fetch {place}") as library:
+        return Path(library.snapshot_download(place.removeprefix(HUB).rstrip("/"), allow_patterns=patterns))
+
+
+def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    try:
+        with open(partial, "wb") as file:
+            file.writelines([data] if isinstance(data, bytes) else data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)  # or it would hold on to a full disk's last space
+
+
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(fields, indent=2).encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with refusing(f"{path} is missing or damaged", OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))

@@ -3,6 +3,7 @@
 They are laid out as Flax does it: a field is known by its name, and an element of a tuple by its index.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,10 +11,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.storage.packing import flat_pieces
+from cleanrl_utils.harness.system.errors import require
 
 BUFFER = "buffer"  # the field of a state that only training needs
+PIECE = 2**25  # bytes, of an array that is too large to handle whole
+
+
+class StoredArray:
+    """A large array that is still on disk. `pieces()` gives each piece after the index at which it begins."""
+
+    def __init__(self, shape: tuple[int, ...], pieces: Callable[[], Iterator[tuple[Any, np.ndarray]]]) -> None:
+        self.shape = shape
+        self.pieces = pieces
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.concatenate(list(flat_pieces(self))).reshape(self.shape)
+
+
+def window(corner: Any, shape: Any) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))
+
+
+def flat_pieces(x: Any) -> Iterator[np.ndarray]:
+    if isinstance(x, StoredArray):
+        return (piece.ravel() for _, piece in x.pieces())
+    flat = np.asarray(x).reshape(-1)
+    length = PIECE // flat.itemsize
+    return (flat[start : start + length] for start in range(0, len(flat), length))
 
 
 def is_leaf(node: Any) -> bool:
@@ -35,33 +59,32 @@ def to_fields(node: Any, path: str = "state") -> Any:
     if not is_leaf(node):
         children, _ = open_node(node, path)
         return {name: to_fields(child, f"{path}/{name}") for name, child in children.items()}
-    leaf = key_to_data(node)
-    is_array = isinstance(leaf, Array | np.ndarray | np.generic | int | float)
-    dtype = getattr(leaf, "dtype", np.dtype(float))
-    if not (is_array and (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_)):
-        fix = "keep it outside the state, or register its class as a pytree"
-        raise UserError(f"a checkpoint holds arrays of numbers, and {path} is of type {type(node).__name__}: {fix}")
-    return leaf
-
-
-def has_buffer(fields: Any) -> bool:
-    return isinstance(fields, dict) and fields.get(BUFFER) is not None
+    is_array = isinstance(node, Array | np.ndarray | np.generic | int | float)
+    fix = "keep it outside the state, or register its class as a pytree"
+    message = f"a checkpoint holds arrays of numbers, and {path} is of type {type(node).__name__}: {fix}"
+    require(is_array and (isinstance(node, Array) or np.asarray(node).dtype.kind not in "OSUMm"), message)
+    return key_to_data(node)
 
 
 def is_in_buffer(keys: Any) -> bool:
     """For the path of a leaf in a state, or in a tuple that holds one."""
-    names = [jax.tree_util.keystr((key,), simple=True) for key in keys]
-    return next((name for name in names if not name.isdigit()), None) == BUFFER
+    return jax.tree_util.keystr(keys, simple=True, separator="/").lstrip("0123456789/").partition("/")[0] == BUFFER
 
 
-def without_buffer(fields: Any) -> Any:
+def without_buffer(tree: Any) -> Any:
+    return jax.tree.map_with_path(lambda keys, x: None if is_in_buffer(keys) else x, tree)
+
+
+def agent_fields(state: Any) -> Any:
+    """What a checkpoint of the agent alone holds."""
+    fields = to_fields(state)
     return fields | {BUFFER: None} if isinstance(fields, dict) and BUFFER in fields else fields
 
 
-def named_leaves(fields: Any) -> dict[str, Any]:
+def named_leaves(tree: Any, stem: str = "state", separator: str = "/") -> dict[str, Any]:
     """Each array by its path, such as state/params/Dense_0/kernel."""
-    leaves = jax.tree.leaves_with_path({"state": fields})
-    return {jax.tree_util.keystr(keys, simple=True, separator="/"): leaf for keys, leaf in leaves}
+    leaves = jax.tree.leaves_with_path({stem: tree})
+    return {jax.tree_util.keystr(keys, simple=True, separator=separator): leaf for keys, leaf in leaves}
 
 
 def not_finite(fields: Any) -> set[str]:

@@ -1,1 +1,1 @@
-"""The machine: its signals, RAM and cores, and the faults of its compiler."""
+"""The lowest floor: errors, the console, signals, RAM, cores, the compiler, and the user's modules."""

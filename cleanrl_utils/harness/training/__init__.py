@@ -1,1 +1,1 @@
-"""The parts of a `TrainingRun`: many seeds, logs, evaluations, the console, tracking and uploads."""
+"""The parts of a run: many seeds, logs, evaluations, replays, loaded agents, data sets, tracking and uploads."""

@@ -6,7 +6,6 @@ the last seed. Those are cut off after each call, which leaves the whole of each
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -14,10 +13,15 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from cleanrl_utils.harness.envs import SEEDS_AXIS
+from cleanrl_utils.harness.simulators.simulator import SEEDS_AXIS
+from cleanrl_utils.harness.storage.pytrees import is_in_buffer
+from cleanrl_utils.harness.system.device import is_cpu
+from cleanrl_utils.harness.training.dataset import Dataset
+from cleanrl_utils.harness.training.seeds import has_rows, is_marked
 
 SMALL_BUFFER = 1_000_000  # bytes for each seed. Copying a larger one after each call costs more than a device gains.
 ROWS = PartitionSpec(SEEDS_AXIS)
+WHOLE = PartitionSpec()
 
 
 class Spread:
@@ -26,58 +30,52 @@ class Spread:
     def __init__(self, num_seeds: int, devices: list[Any], buffer_bytes: int = 0) -> None:
         self.num_seeds = num_seeds
         self.per_device = math.ceil(num_seeds / len(devices))
-        while buffer_bytes > SMALL_BUFFER * num_seeds and not self.is_even:
+        while buffer_bytes > SMALL_BUFFER * num_seeds and num_seeds % self.per_device:
             self.per_device += 1
+        self.is_even = num_seeds % self.per_device == 0
         self.mesh = Mesh(devices[: math.ceil(num_seeds / self.per_device)], (SEEDS_AXIS,))
-        self.everywhere = NamedSharding(self.mesh, PartitionSpec())
-        self.sharding = NamedSharding(self.mesh, ROWS) if self.is_even else self.everywhere
-        self.shared: dict[int, tuple[Array, Array]] = {}  # by its id: an array, and the same on every device
+        self.sharding = NamedSharding(self.mesh, ROWS if self.is_even else WHOLE)
+        self.cut = jax.jit(lambda tree: jax.tree.map(lambda x: x[:num_seeds], tree), out_shardings=self.sharding)
+        self.dataset: Dataset | None = None  # the last that was placed
 
-    @property
-    def is_even(self) -> bool:
-        return self.num_seeds % self.per_device == 0
+    def place(self, x: Any) -> Any:
+        """On the devices, or JAX would compile again for an array that arrives on others."""
+        if isinstance(x, Dataset):
+            if x is not self.dataset:  # Each GPU gets a copy, and a CPU's cores use the original.
+                self.dataset = x
+                arrays = jax.tree.map(np.asarray, x) if is_cpu() else x
+                self.everywhere = jax.device_put(arrays, NamedSharding(self.mesh, WHOLE), may_alias=True)
+            return self.everywhere
+        is_placed = getattr(x, "sharding", None) == self.sharding
+        return x if is_placed or not has_rows(x, self.num_seeds) else jax.device_put(x, self.sharding)
 
-    def place(self, stacked: Any) -> Any:
-        """An array with a row for each seed, on the devices."""
-        is_placed = isinstance(stacked, Array) and stacked.sharding == self.sharding
-        return stacked if is_placed else jax.device_put(stacked, self.sharding)
+    def place_state(self, state: Any) -> Any:
+        def move(keys: Any, x: Any) -> Array:
+            moved = self.place(x).block_until_ready()
+            if is_in_buffer(keys) and isinstance(x, Array) and self.is_even and moved is not x:
+                x.delete()  # or the script's reference to it would double the memory
+            return moved
 
-    def share(self, arrays: Any) -> Any:
-        """For all seeds to read. Each GPU gets a copy, and a CPU's cores use the original. A next call reuses them."""
-        earlier, self.shared = self.shared, {}
+        return jax.tree.map_with_path(move, state)
 
-        def share_one(x: Any) -> Any:
-            if not isinstance(x, Array):
-                return x
-            if id(x) not in earlier:
-                original = np.asarray(x) if jax.default_backend() == "cpu" else x
-                earlier[id(x)] = x, jax.device_put(original, self.everywhere, may_alias=True)
-            _, everywhere = self.shared[id(x)] = earlier[id(x)]
-            return everywhere
+    def map(self, f: Callable) -> Callable:
+        """For `f(stacked, shared)`. Each device does its own rows, padding included."""
+        on_each = jax.shard_map(f, mesh=self.mesh, in_specs=(ROWS, WHOLE), out_specs=ROWS, check_vma=False)
+        rows = np.arange(self.mesh.size * self.per_device).clip(max=self.num_seeds - 1)
+        return (
+            on_each
+            if self.is_even
+            else lambda stacked, shared: on_each(jax.tree.map(lambda x: x[rows], stacked), shared)
+        )
 
-        return jax.tree.map(share_one, arrays)
+    def jit(self, jit: Callable, f: Callable, options: dict[str, Any]) -> Callable:
+        # Padded results could not take the arguments' places.
+        compiled = jit(f, **{name: x for name, x in options.items() if self.is_even or not name.startswith("donate_")})
 
-    def map(self, f: Callable, stacked: Any, shared: Any) -> Any:
-        """`f` of each row of `stacked` and all of `shared`. Each device does its own rows, padding included."""
-        if not self.is_even:
-            rows = np.arange(self.mesh.size * self.per_device).clip(max=self.num_seeds - 1)
-            stacked = jax.tree.map(lambda x: x[rows], stacked)
-        places: dict[str, Any] = {"mesh": self.mesh, "in_specs": (ROWS, PartitionSpec()), "out_specs": ROWS}
-        return jax.shard_map(jax.vmap(f, (0, None)), **places, check_vma=False)(stacked, shared)
+        def call(*arguments: Any, **named: Any) -> Any:
+            arguments, named = jax.tree.map(self.place, (arguments, named), is_leaf=is_marked)
+            # XLA ends the process if one CPU device waits 40 seconds for another's data. So all finish first.
+            results = jax.block_until_ready(compiled(*arguments, **named))
+            return results if self.is_even else self.cut(results)
 
-    def without_padding(self, results: Any) -> Any:
-        # XLA ends the process if one CPU device waits 40 seconds for another's data. So all finish first.
-        return results if self.is_even else self.cut(jax.block_until_ready(results))
-
-    @cached_property
-    def cut(self) -> Callable:
-        return jax.jit(lambda tree: jax.tree.map(lambda x: x[: self.num_seeds], tree), out_shardings=self.sharding)
-
-
-def row_of(stacked: Any, index: int) -> np.ndarray:
-    """`stacked[index]`, without fetching the rows that other devices hold."""
-    for shard in stacked.addressable_shards if isinstance(stacked, Array) else []:
-        rows = range(len(stacked))[shard.index[0]]
-        if index in rows and shard.data.shape[1:] == stacked.shape[1:]:
-            return np.asarray(shard.data)[rows.index(index)]
-    return np.asarray(stacked)[index]
+        return call

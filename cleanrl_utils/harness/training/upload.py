@@ -1,48 +1,136 @@
-"""Publishing a run folder on the Hugging Face Hub."""
+"""Publishing a run folder on the Hugging Face Hub, with no credential and no local path in it."""
 
-import dataclasses
 import json
+import re
 import shlex
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
 
-from cleanrl_utils.harness.errors import UserError, flag, require
-from cleanrl_utils.harness.flags import with_flags
-from cleanrl_utils.harness.progress import say
-from cleanrl_utils.harness.sharing.clean_copy import copy_to_share
-from cleanrl_utils.harness.sharing.hub import HUB, hub_library
-from cleanrl_utils.harness.sharing.repositories import check_write_access, choose_repository, repository_name
-from cleanrl_utils.harness.storage.config import read, training_flags
-from cleanrl_utils.harness.storage.events import EVENTS
-from cleanrl_utils.harness.storage.pytrees import to_fields, without_buffer
-from cleanrl_utils.harness.training.evaluation import Evaluator
-from cleanrl_utils.harness.training.logger import Logger
-from cleanrl_utils.harness.training.video import video_path
+from cleanrl_utils.harness.storage.args import defaults_of
+from cleanrl_utils.harness.storage.checkpoints import write_checkpoint
+from cleanrl_utils.harness.storage.events import EVENTS, as_record, flags_summary, log_sizes, records
+from cleanrl_utils.harness.storage.experiment import checkpoint_path, read_config, read_experiment, write_config
+from cleanrl_utils.harness.storage.folder import RunFolder
+from cleanrl_utils.harness.storage.paths import (
+    HUB,
+    UPLOAD_PENDING,
+    hub_library,
+    read_json,
+    write_atomically,
+    write_json,
+)
+from cleanrl_utils.harness.storage.redaction import private_lines, redact_json, redact_text
+from cleanrl_utils.harness.storage.source import digest
+from cleanrl_utils.harness.system.console import say
+from cleanrl_utils.harness.system.errors import UserError, flag, require
 
+AS_THEY_ARE = [
+    *("script.py", "__main__.py", "cleanrl_utils/__init__.py", "cleanrl_utils/harness/**/*.py"),
+    *("spaces.json", "videos/*.mp4", "checkpoints/best.msgpack", "checkpoints/step-*.msgpack"),
+]
 # An earlier upload's logs and checkpoints would be taken for this one's. They stay in the Hub's history.
 REPLACED = [EVENTS, "cleanrl_utils/harness/*", "videos/*.mp4", "checkpoints/*.msgpack", "replay.mp4"]
 OVERTAKEN = 412  # the Hub's status for a commit whose parent is no longer the latest
 ATTEMPTS = 3
 
 
-def check_upload(args: Any) -> None:
+def check_token(args: Any) -> None:
+    """What the Hub's `whoami` does not say is left for the upload to find."""
     with hub_library("upload to the Hugging Face Hub") as library:
         require(library.get_token(), "--upload-model needs a token: run `hf auth login`, or set HF_TOKEN")
         library.utils.validate_repo_id(repository_name(args))
-        check_write_access(library.HfApi().whoami(), args.hf_entity)
+        account = library.whoami()
+    owner = args.hf_entity or account["name"]
+    token = account.get("auth", {}).get("accessToken", {})
+    teams = account.get("orgs", [{"name": owner}])
+    writable = [account["name"], *(team["name"] for team in teams if team.get("roleInOrg") != "read")]
+    if "fineGrained" in token:
+        scopes = token["fineGrained"].get("scoped", [])
+        writable = [
+            x["entity"].get("name", owner) for x in scopes if re.search(r"repo\S*\.write", " ".join(x["permissions"]))
+        ]
+    can_write = token.get("role") != "read" and owner.lower() in [name.partition("/")[0].lower() for name in writable]
+    fix = "log in with a token that has write access, or choose another --hf-entity"
+    require(can_write, f"the Hugging Face token cannot write to the repositories of {owner}: {fix}")
+
+
+def check_code(path: Path, source: bytes) -> None:
+    for line in private_lines(source):
+        fix = "take it from a flag or an environment variable, or drop --upload-model"
+        raise UserError(f"{path}, line {line}, has a credential or a local path, which an upload would show: {fix}")
+
+
+def repository_name(args: Any, ending: str = "") -> str:
+    """CleanRL's, in the characters and the length that the Hub allows."""
+    words = f"{redact_text(args.env_id)}-{redact_text(args.exp_name)}"
+    experiment = re.sub(r"\W+", "-", words, flags=re.ASCII)[: 80 - len(ending)].strip("-")
+    return f"{args.hf_entity}/{experiment}-seed{args.seed}{ending}".lstrip("/")
+
+
+def identity(folder: Path) -> list[Any]:
+    """Two folders with the same one hold the same run, so that either may replace the other."""
+    config = read_config(folder)
+    return [read_experiment(folder), config["flags"].get("exp_name"), config.get("run_id")]
+
+
+def copy_to_share(folder: RunFolder, agent: Any, copy: Path) -> str:
+    """With `agent` as its latest checkpoint. Returns the places that something was left out of."""
+    path = folder.path
+    config = read_config(path)
+    for name in ["script.py", *config["modules"]]:
+        check_code(path / name, (path / name).read_bytes())
+    for record in [config, config["script"], *config["modules"].values()]:
+        record.pop("origin", None)
+    places: set[str] = set()
+    # The experiment is derived again, and the sizes of an earlier budget's logs are not those of the copies.
+    rest = {name: value for name, value in config.items() if name not in ("versions", "experiment", "last_finish")}
+    config = {"versions": config["versions"]} | redact_json(rest, places)
+    write_json(copy / "result.json", redact_json(read_json(path / "result.json"), places))
+    for file in [
+        *(file for pattern in AS_THEY_ARE for file in path.glob(pattern)),
+        *map(path.joinpath, config["modules"]),
+    ]:
+        write_atomically(copy / file.relative_to(path), file.read_bytes())
+    for name in log_sizes(path):
+        write_atomically(copy / name, with_hyperparameters((path / name).read_bytes(), config["flags"]))
+    finished = {"logs": log_sizes(copy), "evaluated": folder.saved["step"], "state": agent, "envs": None}
+    write_checkpoint(checkpoint_path(copy), folder.saved | finished)
+    write_config(copy, config)
+    if identity(copy) != identity(path):  # Another run may differ only in what was left out.
+        write_config(copy, config | {"run_id": folder.saved["id"]})
+    if len(log_sizes(path)) < len(list(path.glob(EVENTS))):
+        places.add("the event files that the script wrote itself")
+    return "; ".join(sorted(places))
+
+
+def with_hyperparameters(events: bytes, flags: dict[str, Any]) -> bytes:
+    """An event file with these flags in the place of its own, which come before its first step."""
+    start = 0
+    for record, end in records(events):
+        event = Event.FromString(record)
+        if any(value.tag.startswith("hyperparameters") for value in event.summary.value):
+            return (
+                events[:start]
+                + as_record(Event(wall_time=event.wall_time, summary=flags_summary(flags)))
+                + events[end:]
+            )
+        start = end
+    return events
 
 
 def training_command(args: Any, folder: Path) -> str:
     """With the flags that differ from the script's defaults."""
-    defaults: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(args)}
-    defaults["env_kwargs"] = {}
+    defaults = json.loads(json.dumps(defaults_of(args), default=str)) | {"env_id": None, "seed": None}
     words = ["python", "script.py"]
-    for name, value in training_flags(folder).items():
-        if value == json.loads(json.dumps(defaults[name], default=str)) and name not in ("env_id", "seed"):
+    for name, value in read_experiment(folder).settings.items():
+        if value == defaults.get(name, value):
             continue
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
@@ -50,18 +138,12 @@ def training_command(args: Any, folder: Path) -> str:
             words += [flag(name), *map(str, value)]
         else:
             words += [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
-    if args.init_from and args.checkpoint != "latest":
-        words += ["--checkpoint", str(args.checkpoint)]
     return shlex.join(words)
 
 
 def model_card(args: Any, folder: Path, repository: str, left_out: str) -> str:
     """The user's words stand only in indented blocks, where Markdown leaves them as they are."""
-
-    def block(text: str) -> str:
-        return "\n".join(f"    {line}" for line in text.splitlines())
-
-    result = read(folder / "result.json", json.loads)
+    result = read_json(folder / "result.json")
     returns = result["eval_returns"]
     score = f"{np.mean(returns):.2f} ± {np.std(returns):.2f} over {len(returns)} episodes" if returns else "not taken"
     video = f'<video controls src="https://huggingface.co/{repository}/resolve/main/replay.mp4"></video>'
@@ -69,59 +151,57 @@ def model_card(args: Any, folder: Path, repository: str, left_out: str) -> str:
         "---\nlibrary_name: cleanrl-jax\npipeline_tag: reinforcement-learning\ntags: [jax]\n---",
         "# A reinforcement-learning agent",
         f"It was trained for {result['steps']:,} steps, by `script.py` in these files:",
-        block(training_command(args, folder)),
+        indent(training_command(args, folder), "    "),
         f"Its return in the final evaluation: {score}.",
         video if (folder / "replay.mp4").exists() else "",
-        f"Credentials and local paths were left out of these:\n\n{block(left_out)}" if left_out else "",
+        f"Credentials and local paths were left out of these:\n\n{indent(left_out, '    ')}" if left_out else "",
         "To let it play, read `script.py` and `cleanrl_utils/`, which this runs:",
-        block(f"python -m cleanrl_utils.enjoy {HUB}{repository} --trust-remote-code"),
+        f"    python -m cleanrl_utils.enjoy {HUB}{repository} --trust-remote-code",
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def upload_copy(library: Any, args: Any, folder: Path, copy: Path, left_out: str) -> str:
-    """Returns the repository's name. If another run takes that first, it chooses again."""
-    api = library.HfApi()
-    for _ in range(ATTEMPTS):
-        repository = choose_repository(api, args, folder, copy)
-        (copy / "README.md").write_text(model_card(args, copy, repository.name, left_out), "utf-8")
-        try:
-            api.upload_folder(
-                repo_id=repository.name, folder_path=copy, delete_patterns=REPLACED, parent_commit=repository.commit
-            )
-            return repository.name
-        except library.errors.HfHubHTTPError as error:
-            if error.response.status_code != OVERTAKEN:
-                raise
-    raise UserError(f"{folder} was not uploaded, since {repository.name} keeps changing: repeat the command")
+def choose_repository(api: Any, args: Any, copy: Path) -> Any:
+    """The one with the usual name if it is free or has this run, and else one whose name is this run's alone.
+
+    A repository's visibility is never changed, since that would reveal its history too.
+    """
+    private = not args.hf_public
+    for ending in ("", f"-{digest([identity(copy), private])}"):
+        name = api.create_repo(repository_name(args, ending), private=private, exist_ok=True).repo_id
+        info = api.model_info(name)
+        if info.private != private:
+            continue
+        if all(file.rfilename == ".gitattributes" for file in info.siblings):
+            return name, info.sha
+        with tempfile.TemporaryDirectory() as cache, suppress(UserError):  # It may hold no run folder.
+            there = api.snapshot_download(name, revision=info.sha, cache_dir=cache, allow_patterns="config.json")
+            if identity(Path(there)) == identity(copy):
+                return name, info.sha
+    reason = "holds something else" if info.private == private else f"is not {'private' if private else 'public'}"
+    raise UserError(f"{name} {reason}: change that on the Hub")
 
 
-def upload_run(args: Any, folder: Path, details: dict[str, Any], agent: Any, video: Path) -> None:
-    with tempfile.TemporaryDirectory() as temporary:
+def upload(folder: RunFolder, agent: Any, video: Path) -> None:
+    args = folder.args
+    doing = f"upload {folder.path}, which is whole: repeat the command to try again"
+    with tempfile.TemporaryDirectory() as temporary, hub_library(doing) as library:
         copy = Path(temporary)
-        left_out = "; ".join(copy_to_share(folder, details, agent, copy))
+        left_out = copy_to_share(folder, agent, copy)
         if video.exists():
             shutil.copyfile(video, copy / "replay.mp4")
-        with hub_library(f"upload {folder}, which is whole: repeat the command to try again") as library:
-            name = upload_copy(library, args, folder, copy, left_out)
+        for attempts_left in reversed(range(ATTEMPTS)):  # Another run may take the repository first.
+            name, commit = choose_repository(library, args, copy)
+            (copy / "README.md").write_text(model_card(args, copy, name, left_out), "utf-8")
+            try:
+                library.upload_folder(repo_id=name, folder_path=copy, delete_patterns=REPLACED, parent_commit=commit)
+                break
+            except library.errors.HfHubHTTPError as error:
+                if error.response.status_code != OVERTAKEN or not attempts_left:
+                    raise
+    (folder.path / UPLOAD_PENDING).unlink(missing_ok=True)
     say(f"Uploaded to {HUB}{name}, which is {'public' if args.hf_public else 'private'}.")
     if not name.endswith(repository_name(args)):
         say(f"The usual name, {repository_name(args)}, has another run or the other visibility.")
     if left_out:
         say(f"Left out, as credentials or local paths: {left_out}")
-
-
-def publish(logger: Logger, evaluator: Evaluator, state: Any, step: int) -> None:
-    """Upload one seed's folder, with a video of its final agent if the environment can be recorded."""
-    folder = logger.folder
-    finished_at = read(folder.path / "result.json", json.loads)["steps"]
-    require(step == finished_at, f"{folder.path} has no checkpoint of its final agent, so there is nothing to upload")
-    video = video_path(logger.args, folder.path, step)
-    if not video.exists():
-        try:
-            recorded = with_flags(logger.args, num_seeds=1, eval_episodes=1, capture_video=True)
-            evaluator.evaluate(recorded, state, step, [video])
-        except Exception as error:  # Environments have many ways of not drawing.
-            video.unlink(missing_ok=True)
-            say(f"warning: the model card has no video: {error}")
-    upload_run(logger.args, folder.path, folder.saved, without_buffer(to_fields(state)), video)

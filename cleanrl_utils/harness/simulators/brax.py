@@ -1,0 +1,153 @@
+"""A task with Brax's calls, which MuJoCo Playground has too."""
+
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cleanrl_utils.harness.simulators.jax_env import (
+    Changes,
+    JaxEnv,
+    has_own,
+    is_termination,
+    layers_of,
+    plain_observation,
+    play_trial,
+    steady_types,
+    with_attributes,
+    with_steady_types,
+)
+from cleanrl_utils.harness.simulators.simulator import Outcome
+from cleanrl_utils.harness.system.errors import import_extra, refusing, require
+
+RESETS_ITSELF = "the task resets by itself, and so loses an episode's final observation: leave out what resets it"
+MODEL = "_mjx_model"  # where a task of MuJoCo Playground keeps its physics
+SHORT_LIMIT = 3
+LONGEST_TRIAL = 4000
+
+
+def open_brax(name: str, kwargs: dict[str, Any]) -> JaxEnv:
+    options = dict(kwargs)
+    timing = options.pop("episode_length", 1000), options.pop("action_repeat", 1)
+    return brax_env(import_extra("brax.envs", "brax").get_environment(name, **options), timing=timing)
+
+
+def open_playground(name: str, kwargs: dict[str, Any]) -> JaxEnv:
+    registry = import_extra("mujoco_playground", "playground").registry
+    env = registry.load(name, config_overrides={"impl": "jax"} | kwargs)
+    with redirect_stdout(None):  # It would say of most tasks that they have none.
+        randomiser = registry.get_domain_randomizer(name)
+    return brax_env(env, randomiser)
+
+
+def declared_timing(env: Any) -> tuple[float, int]:
+    """An episode's length in the task's own steps, and how many of those the harness takes for each action.
+
+    MuJoCo Playground keeps both in a task's configuration. A wrapper with an `action_repeat` does that itself.
+    """
+    *wrappers, bare = layers_of(env)
+    config: Any = getattr(bare, "_config", None)
+    length = next((own.episode_length for own in [*wrappers, bare, config] if hasattr(own, "episode_length")), np.inf)
+    repeats_itself = any(hasattr(wrapper, "action_repeat") for wrapper in wrappers)
+    return length, 1 if repeats_itself else getattr(config, "action_repeat", 1)
+
+
+def is_cut(state: Any) -> Array:
+    """By a time limit of the task's own, which `done` then includes."""
+    return jnp.asarray(state.info.get("truncation", 0)) > 0
+
+
+def repeat_step(env: Any, state: Any, action: Array, times: int) -> Any:
+    """The last state, with the sum of the rewards, as in Playground's own training."""
+
+    def once(state: Any, _: None) -> tuple[Any, Array]:
+        state = cast(env.step(state, action))
+        return state, state.reward
+
+    state = jax.tree.map(lambda x: x, state)  # a copy, since a step may change its dictionaries
+    if times == 1:
+        return env.step(state, action)
+    cast = steady_types(lambda state: env.step(state, action), state)
+    state, rewards = lax.scan(once, cast(state), length=times)
+    return state.replace(reward=rewards.sum(axis=0))
+
+
+def own_attribute(env: Any, path: str) -> Any:
+    name, _, _ = path.partition(".")
+    owners = [layer for layer in layers_of(env) if has_own(layer, name)]
+    require(owners, f"the task has no attribute {name} of its own")
+    with refusing(f"the task has no {path}", AttributeError):
+        return attrgetter(path)(owners[0])
+
+
+def random_physics(env: Any, randomiser: Callable, key: Array) -> Changes:
+    """From a model and keys, Playground's `randomiser` gives a model with some fields batched, and their axes."""
+    original = own_attribute(env, MODEL)
+    model, axes = randomiser(original, key[None])
+    changes = {}
+    for (keys, value), before in zip(jax.tree.leaves_with_path(model), jax.tree.leaves(original), strict=True):
+        if value is not before:
+            field = jax.tree_util.keystr(keys, simple=True, separator=".")
+            axis = attrgetter(field)(axes)
+            changes[f"{MODEL}.{field}"] = value if axis is None else jnp.squeeze(value, axis)
+    return changes
+
+
+def brax_env(env: Any, randomiser: Callable | None = None, timing: tuple[float, int] | None = None) -> JaxEnv:
+    length, repeat = timing or declared_timing(env)
+    require(repeat >= 1, f"action_repeat must be at least 1, not {repeat}")
+    knows_its_limit = any(has_own(layer, "episode_length") for layer in layers_of(env))
+    reports_cuts = "truncation" in jax.eval_shape(env.reset, jax.random.PRNGKey(0)).info
+
+    def reset(key: Array, changes: Changes) -> tuple[Any, Any]:
+        state = with_attributes(env, changes).reset(key)
+        return plain_observation(state.obs), state
+
+    def step(_: Array, state: Any, action: Array, number: Array, changes: Changes) -> tuple[Any, Outcome]:
+        after = repeat_step(with_attributes(env, changes), state, action, repeat)
+        limit = changes.get("episode_length", length)
+        is_late = number * repeat >= limit
+        terminated = (after.done > 0) & ~is_cut(after)
+        if knows_its_limit and not reports_cuts:
+            later = with_attributes(env, changes | {"episode_length": limit + repeat})
+            terminated = is_termination(terminated, is_late, repeat_step(later, state, action, repeat).done > 0)
+        truncated = is_cut(after) | is_late
+        return after, Outcome(plain_observation(after.obs), after.reward, terminated, truncated, after.metrics)
+
+    def draw(states: list[Any]) -> Any:
+        """Brax draws the physics in its states, and MuJoCo Playground the states themselves."""
+        return env.render([getattr(state, "pipeline_state", state) for state in states])
+
+    made = JaxEnv(
+        reset=reset,
+        step=step,
+        parameter=partial(own_attribute, env),
+        action_space=gym.spaces.Box(-1, 1, (env.action_size,)),
+        declared_space=None,
+        time_limit=np.ceil(length / repeat),
+        draw=draw if hasattr(env, "render") else None,
+        randomise=partial(random_physics, env, randomiser) if randomiser else None,
+    )
+    made = with_steady_types(made)
+    if knows_its_limit or reports_cuts:
+        require(not resets_itself(made, repeat, reports_cuts), RESETS_ITSELF)
+    return made
+
+
+def resets_itself(env: JaxEnv, repeat: int, reports_cuts: bool) -> bool:
+    """Whether it reaches its time limit again, with no reset between. The limit is shortened where that is possible."""
+    steps = int(np.clip(2 * env.time_limit, 2 * SHORT_LIMIT, LONGEST_TRIAL))
+    short = {"episode_length": SHORT_LIMIT * repeat}
+    ended = play_trial(env, steps, short, lambda state, _: is_cut(state) if reports_cuts else state.done > 0)
+    endings = np.flatnonzero(np.diff(ended.ravel().astype(int), prepend=0) > 0) + 1
+    if len(endings) < 2:
+        return False
+    first, second, *_ = endings
+    return reports_cuts or (first in (SHORT_LIMIT, env.time_limit) and second == 2 * first)

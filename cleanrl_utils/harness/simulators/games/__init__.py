@@ -1,1 +1,0 @@
-"""Games of several agents, from PettingZoo and JaxMARL, each shown as one environment of joint observations."""

@@ -1,1 +1,0 @@
-"""The adapter to environments written in JAX, which are compiled with the agent."""

@@ -1,0 +1,97 @@
+"""The adapter to Gymnasium and other Python environments, which compiled code steps through a callback."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+
+from cleanrl_utils.harness.simulators.python_env import ResettingEnv, make_python_env
+from cleanrl_utils.harness.simulators.simulator import Outcome, Simulator, call_python, check_copies
+from cleanrl_utils.harness.simulators.spaces import BadValue, choices_of, stack_observations, unstack_actions
+from cleanrl_utils.harness.simulators.task import Task
+from cleanrl_utils.harness.simulators.workers import ProcessWorkers, ThreadWorkers
+from cleanrl_utils.harness.system.errors import UserError, require
+
+
+class PythonSimulator(Simulator):
+    """Gymnasium's own vector environments merge every `info`, which is slow, and fails if they differ in shape.
+
+    A copy is `make(task)`. Of each step's `info`, the numbers that the task names are passed on, and `more_keys`.
+    """
+
+    def __init__(
+        self, task: Task, seeds: list[int], make: Callable = make_python_env, more_keys: Sequence[str] = ()
+    ) -> None:
+        super().__init__(None, None, None)
+        in_processes = task.backend == "subprocess"
+        self.backend = task.backend if in_processes else "gymnasium"
+        check_copies(self.backend, len(seeds))
+        if in_processes and isinstance(task.env_id, str):  # Those have not seen what the script itself has registered.
+            task = task.replace(env_id=gym.registry.get(task.env_id, task.env_id))
+        self.workers = ProcessWorkers(task.per_process) if in_processes else ThreadWorkers()
+        self.keys = [*more_keys, *task.info_keys]
+        self.copies = range(len(seeds))
+        try:
+            self.workers.open(partial(ResettingEnv, partial(make, task.replace(kept={})), self.keys), seeds)
+            self.reset(seeds)
+        except Exception:
+            self.close()
+            raise
+
+    def reset(self, seeds: list[int]) -> Self:
+        rows = self.call_with("reset", seeds)  # before the spaces are read, since a wrapper may then settle them
+        if self.first_obs is None:
+            vars(self).update(*self.call_each([0], "describe", self.backend == "subprocess"))
+            self.own_space = self.observation_space  # An agent may go by another.
+            choices_of(self.own_space)  # which refuses a space that is not of arrays
+        try:
+            self.first_obs = stack_observations(self.own_space, rows)
+        except BadValue as error:
+            raise UserError(f"the first observation {error}") from None
+        return self
+
+    def call_with(self, method: str, values: Any) -> list:
+        """A method of `ResettingEnv` on every copy, each with its own value."""
+        return self.workers.call(method, [(index, (value,)) for index, value in enumerate(values)])
+
+    def call_each(self, indices: Sequence[int] | None, method: str, *arguments: Any) -> list:
+        """The same on the copies at `indices`, or on all, each with the same arguments."""
+        chosen = self.copies if indices is None else np.ravel(indices).tolist()
+        is_valid = all(type(index) is int and index in self.copies for index in chosen)
+        require(is_valid, f"`indices` takes whole numbers from 0 to {self.copies[-1]}, not {indices}")
+        return self.workers.call(method, [(index, arguments) for index in chosen])
+
+    def advance(self, handle: None, action: Any) -> tuple[None, Outcome]:
+        return handle, Outcome(*call_python(self.step_on_host, self.blank_step(), action))
+
+    def blank_step(self) -> tuple:
+        """A time limit that pays 0."""
+        zeros = np.zeros(len(self.copies))
+        return self.first_obs, zeros, zeros > 0, zeros == 0, dict.fromkeys(self.keys, zeros)
+
+    def step_on_host(self, actions: Any) -> tuple:
+        """A failure waits for `raise_failure`. If it passed through compiled code, it would take the state with it."""
+        if self.failure:
+            return self.blank_step()
+        try:
+            answers = self.call_with("step", unstack_actions(self.action_space, actions))
+            rows, rewards, terminated, truncated, numbers = zip(*answers, strict=True)
+            obs = stack_observations(self.own_space, rows, terminated)
+            self.steps += len(rows)
+            info = dict(zip(self.keys, np.array(numbers).T, strict=True)) if self.keys else {}
+            return obs, np.array(rewards), np.array(terminated), np.array(truncated), info
+        except BadValue as error:
+            self.failure = UserError(f"the observation {error}, at step {self.steps + error.row + 1}")
+        except BaseException as error:
+            self.failure = error
+        return self.blank_step()
+
+    def render(self, index: int) -> Any:
+        with suppress(NotImplementedError):
+            return self.call_each([index], "call", "render", (), {})[0]
+
+    def close(self) -> None:
+        self.workers.close()

@@ -1,0 +1,151 @@
+"""What the adapter of a library gives.
+
+Its copies reset on the step after an episode ends. So an episode's last step returns its true final observation, and
+the next step ignores its action, pays 0 and is no transition.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
+
+from cleanrl_utils.harness.simulators.spaces import drop_hidden, hidden_parts, seen_space
+from cleanrl_utils.harness.system.device import is_cpu
+from cleanrl_utils.harness.system.errors import UserError, require
+
+NO_SIMULATOR = "none"  # the backend of environments that only show their spaces
+SEEDS_AXIS = "seeds"  # of the devices, when a run's seeds are spread over several
+OUTSIDE_RUN_JIT = "the seeds are on several devices: step these environments under run.jit, or pass --no-spread-seeds"
+# Far above real use. Past them, a run would take minutes to fail, or to begin.
+MOST_COPIES = {"envpool": 65_536, "gymnasium": 16_384, "subprocess": 512}  # of all seeds together
+MOST_STEPS = 100_000_000  # in one iteration, of all seeds together
+
+
+class StepLogs(NamedTuple):
+    """What a step has for the logs beside its reward. The arrays are shaped like the reward."""
+
+    logged: dict[str, Any]  # the values from `info` that the flags ask for
+    faults: dict[str, Any]  # a message -> where it holds, which stops the run
+    agent_returns: dict[str, Any]  # in a game, each agent's so far in this episode; NaN if it has not played in it
+
+    def with_faults(self, faults: dict[str, Any]) -> "StepLogs":
+        return self._replace(faults=self.faults | faults)
+
+
+NO_LOGS = StepLogs(logged={}, faults={}, agent_returns={})
+
+
+class Outcome(NamedTuple):
+    """A step as Gymnasium has it."""
+
+    obs: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    info: dict[str, Any]
+    logs: StepLogs = NO_LOGS
+
+
+class ActionSent(UserError):
+    """From a simulator that cannot step. It shows a loaded policy which action the script's `Envs` would send."""
+
+    action: Any
+
+
+class Simulator:
+    """An adapter gives the spaces and the first observations, and implements `advance`. The rest is optional.
+
+    By itself, this class only shows those observations.
+    """
+
+    backend = NO_SIMULATOR
+    handle: Any = None  # handed from step to step
+    time_limit = math.inf  # the most steps in an episode, if the environment declares that
+    info_keys: Sequence[str] = ()
+    left_out: Sequence[str] = ()  # the parts of the environment's observation that the agent does not see
+    offered_mask = ""  # where the environment has an action mask that is not in its observation
+    modules: Sequence[Any] = ()  # the user's own that define it
+    reference_scores: Sequence[float] | None = None  # the returns that a data set counts as 0 and as 100 in it
+    can_spread = False  # whether from now on each device could step some of the copies
+    steps = 0  # of all copies together, where an error needs to name the step
+    failure: BaseException | None = None  # what a Python environment has raised inside compiled code
+
+    def __init__(self, observation_space: Any, action_space: Any, first_obs: Any, mask_source: str = "") -> None:
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.first_obs = first_obs
+        self.mask_source = mask_source  # where the action mask came from, if it was moved into the observation
+        self.seen: Callable = lambda obs: obs
+        self.programs: dict[str, Callable] = {}  # of evaluations, by their text
+
+    def advance(self, handle: Any, action: Any) -> tuple[Any, Outcome]:
+        """Step every copy. It can be jitted."""
+        sent = ActionSent("this environment is not open: its data set has none, or --eval-episodes is 0")
+        sent.action = action
+        raise sent
+
+    def render(self, index: int) -> Any:
+        """An image of one copy."""
+
+    def draw(self, snapshots: list[Any]) -> Sequence[Any]:
+        """A video's images. Only a JAX task's snapshots are not yet those."""
+        return snapshots
+
+    def spread(self, devices: int, copies: int) -> None:
+        """From now on, each of these devices steps so many copies."""
+
+    def close(self) -> None:
+        pass
+
+    def hide(self, names: Sequence[str]) -> None:
+        """Drop these parts from the observations, if they have them."""
+        self.left_out = hidden_parts(self.observation_space, names)
+        if self.left_out:
+            self.seen = partial(drop_hidden, self.observation_space, names)
+            self.observation_space = seen_space(self.observation_space, names)
+
+    def step(self, handle: Any, action: Any) -> tuple[Any, Outcome]:
+        handle, outcome = self.advance(handle, action)
+        offered = [name for name, x in outcome.info.items() if getattr(x, "size", 0) == outcome.reward.size]
+        for key in self.info_keys:
+            require(key in offered, f"--log-info {key}: the numbers in this environment's info are {offered}")
+        logged = {key: outcome.info[key].reshape(-1).astype(np.float32) for key in self.info_keys}
+        return handle, outcome._replace(obs=self.seen(outcome.obs), logs=outcome.logs._replace(logged=logged))
+
+    def raise_failure(self) -> None:
+        if self.failure:
+            raise self.failure
+
+
+def check_copies(backend: str, count: int) -> None:
+    most = MOST_COPIES[backend]
+    fix = "lower --num-envs, --eval-episodes or --num-seeds"
+    require(count <= most, f"the backend {backend} opens at most {most:,} environments, not {count:,}: {fix}")
+
+
+def count_rows(batch: Any) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
+def call_python(f: Callable[[Any], Any], example: Any, given: Any, is_pure: bool = False) -> Any:
+    """`f(given)` from inside compiled code, with results shaped like `example`. `vmap` gives a pure one more axes."""
+    shapes = jax.eval_shape(lambda x: x, example)
+
+    def on_host(given: Any) -> Any:
+        return f(jax.tree.map(np.asarray, given) if isinstance(given, dict | tuple) else np.asarray(given))
+
+    def fill(_: Any, buffers: Any, given: Any) -> None:
+        for buffer, result in zip(jax.tree.leaves(buffers), jax.tree.leaves(on_host(given)), strict=True):
+            np.asarray(buffer)[:] = result
+
+    if is_cpu():  # Where NumPy can reach XLA's buffers, filling them is twice as fast.
+        options: dict[str, Any] = {"vmap_method": "broadcast_all"} if is_pure else {"has_side_effect": True}
+        return buffer_callback(fill, shapes, **options)(given)
+    if is_pure:
+        return jax.pure_callback(on_host, shapes, given, vmap_method="broadcast_all")
+    return io_callback(on_host, shapes, given, ordered=True)

@@ -1,0 +1,87 @@
+"""Which environment to open, and how. One value does that for training, evaluations, replays and recordings."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import field
+from typing import Any
+
+from cleanrl_utils.harness.simulators.spaces import PRIVILEGED, layout, picture_scales
+from cleanrl_utils.harness.system.errors import UserError, require
+from cleanrl_utils.harness.system.modules import resolve
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    # From the flags.
+    env_id: Any = ""  # or what Gymnasium has registered under it
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: tuple[str, ...] = ()  # each as my_module:wrap
+    backend: str = "auto"
+    per_process: int = 1  # copies, with the backend subprocess
+    info_keys: tuple[str, ...] = ()  # of the values to log
+    is_filmed: bool = False
+
+    # From the script.
+    hidden: tuple[str, ...] = (PRIVILEGED,)  # the parts of an observation that the agent does not see
+    last_wrapper: Callable | None = None  # for a Python environment, after the user's
+    prefers_python: bool = False  # to EnvPool
+    is_randomised: bool = False  # Each copy has its own physics.
+    with_state: bool = False  # A game shows its global state.
+
+    # From the harness, which hands these to a script's `Envs` in `args._task`.
+    trained_space: Any = field(default=None, repr=False)  # Images keep its scale, whatever a test set declares.
+    stand_in: Callable | None = field(default=None, repr=False)  # from the seeds, a simulator in place of a new one
+    kept: dict[str, Any] = field(default_factory=dict, repr=False)  # the JAX simulators of earlier evaluations
+    is_dry_run: bool = field(default=False, repr=False)  # `train` is called only for what it builds
+
+    @staticmethod
+    def of(args: Any, **choices: Any) -> "Task":
+        return (args._task or Task()).replace(
+            env_id=args.env_id,
+            kwargs=args.env_kwargs,
+            wrappers=getattr(args, "env_wrappers", ()),
+            backend=getattr(args, "env_backend", "auto"),
+            per_process=getattr(args, "envs_per_process", 1),
+            info_keys=args.log_info,
+            is_filmed=args.capture_video,
+            **choices,
+        )
+
+    def replace(self, **changes: Any) -> "Task":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For a library that is told whether to draw."""
+        return self.kwargs | ({"render_mode": "rgb_array"} if self.is_filmed else {})
+
+    def open(self, adapter: Callable, seeds: list[int]) -> Any:
+        """A `Simulator` with one copy for each seed, from `adapter(task, seeds)`."""
+        simulator = self.stand_in(seeds) if self.stand_in else adapter(self, seeds)
+        simulator.info_keys = self.info_keys
+        own, trained = simulator.observation_space, self.trained_space
+        if trained is not None and layout(own) == layout(trained):
+            if any(picture_scales(own, tables) != picture_scales(trained, tables) for tables in (True, False)):
+                simulator.observation_space = trained
+        return simulator
+
+
+@contextmanager
+def making(name: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Within this, a wrong id or option ends in a message. A fault in an environment's own code keeps its traceback."""
+    try:
+        yield
+    except (ImportError, TypeError, *kinds) as error:
+        if not isinstance(error, (ImportError, *kinds)) and "argument" not in str(error):
+            raise
+        raise UserError(f"cannot make {name}: {error}") from error
+
+
+def call_maker(env_id: str, kwargs: dict[str, Any]) -> Any:
+    """What the function in `--env-id my_module:make` returns."""
+    module, _, function = env_id.partition(":")
+    with making(env_id):
+        make = getattr(resolve(f"{module}:"), function, None)
+        require(callable(make), f"{module} has no function {function}. For an id of Gymnasium, use ppo_general.py")
+        return make(**kwargs)  # type: ignore[misc]

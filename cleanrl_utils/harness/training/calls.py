@@ -1,0 +1,180 @@
+"""What a script's `train` calls on its run, as far as that is the same whether it trains, replays or only builds."""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from cleanrl_utils.harness.simulators.envs import simulator_of
+from cleanrl_utils.harness.simulators.python_env import seeded_globals
+from cleanrl_utils.harness.simulators.simulator import MOST_COPIES, NO_SIMULATOR, count_rows
+from cleanrl_utils.harness.storage.args import RunArgs, with_flags
+from cleanrl_utils.harness.storage.paths import run_folders, run_place
+from cleanrl_utils.harness.storage.project import Project
+from cleanrl_utils.harness.storage.pytrees import named_leaves, without_buffer
+from cleanrl_utils.harness.storage.source import NOTEBOOK, read_script
+from cleanrl_utils.harness.storage.spaces import read_spaces
+from cleanrl_utils.harness.system.console import say
+from cleanrl_utils.harness.system.device import choose_device, jit_convolutions, run_once
+from cleanrl_utils.harness.system.errors import UserError, refusing, require
+from cleanrl_utils.harness.system.jaxprs import without_batched_lapack
+from cleanrl_utils.harness.system.machine import allow_open_files, draw_without_display
+from cleanrl_utils.harness.system.modules import loaded_modules
+from cleanrl_utils.harness.system.signals import StopRequest
+from cleanrl_utils.harness.training.dataset import Dataset, blank_dataset, open_dataset
+from cleanrl_utils.harness.training.evaluation import Evaluator, Scores
+from cleanrl_utils.harness.training.reports import say_opening
+from cleanrl_utils.harness.training.seeds import PerSeed, Shared, env_seeds, for_each_seed, one_by_one, require_rows
+from cleanrl_utils.harness.training.spread import Spread
+from cleanrl_utils.harness.training.video import check_can_draw
+
+
+class Run(ExitStack):
+    """By itself it makes no replay buffer, reads no data and logs nothing.
+
+    Evaluations play `act` in `make_envs(args, seeds)`, as `Evaluator` describes. With `held_out`, they also play in the
+    environments of those flags. With `--num-seeds`, what `once`, `start` and `jit` return has a row for each seed.
+    """
+
+    step = 0
+    spread: Spread | None = None  # if the seeds are on several devices
+    has_compiled = False
+    last_num_steps = 0  # of an iteration that the budget ends inside
+
+    def __init__(
+        self,
+        args: RunArgs,
+        make_envs: Callable,
+        act: Callable,
+        blank_memory: Callable | None = None,
+        held_out: RunArgs | None = None,
+    ) -> None:
+        super().__init__()
+        self.args = args
+        self.evaluator = Evaluator(make_envs, act, blank_memory)
+        self.held_out = held_out
+        self.dir = run_place(args)  # With several seeds, its name has `{seed}` in it.
+        self.dirs = run_folders(args, self.dir)  # one for each seed
+        self.training_envs = self.enter_context(ExitStack())
+        self.stop_request = self.enter_context(StopRequest())
+
+    def __enter__(self) -> Self:
+        # Where a program calls `train` itself, the script is the file of that function.
+        caller = sys._getframe(1)
+        script = self.args.script
+        is_settled = script.is_command or script.path in (NOTEBOOK, Path(caller.f_code.co_filename).absolute())
+        self.script = script if is_settled else read_script(caller)
+        try:
+            self.prepare()
+        except BaseException:
+            self.close()  # A refusal gives back the locks that were taken.
+            raise
+        return self
+
+    def env_seeds(self, count: int) -> list[int]:
+        """The seeds of `count` training environments, for each of the run's seeds in turn."""
+        return env_seeds(self.args.seed, "train", self.step, count, self.args.num_seeds)
+
+    def per_seed(self, values: Sequence[Any]) -> Any:
+        """From a pytree for each seed, an argument that gives each seed its own."""
+        num_seeds = self.args.num_seeds
+        require(len(values) == num_seeds, f"run.per_seed takes a list of {num_seeds}, and was given {len(values)}")
+        return values[0] if num_seeds == 1 else PerSeed(jax.tree.map(lambda *rows: jnp.stack(rows), *values))
+
+    def shared(self, value: Any) -> Any:
+        """An argument that gives each seed the whole of this pytree."""
+        return value if self.args.num_seeds == 1 else Shared(value)
+
+    def load_dataset(self, held_out_share: float | None = None) -> Dataset:
+        spaces = read_spaces(self.dirs[0]) or open_dataset(self.args.env_id)[1]
+        return blank_dataset(self.args.env_id, spaces)
+
+    def once(self, f: Callable, *fixed: Any) -> Any:
+        """`f(*fixed)` for each seed, compiled for a single use."""
+        loaded_modules()  # The environment's are read now, before they can be edited.
+        return self.compute(one_by_one(self.args.num_seeds, f, *fixed))
+
+    def compute(self, f: Callable[[], Any]) -> Any:
+        """The arrays of a state's buffer are never made. Their shapes stand in their places."""
+        f = jax.jit(f)  # so that it is traced once
+        arrays = run_once(lambda: without_buffer(f()))
+        return jax.tree.map(lambda shape, x: shape if x is None else x, jax.eval_shape(f), arrays)
+
+    def jit(self, f: Callable, *fixed: Any, convolutions: bool = False, **options: Any) -> Callable:
+        """`jax.jit(partial(f, *fixed), **options)`, for each seed. Say if `f` has `convolutions`: a CPU gains by it."""
+        jit: Callable = jit_convolutions if convolutions else jax.jit
+
+        @cache
+        def compiled(num_steps: int) -> Callable:
+            self.has_compiled = True
+            own = [with_flags(x, num_steps=num_steps) if num_steps and isinstance(x, RunArgs) else x for x in fixed]
+            mapped = without_batched_lapack(for_each_seed(self.args.num_seeds, f, *own, spread=self.spread))
+            return self.spread.jit(jit, mapped, options) if self.spread else jit(mapped, **options)
+
+        return lambda *arguments, **named: compiled(self.last_num_steps)(*arguments, **named)
+
+    def resume_envs(self, env_state: Any) -> Any:
+        return env_state
+
+    def log(self, step: int, scalars: dict[str, Any]) -> None:
+        pass
+
+    def stop_if_signalled(self, save: bool = True) -> None:
+        if self.stop_request.exit_status:
+            sys.exit(self.stop_request.exit_status)
+
+    # ---- For a run that plays ----
+
+    def prepare(self) -> None:
+        """Before the script opens its environments."""
+        args = self.args
+        allow_open_files()
+        choose_device(args)
+        if args.capture_video or args.upload_model:
+            draw_without_display()
+            warnings.filterwarnings("ignore", r"os.fork\(\) was called")  # The child at once becomes ffmpeg.
+        self.test_envs: Any = None  # closed ones, if evaluations have options of their own
+        if args.eval_env_kwargs:
+            with seeded_globals(args.seed), refusing("with --eval-env-kwargs", UserError):
+                self.test_envs = self.evaluator.open(args, list(range(args.num_seeds)))
+                self.test_envs.pool.close()
+
+    def check(self, state: Any, envs: Any, trained_space: Any) -> None:
+        """Whatever would otherwise go wrong only later."""
+        args = self.args
+        self.envs = envs
+        self.training_envs.callback(envs.pool.close)
+        self.evaluator.task = self.evaluator.task.replace(trained_space=trained_space)
+        self.project = Project(self.script, args, list(simulator_of(envs).modules))
+        for path, x in named_leaves(state).items():
+            require_rows(x, args.num_seeds, path, "make it within run.once")
+        if args.capture_video:
+            check_can_draw(envs)
+        trained, tested = sizes_of(envs), sizes_of(self.test_envs or envs)
+        require(trained == tested, f"with --eval-env-kwargs the task has {tested}, and in training {trained}")
+        say_opening(envs, self.dir)
+        if (args.eval_episodes or args.log_info) and envs.backend != NO_SIMULATOR:
+            self.evaluator.trace(args, without_buffer(state), self.test_envs or envs)
+
+    def play(self, agent: Any, videos: list[Path]) -> list[list[Scores]]:
+        """Each seed's evaluation, and then any on held-out levels."""
+        # It opens no more Python environments than training has, since some allow only so many.
+        most = MOST_COPIES["envpool"] if self.envs.backend in ("envpool", "jax") else count_rows(self.envs.first_obs)
+        options = {"step": self.step, "at_once": most // self.args.num_seeds, "each_step": self.stop_if_signalled}
+        evaluations = [self.evaluator.evaluate(self.args, agent, videos=videos, **options)]
+        if self.held_out:
+            evaluations.append(self.evaluator.evaluate(self.held_out, agent, **options))
+        for video in videos:
+            say(f"video: {video}")
+        return evaluations
+
+
+def sizes_of(envs: Any) -> str:
+    observations = jax.tree.map(lambda x: x.shape[1:], envs.first_obs)
+    return f"observations of {observations} and actions of {simulator_of(envs).action_space}"

@@ -66,7 +66,7 @@ def make_full_run(args: rainbow.Args) -> None:
     while buffer.frames.added < args.buffer_size:
         buffer, env_state = play(buffer, env_state, jax.random.key(buffer.frames.added))
     path = checkpoint_path(Path(str(args.run_dir)), "latest")
-    write_checkpoint(path, read_checkpoint(path), to_fields(state._replace(buffer=buffer)))
+    write_checkpoint(path, read_checkpoint(path) | {"state": to_fields(state._replace(buffer=buffer))})
 
 
 def resume(args: rainbow.Args, checkpoints: int) -> Measured:
@@ -82,7 +82,7 @@ def resume(args: rainbow.Args, checkpoints: int) -> Measured:
             super().record(*results)
             ends.append(time.time())
             if len(saves) == checkpoints:
-                self.evaluate(beside_training=True)
+                self.evaluate()
                 raise Enough
 
         def save(self) -> None:

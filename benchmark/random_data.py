@@ -15,7 +15,7 @@ ACTIONS = 6
 def main(transitions: int, episode_length: int = 1000) -> None:
     rng = np.random.default_rng(0)
 
-    def episode() -> Played:
+    def episode() -> Episode:
         observations = rng.normal(size=(episode_length + 1, FEATURES))
         actions = rng.uniform(-1, 1, (episode_length, ACTIONS)).astype(np.float32)
         return Episode(observations, actions, rng.normal(size=episode_length), terminated=False)

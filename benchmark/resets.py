@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 import tyro
-from cleanrl_utils.harness.simulators.jax.pool import jax_simulator
+from cleanrl_utils.harness.backends import open_backend
+from cleanrl_utils.harness.simulators.task import Task
 from jax import Array, lax
 
 STEPS = 100  # in one timing
@@ -19,7 +20,7 @@ GOAL = 0.7
 
 def main(env_id: str = "craftax/Craftax-Classic-Symbolic-v1", copies: int = 256, repeats: int = 5) -> None:
     """Print the ratio of the two speeds, for a task with discrete actions."""
-    simulator = jax_simulator(env_id, list(range(copies)), {})
+    simulator = open_backend(Task(env_id), list(range(copies)))
 
     @jax.jit
     def play(handle: Any, seed: Array, resets: Array) -> Any:
@@ -28,7 +29,7 @@ def main(env_id: str = "craftax/Craftax-Classic-Symbolic-v1", copies: int = 256,
             handle, outcome = simulator.step(handle._replace(ended=handle.ended & resets), action)
             return (handle, outcome.obs), handle.ended.sum()
 
-        actions = jax.random.randint(jax.random.key(seed), (STEPS, copies), 0, simulator.pool.single_action_space.n)
+        actions = jax.random.randint(jax.random.key(seed), (STEPS, copies), 0, simulator.action_space.n)
         (handle, obs), ended = lax.scan(step, (handle, simulator.first_obs), actions)
         return handle, obs, ended.mean()
 

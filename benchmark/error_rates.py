@@ -13,9 +13,8 @@ import numpy as np
 from tqdm import tqdm
 
 from cleanrl_utils.analysis import stats
-from cleanrl_utils.analysis.scales import Scale
 from cleanrl_utils.analysis.tables import markdown_table, write_csv
-from cleanrl_utils.analysis.verdict import Scores, Verdict, deciding_statistic, judge
+from cleanrl_utils.analysis.verdict import Scores, Verdict, judge
 
 RESULTS = Path(__file__).parent / "results/error_rates.csv"
 SEEDS = (2, 3, 5, 10, 30)
@@ -46,7 +45,7 @@ class Simulation:
         rng = np.random.default_rng([environments, seeds])
         self.ours, self.theirs = SHAPES[shape](rng, (2, environments, trials, seeds))
         self.population = SHAPES[shape](rng, (1_000_000,))
-        self.statistic = deciding_statistic(environments)
+        self.statistic = stats.mean if environments == 1 else stats.iqm
         self.resamples = resamples
 
     def _verdict(self, ours: np.ndarray) -> Verdict:
@@ -54,7 +53,7 @@ class Simulation:
         environments = {}
         for number, (own, theirs) in enumerate(zip(ours, self.theirs, strict=True)):
             both = np.concatenate([own, theirs], axis=-1)
-            scale = Scale(both.min(axis=-1, keepdims=True), both.max(axis=-1, keepdims=True))
+            scale = stats.Scale(both.min(axis=-1, keepdims=True), np.ptp(both, axis=-1, keepdims=True))
             environments[str(number)] = Scores(own, theirs, both.min(axis=-1), scale)
         return judge(environments, resamples=self.resamples)
 

@@ -15,10 +15,11 @@ import numpy as np
 from tyro.conf import Positional
 
 from cleanrl_utils import cli
-from cleanrl_utils.analysis import experiments, runs, stats
+from cleanrl_utils.analysis import runs, stats
+from cleanrl_utils.analysis.experiments import Metric, read_experiments
 from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.storage.catalogue import is_dataset
-from cleanrl_utils.launch.folders import file_name
+from cleanrl_utils.harness.storage.paths import file_name
 
 RESULTS = Path(__file__).parent / "results/scores"
 
@@ -64,14 +65,15 @@ def record(roots: Sequence[Path], folder: Path = RESULTS, unfinished: bool = Fal
     notes: list[str] = []
     found: dict[str, dict[tuple, Result]] = {}
     folders = runs.find_folders(roots)
-    offline = [folder for folder in folders if runs.has_offline_runs([folder])]
-    usable, _ = runs.read_runs([own for own in folders if own not in offline], "charts/episodic_return", notes)
-    usable += runs.read_runs(offline, "eval/episodic_return", notes)[0]
-    for experiment in experiments.group(usable, unfinished, notes):
-        own = found.setdefault(experiment.example.name, {})
-        for result in (compact(run) for seeds in experiment.runs.values() for run in seeds):
+    offline = list(filter(runs.is_offline, folders))
+    online = [own for own in folders if own not in offline]
+    experiments = read_experiments(online, Metric("charts/episodic_return", 1), unfinished, notes)
+    experiments += read_experiments(offline, Metric("eval/episodic_return", 1), unfinished, notes)
+    for experiment in experiments:
+        own = found.setdefault(experiment.name, {})
+        for result in map(compact, experiment.all_runs):
             if own.setdefault(result[:3], result) is not result:
-                raise UserError(f"two variants are named {experiment.example.name}: give one another --exp-name")
+                raise UserError(f"two variants are named {experiment.name}: give one another --exp-name")
     for name, own in found.items():
         merged = {result[:3]: result for result in load(name, folder)} | own
         with open(folder / f"{file_name(name)}.csv", "w", newline="", encoding="utf-8") as file:

@@ -9,9 +9,9 @@ import numpy as np
 from benchmark.flag_tables import SCRIPTS
 from benchmark.record import Result, load
 from cleanrl_utils.analysis import stats
-from cleanrl_utils.analysis.drawing import Line, Panel, Style, draw_panels
+from cleanrl_utils.analysis.drawing import Line, Style, draw_panels
 from cleanrl_utils.analysis.tables import counted, format_estimate, markdown_table, raw_markdown_table
-from cleanrl_utils.launch.folders import file_name
+from cleanrl_utils.harness.storage.paths import file_name
 
 HERE = Path(__file__).parent
 CLEANRL = "https://github.com/vwxyzjn/cleanrl/blob/fe8d8a0"
@@ -118,7 +118,7 @@ def curves(images: Path | None, name: str, *experiments: str) -> str:
                 label = f"{experiment}, {counted(len(own), 'seed')}"
                 lines.append(Line(number, label, *stats.curve([result.points() for result in own])))
         if images:
-            draw_panels([Panel(environment, lines)], "steps", "episodic return", images / stem, Style())
+            draw_panels({environment: lines}, "steps", "episodic return", images / stem, Style(formats=("png",)))
         links.append(f"![Learning curves on {environment}](images/{stem}.png)")
     return "\n".join(links)
 

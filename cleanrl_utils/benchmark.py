@@ -7,16 +7,14 @@ Any --slurm flag sends the runs to Slurm, as one job array.
 """
 
 import dataclasses
+from math import prod
 from pathlib import Path
 
 from cleanrl_utils import cli
-from cleanrl_utils.harness.errors import require
-from cleanrl_utils.launch import jobs, sweeps
-from cleanrl_utils.launch.commands import flag_in, split_command
-from cleanrl_utils.launch.launcher import LaunchArgs, Launcher, check_run_count
-from cleanrl_utils.launch.status import Status
-
-TEMPLATE_FLAGS = ("--slurm-template-path", "--slurm-total-cpus", "--slurm-ntasks", "--slurm-nodes")  # CleanRL's
+from cleanrl_utils.harness.system.errors import require
+from cleanrl_utils.launch.commands import grid, read_lists, split_command
+from cleanrl_utils.launch.jobs import plan
+from cleanrl_utils.launch.launcher import MAX_RUNS, LaunchArgs, Launcher
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,36 +23,19 @@ class Args(LaunchArgs):
     sweep: tuple[str, ...] = ()  # run every combination of these, each as FLAG=A,B
     runs_dir: Path = Path("runs")  # where the run folders go
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.command, "--command takes at least one command")
-
-
-def refuse_template_flags(argv: list[str]) -> None:
-    for flag in map(flag_in, argv):
-        require(
-            flag not in TEMPLATE_FLAGS,
-            f"there is no {flag}, because no template is needed. Use --slurm-partition, --slurm-time, "
-            "--slurm-cpus-per-task, --slurm-gpus-per-task and --slurm-mem, and --workers for the runs at a time",
-        )
-
 
 def main(argv: list[str]) -> int:
-    refuse_template_flags(argv)
     args = cli.parse(Args, argv)
-    commands = [split_command(command) for command in args.command]
-    sweep = sweeps.read_lists("--sweep", args.sweep, commands)
-    check_run_count(args.num_seeds * len(args.env_ids) * len(commands) * sweeps.grid_size(sweep))
-    planned = jobs.plan(commands, args.env_ids, args.seeds, args.runs_dir, sweeps.grid(sweep))
+    require(args.command, "--command takes at least one command")
+    commands = list(map(split_command, args.command))
+    sweep = read_lists("--sweep", args.sweep, commands)
+    count = prod(map(len, [args.seeds, args.env_ids, commands, *sweep.values()]))
+    require(count <= MAX_RUNS, f"that makes {count:,} runs, and the limit is {MAX_RUNS:,}: ask for fewer at a time")
+    runs = plan(commands, args.env_ids, args.seeds, args.runs_dir, grid(sweep))
     if not args.workers:
-        print(*planned, sep="\n")
+        print(*runs, sep="\n")
         return 0
-
-    launcher = Launcher(args, commands, args.runs_dir / "slurm")
-    jobs.adopt_earlier_runs(planned)
-    with Status(planned) as status:
-        launcher.run(status)
-        return status.summarise()
+    return Launcher(args, commands, args.runs_dir / "slurm").run(runs).summarise()
 
 
 if __name__ == "__main__":

@@ -4,73 +4,45 @@ import dataclasses
 import signal
 import sys
 from collections.abc import Callable, Container
-from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
 
-from cleanrl_utils.harness.errors import UserError, flag
-from cleanrl_utils.harness.flags import respell_flags
+from cleanrl_utils.harness.storage.flag_files import respell_flags
+from cleanrl_utils.harness.system.errors import UserError, flag
 
 Args = TypeVar("Args")
-
-# tyro would take a value such as "- no clipping" for a flag, so it gets this prefix, which no real argument can hold.
-ESCAPE = "\0"
-UNESCAPING = tyro.constructors.ConstructorRegistry()
-
-
-@UNESCAPING.primitive_rule
-def read_text(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec | None:
-    if info.type not in (str, Path):
-        return None
-    return tyro.constructors.PrimitiveConstructorSpec(
-        nargs=1,
-        metavar=info.type.__name__.upper(),
-        instance_from_str=lambda words: info.type(words[0].removeprefix(ESCAPE)),
-        is_instance=lambda value: isinstance(value, info.type),
-        str_from_instance=lambda value: [str(value)],
-    )
-
-
-def escape(word: str, flags: Container[str]) -> str:
-    """A word with a space in it is a value even if it begins with a dash, unless it is `--flag=some value`."""
-    name = word.partition("=")[0].replace("_", "-")
-    is_value = word.startswith("-") and " " in word and name not in flags
-    return ESCAPE + word if is_value else word
 
 
 def join_repeats(words: list[str], list_flags: Container[str]) -> list[str]:
     """`--env-ids A B` for `--env-ids A --env-ids B`, of which tyro would keep only the last."""
-    joined: list[str] = []
+    others: list[str] = []
     lists: dict[str, list[str]] = {}
-    target = joined
+    target = others
     for word in words:
         name, equals, value = word.partition("=")
         if name in list_flags:
             target = lists.setdefault(name, [name])
-            if equals:
-                target.append(ESCAPE + value)
+            target += [value] if equals else []
         else:
-            target = joined if word.startswith("--") else target
+            target = others if word.startswith("--") else target
             target.append(word)
-    return joined + [word for own in lists.values() for word in own]
+    return sum(lists.values(), others)
 
 
-def call_tyro(args_class: Any, argv: list[str], return_unknown_args: Any) -> Any:
-    types = {flag(field.name): field.type for field in dataclasses.fields(args_class)}
-    switches = {name for name, kind in types.items() if kind in (bool, bool | None)}
-    counts = {name for name, kind in types.items() if kind in (int, int | None)}
-    list_flags = {name for name, kind in types.items() if kind == tuple[str, ...]}
-    words = respell_flags([escape(word, types) for word in argv], switches, counts)
+def call_tyro(args_class: Any, argv: list[str], **options: Any) -> Any:
+    def flags_of(*types: Any) -> list[str]:
+        return [flag(field.name) for field in dataclasses.fields(args_class) if field.type in types]
+
+    words = respell_flags(argv, flags_of(bool, bool | None), flags_of(int, int | None))
     module = sys.modules[args_class.__module__]
     return tyro.cli(
         args_class,
-        args=join_repeats(words, list_flags),
+        args=join_repeats(words, flags_of(tuple[str, ...])),
         prog=f"python -m {module.__spec__.name}" if module.__spec__ else None,
         description=module.__doc__,
-        return_unknown_args=return_unknown_args,
         config=(tyro.conf.DisallowNone,),
-        registry=UNESCAPING,
+        **options,
     )
 
 
@@ -79,13 +51,12 @@ def parse(args_class: type[Args], argv: list[str]) -> Args:
 
     The help takes the program's name and its description from the module that defines `args_class`.
     """
-    return call_tyro(args_class, argv, return_unknown_args=False)
+    return call_tyro(args_class, argv)
 
 
 def parse_known(args_class: type[Args], argv: list[str]) -> tuple[Args, list[str]]:
     """Like `parse`, and the words that are none of these flags, in their order."""
-    args, others = call_tyro(args_class, argv, return_unknown_args=True)
-    return args, respell_flags([word.removeprefix(ESCAPE) for word in others])
+    return call_tyro(args_class, argv, return_unknown_args=True)
 
 
 def run(main: Callable[[list[str]], int]) -> None:

@@ -10,17 +10,16 @@ from typing import Annotated
 from tyro.conf import Positional, arg
 
 from cleanrl_utils import cli
-from cleanrl_utils.analysis.comparison import Comparison
-from cleanrl_utils.analysis.experiments import Experiment, ScoreArgs, pick, read_experiments, rename
-from cleanrl_utils.analysis.figures import FigureArgs, TextPairs
+from cleanrl_utils.analysis.comparison import Comparison, Normalisation
+from cleanrl_utils.analysis.drawing import Style, TextPairs
+from cleanrl_utils.analysis.experiments import RunSet, ScoreArgs, pick, read_experiments, rename
 from cleanrl_utils.analysis.report import write_report
-from cleanrl_utils.analysis.runs import has_offline_runs
-from cleanrl_utils.analysis.scales import Normalisation
-from cleanrl_utils.harness.errors import require
+from cleanrl_utils.analysis.runs import find_folders, is_offline
+from cleanrl_utils.harness.system.errors import require
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Args(FigureArgs, ScoreArgs):
+class Args(Style, ScoreArgs):
     folders: Positional[tuple[Path, ...]]  # searched for runs, at any depth
     out: Path  # where the figures and tables go
     baseline: str | None = None  # an experiment's label, a part of it, or its script; if not given, that with most runs
@@ -28,22 +27,18 @@ class Args(FigureArgs, ScoreArgs):
     unfinished: bool = False  # include unfinished runs, as far as they have come
     label: TextPairs = ()  # an experiment, chosen as for --baseline, and its new name
 
-    def __post_init__(self) -> None:
-        require(self.folders, "name at least one folder to search for runs, such as runs")
-        ScoreArgs.__post_init__(self)
-        FigureArgs.__post_init__(self)
-
 
 def main(argv: list[str]) -> int:
     args = cli.parse(Args, argv)
-    args = args.with_default_tag(has_offline_runs(args.folders))
+    require(args.folders, "name at least one folder to search for runs, such as runs")
+    folders = find_folders(args.folders)
+    metric = args.metric(any(map(is_offline, folders)))
     notes: list[str] = []
-    experiments = read_experiments(args.folders, args.tag, args.score_points, args.unfinished, notes)
-    baseline = (
-        pick(experiments, args.baseline, "--baseline") if args.baseline else max(experiments, key=Experiment.size)
-    )
+    experiments = read_experiments(folders, metric, args.unfinished, notes)
+    require(experiments, "\n".join([f"found no run to use in {', '.join(map(str, args.folders))}", *notes]))
+    baseline = pick(experiments, args.baseline, "--baseline") if args.baseline else max(experiments, key=RunSet.size)
     rename(experiments, args.label)
-    comparison = Comparison(experiments, baseline, args.tag, args.score_points, args.normalise)
+    comparison = Comparison(experiments, baseline, metric, args.normalise)
     env_ids = comparison.env_ids
     for env_id, _ in args.title:
         require(env_id in env_ids, f"--title {env_id} is none of the environments: {', '.join(env_ids)}")

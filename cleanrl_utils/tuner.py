@@ -8,21 +8,19 @@ Any --slurm flag sends the runs to Slurm.
 """
 
 import dataclasses
-import importlib.util
-import math
 import shlex
+from importlib.util import find_spec
+from math import inf
 from pathlib import Path
 
 import filelock
 
 from cleanrl_utils import cli
 from cleanrl_utils.analysis.experiments import ScoreArgs
-from cleanrl_utils.harness.checks import check_range
-from cleanrl_utils.harness.errors import UserError, require
 from cleanrl_utils.harness.offline.catalogue import is_dataset
-from cleanrl_utils.launch import jobs, sweeps
-from cleanrl_utils.launch.commands import split_command
-from cleanrl_utils.launch.launcher import LaunchArgs, check_run_count
+from cleanrl_utils.harness.system.errors import check_range, refusing, require
+from cleanrl_utils.launch.commands import as_words, read_lists, split_command
+from cleanrl_utils.launch.launcher import MAX_RUNS, LaunchArgs
 from cleanrl_utils.tuning.objective import read_targets
 
 
@@ -41,32 +39,30 @@ class Args(ScoreArgs, LaunchArgs):
 
     def __post_init__(self) -> None:
         require(self.search, "--search takes at least one FLAG=SPACE")
-        check_range(self, 1, math.inf, "num_trials", "workers")
-        check_range(self, 2, math.inf, "confirm_seeds")
-        LaunchArgs.__post_init__(self)
-        ScoreArgs.__post_init__(self)
-        check_run_count(len(self.env_ids) * (self.num_seeds * (self.num_trials + 1) + 2 * self.confirm_seeds))
+        check_range(self, 1, inf, "num_trials", "workers")
+        check_range(self, 2, MAX_RUNS, "confirm_seeds")
+        super().__post_init__()
 
 
 def main(argv: list[str]) -> int:
     args = cli.parse(Args, argv)
-    args = args.with_default_tag(any(map(is_dataset, args.env_ids)))
-    require(importlib.util.find_spec("optuna"), "the tuner needs Optuna. In the checkout: pip install -e '.[tune]'")
+    metric = args.metric(any(map(is_dataset, args.env_ids)))
+    require(find_spec("optuna"), "the tuner needs Optuna. In the checkout: pip install -e '.[tune]'")
     from cleanrl_utils.tuning.search import Search
-    from cleanrl_utils.tuning.study import read_distribution
+    from cleanrl_utils.tuning.study import Study, read_distribution
 
     words = split_command(args.command)
-    lists = sweeps.read_lists("--search", args.search, [words])
+    lists = read_lists("--search", args.search, [words])
     space = {flag: read_distribution(flag, values) for flag, values in lists.items()}
     targets = read_targets(args.target_scores, args.env_ids)
-    search = Search(args, words, space)
-    try:
+    search = Search(args, words, metric, args.out)
+    with refusing(f"another search is using {args.out}", filelock.Timeout):
         with filelock.FileLock(args.out / ".lock", blocking=False):
-            flags = search.find_best(targets)
-            search.confirm(flags)
-    except filelock.Timeout:
-        raise UserError(f"another search is using {args.out}") from None
-    print(shlex.join(jobs.Command(words, flags).words))
+            study = Study(args.storage, args.out, search.study_name(space, targets), space)
+            objective = search.run_defaults(space, targets)
+            flags = search.find_best(study, objective, args.num_trials, args.prune)
+            search.confirm(flags, args.confirm_seeds)
+    print(shlex.join(words + as_words(flags)))
     return 0
 
 

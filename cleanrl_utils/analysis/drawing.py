@@ -1,20 +1,21 @@
 """Draw lines with their intervals, in one panel or in a grid of them."""
 
-import math
-import textwrap
-import warnings
+import dataclasses
 from collections.abc import Sequence
+from math import ceil
 from pathlib import Path
+from textwrap import fill
 from typing import Any, Literal, NamedTuple
 
 import matplotlib
 import numpy as np
-from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from tyro.conf import UseAppendAction
 
-from cleanrl_utils.analysis.stats import Estimate, Series
+from cleanrl_utils.analysis.stats import Estimate
+from cleanrl_utils.harness.system.errors import check_range
 
 # Okabe and Ito's colours for colour-blind readers, without their yellow. Dashes tell the lines apart in grey, too.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -30,21 +31,32 @@ RC_PARAMS: Any = {
     "axes.grid": True,
     "grid.alpha": 0.25,
 }
-FALLBACK_FONTS = [  # Matplotlib tries these in turn for a character that its own font lacks.
-    "Noto Sans",
-    "Noto Sans CJK SC",
-    "Noto Sans CJK JP",
-    "Droid Sans Fallback",
-    "Arial Unicode MS",
-    "Hiragino Sans",
-    "Microsoft YaHei",
-    "Malgun Gothic",
-    "STIXGeneral",
-]
-METADATA: dict[str, Any] = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}  # no date, so files repeat
 PAGE_WIDTH = 6.75  # inches across both columns of a paper
 
-Format = Literal["png", "pdf", "svg"]
+TextPairs = UseAppendAction[tuple[tuple[str, str], ...]]  # a flag that takes two words, and may be repeated
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Style:
+    smooth: float = 1  # the percentage of a run that is averaged into each point
+    size: tuple[float, float] | None = None  # width and height in inches, for one panel; if not given, 5 by 3
+    grid_size: tuple[float, float] | None = None  # the same for several panels; if not given, 6.75 wide
+    font_size: float = 9  # of all text, in points
+    dpi: float = 100  # of the PNG files
+    formats: tuple[Literal["png", "pdf", "svg"], ...] = ("png", "pdf")  # with none, only the tables are written
+    x_label: str = "steps"  # under the curves against steps
+    y_label: str | None = None  # beside the curves; if not given, from --tag
+    title: TextPairs = ()  # an environment's id, and the title of its panels
+
+    def __post_init__(self) -> None:
+        check_range(self, 0.1, 100, "smooth")
+        check_range(self, 1.5, 50, "size", "grid_size")
+        check_range(self, 4, 40, "font_size")
+        check_range(self, 30, 600, "dpi")
+
+    def letters(self, inches: float) -> int:
+        """How many letters fit in a row of this length."""
+        return max(8, int(inches * 122 / self.font_size))
 
 
 class Line(NamedTuple):
@@ -52,35 +64,23 @@ class Line(NamedTuple):
     label: str
     x: np.ndarray
     y: Estimate
-    seeds: Sequence[Series] = ()  # single runs, drawn faintly behind it
+    seeds: Sequence[tuple[np.ndarray, np.ndarray]] = ()  # the points of single runs, drawn faintly behind it
 
+    @property
+    def colour(self) -> str:
+        return COLOURS[self.number % len(COLOURS)]
 
-class Panel(NamedTuple):
-    title: str
-    lines: list[Line]
+    @property
+    def look(self) -> dict[str, Any]:
+        return {"color": self.colour, "linestyle": DASHES[self.number % len(DASHES)]}
 
 
 class ErrorBars(NamedTuple):
     """Asks for points with error bars, instead of curves with bands."""
 
     ticks: list[str]  # the names of x = 0, 1, ..., if x is no quantity
-    logarithmic: bool = False
-    joined: bool = True
-
-
-class Style(NamedTuple):
-    size: tuple[float, float] | None = None  # in inches. By default it suits the panels and the legend.
-    font_size: float = 9
-    dpi: float = 100
-    formats: tuple[Format, ...] = ("png",)
-
-    def letters(self, inches: float) -> int:
-        """How many letters fit in a row of this length."""
-        return max(8, int(inches * 122 / self.font_size))
-
-
-def line_style(line: Line) -> dict[str, Any]:
-    return {"color": COLOURS[line.number % len(COLOURS)], "linestyle": DASHES[line.number % len(DASHES)]}
+    logarithmic: bool
+    joined: bool
 
 
 def marker(x: np.ndarray) -> str:
@@ -88,123 +88,90 @@ def marker(x: np.ndarray) -> str:
     return "o" if x[0] == x[-1] else ""
 
 
-def add_seeds(axes: Axes, line: Line) -> None:
-    width = matplotlib.rcParams["lines.linewidth"] / 2
-    for seed in line.seeds:
-        axes.plot(seed.x, seed.y, marker=marker(seed.x), markersize=3, linewidth=width, alpha=0.35, **line_style(line))
-
-
-def add_bands(axes: Axes, lines: list[Line]) -> list[Any]:
+def add_bands(axes: Axes, lines: list[Line], style: Style) -> list[Any]:
     for line in lines:
-        add_seeds(axes, line)
-    handles: list[Any] = []
-    for line in lines:
-        handles += axes.plot(line.x, line.y.value, marker=marker(line.x), **line_style(line))
+        for x, y in line.seeds:
+            axes.plot(x, y, marker=marker(x), markersize=3, linewidth=style.font_size / 12, alpha=0.35, **line.look)
+    handles = [axes.plot(line.x, line.y.value, marker=marker(line.x), **line.look)[0] for line in lines]
     low, high = axes.get_ylim()
     alpha = 0.2 if len(lines) <= 3 else 0.1
     for line in lines:
-        if line.y.low is not None:
-            axes.fill_between(
-                line.x, line.y.low, line.y.high, color=line_style(line)["color"], alpha=alpha, linewidth=0
-            )
-    bottom, top = axes.get_ylim()
+        axes.fill_between(line.x, line.y.low, line.y.high, color=line.colour, alpha=alpha, linewidth=0)
     margin = 0.25 * (high - low)  # The band of two or three seeds can be so wide that it would flatten the curves.
-    axes.set_ylim(max(bottom, low - margin), min(top, high + margin))
+    axes.set_ylim(np.clip(axes.get_ylim(), low - margin, high + margin))
+    if max(lines[0].x) >= 10_000:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return handles
 
 
-def add_bars(axes: Axes, lines: list[Line], bars: ErrorBars, letters_per_axis: int) -> list[Any]:
+def add_bars(axes: Axes, lines: list[Line], bars: ErrorBars, letters: int) -> list[Any]:
     handles = []
     for i, line in enumerate(lines):
-        x = line.x.astype(float)
-        if bars.ticks:  # Bars at the same tick would hide each other.
-            x += 0.3 * (i - (len(lines) - 1) / 2) / len(lines) if bars.joined else np.linspace(-0.2, 0.2, len(x))
-        errors = None if line.y.low is None else [line.y.value - line.y.low, line.y.high - line.y.value]
-        options = line_style(line) if bars.joined else line_style(line) | {"linestyle": ""}
-        drawn = axes.errorbar(x, line.y.value, errors, marker="o", markersize=3, elinewidth=0.8, **options)
-        handles.append(drawn.lines[0])
+        shift = 0.3 * ((i + 0.5) / len(lines) - 0.5) if bars.joined else np.linspace(-0.2, 0.2, len(line.x))
+        x = line.x + shift if bars.ticks else line.x  # Bars at the same tick would hide each other.
+        look = line.look if bars.joined else line.look | {"linestyle": ""}
+        errors = line.y.high - line.y.value
+        handles.append(axes.errorbar(x, line.y.value, errors, marker="o", markersize=3, elinewidth=0.8, **look)[0])
     if bars.logarithmic:
         axes.set_xscale("log")
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter("")
-    if bars.ticks:
-        crowded = len(bars.ticks) * (max(map(len, bars.ticks)) + 1) > letters_per_axis
-        slant: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-        axes.set_xticks(range(len(bars.ticks)), [textwrap.fill(tick, 20) for tick in bars.ticks], **slant)
-        axes.set_xlim(-0.4, len(bars.ticks) - 0.6)
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
+    if ticks := bars.ticks:
+        crowded = len(ticks) * (max(map(len, ticks)) + 1) > letters
+        slant: Any = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+        axes.set_xticks(range(len(ticks)), [fill(tick, 20) for tick in ticks], **slant)
+        axes.set_xlim(-0.4, len(ticks) - 0.6)
     return handles
 
 
 def column_count(panels: int, size: tuple[float, float] | None) -> int:
     """The number that gives the largest panels of a pleasant shape, or without a size, even rows of up to four."""
-    if size is None:
-        return math.ceil(panels / math.ceil(panels / 4))
+    if not size:
+        return ceil(panels / ceil(panels / 4))
     width, height = size
-    return max(range(1, panels + 1), key=lambda count: min(width / count / 1.4, height / math.ceil(panels / count)))
+    return max(range(1, panels + 1), key=lambda count: min(width / count / 1.4, height / ceil(panels / count)))
 
 
-def compose(panels: list[Panel], x_label: str, y_label: str, style: Style, bars: ErrorBars | None) -> Figure:
-    columns = column_count(len(panels), style.size)
-    rows = math.ceil(len(panels) / columns)
-    width, height = style.size or ((5, 3) if len(panels) == 1 else (PAGE_WIDTH, 0.9 + 1.6 * rows))
-    names = {line.label: textwrap.fill(line.label, style.letters(width) - 6) for p in panels for line in p.lines}
-    legend_columns = max(1, min(len(names), style.letters(width) // (max(map(len, names.values())) + 7)))
-    legend_rows = math.ceil(sum(name.count("\n") + 1 for name in names.values()) / legend_columns)
-    legend_height = 0 if style.size else style.font_size / 45 * max(legend_rows - 3, 0)
-    figure = Figure((width, height + legend_height), dpi=style.dpi, layout="constrained")
+def compose(panels: dict[str, list[Line]], x_label: str, y_label: str, style: Style, bars: ErrorBars | None) -> Figure:
+    is_grid = len(panels) > 1
+    size = style.grid_size if is_grid else style.size
+    columns = column_count(len(panels), size)
+    rows = ceil(len(panels) / columns)
+    width, height = size or ((PAGE_WIDTH, 0.9 + 1.6 * rows) if is_grid else (5, 3))
+    figure = Figure((width, height), dpi=style.dpi, layout="constrained")
 
     # The legend belongs to the outer figure, or it would lie on top of the label that the panels share.
-    inner = figure.add_subfigure(figure.add_gridspec()[0])
-    handles: dict[tuple[int, str], Any] = {}
-    for index, panel in enumerate(panels, 1):
-        axes = inner.add_subplot(rows, columns, index)
-        letters_per_axis = style.letters(0.8 * width / columns)
-        drawn = add_bars(axes, panel.lines, bars, letters_per_axis) if bars else add_bands(axes, panel.lines)
-        handles |= {(line.number, names[line.label]): handle for line, handle in zip(panel.lines, drawn, strict=True)}
-        axes.set_title(textwrap.fill(panel.title, letters_per_axis))
-        if not bars and np.nanmax(panel.lines[0].x) >= 10_000:
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    y_label = textwrap.fill(y_label, style.letters(0.7 * height))
-    if len(panels) == 1:
-        axes.set(xlabel=x_label, ylabel=y_label)
-    else:
+    inner = figure.subfigures()
+    handles = {}
+    letters = style.letters(0.8 * width / columns)
+    for index, (title, lines) in enumerate(panels.items(), 1):
+        axes = inner.add_subplot(rows, columns, index, title=fill(dict(style.title).get(title, title), letters))
+        drawn = add_bars(axes, lines, bars, letters) if bars else add_bands(axes, lines, style)
+        handles |= dict(zip([(line.number, line.label) for line in lines], drawn, strict=True))
+    y_label = fill(y_label, style.letters(0.7 * height))
+    if is_grid:
         inner.supxlabel(x_label)
         inner.supylabel(y_label)
+    else:
+        axes.set(xlabel=x_label, ylabel=y_label)
+
     keys = sorted(handles)
-    legend: dict[str, Any] = {"loc": "outside lower center", "ncols": legend_columns, "frameon": False, "borderpad": 0}
-    figure.legend([handles[key] for key in keys], [name for _, name in keys], **legend)
+    names = [fill(label, style.letters(width) - 6) for _, label in keys]
+    columns = max(1, style.letters(width) // (max(map(len, names)) + 7))
+    figure.legend(map(handles.get, keys), names, loc="outside lower center", ncols=columns, frameon=False, borderpad=0)
+    if not size:  # A legend of more than three rows makes the figure taller.
+        rows = ceil(len("\n".join(names).splitlines()) / columns)
+        figure.set_figheight(height + style.font_size / 45 * max(rows - 3, 0))
     return figure
 
 
-def font_families() -> list[str]:
-    """The configured ones, then the fallbacks that are installed. Matplotlib would complain of each that is not."""
-    installed = {font.name for font in font_manager.fontManager.ttflist if font.weight in (400, "normal")}
-    return [*matplotlib.rcParams["font.family"], *(name for name in FALLBACK_FONTS if name in installed)]
-
-
-def missing_glyphs(text: str, families: list[str]) -> set[str]:
-    missing = {character for character in text if character.isprintable()}
-    for family in families:
-        font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
-        missing = {character for character in missing if not font.get_char_index(ord(character))}
-    return missing
-
-
 def draw_panels(
-    panels: list[Panel], x_label: str, y_label: str, stem: Path, style: Style, bars: ErrorBars | None = None
-) -> set[str]:
-    """Write the figure in each format. Return the characters that none of its fonts has."""
+    panels: dict[str, list[Line]], x_label: str, y_label: str, stem: Path, style: Style, bars: ErrorBars | None = None
+) -> None:
+    """Write a figure in each format, with a panel for each of these titles."""
     if not style.formats:
-        return set()
-    families = font_families()
-    params = RC_PARAMS | {"font.size": style.font_size, "font.family": families, "lines.linewidth": style.font_size / 6}
-    with matplotlib.rc_context(params), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The caller warns once, for all figures.
+        return
+    with matplotlib.rc_context(RC_PARAMS | {"font.size": style.font_size, "lines.linewidth": style.font_size / 6}):
         figure = compose(panels, x_label, y_label, style, bars)
         for extension in style.formats:
-            figure.savefig(f"{stem}.{extension}", metadata=METADATA[extension])
+            figure.savefig(f"{stem}.{extension}")
             figure.set_layout_engine("none")  # The layout takes most of the time, and is the same for all formats.
-    texts = [x_label, y_label, *(bars.ticks if bars else [])]
-    for panel in panels:
-        texts += [panel.title, *(line.label for line in panel.lines)]
-    return missing_glyphs("".join(texts), families)

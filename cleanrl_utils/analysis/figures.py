@@ -1,107 +1,46 @@
 """Which figures a comparison gets, and what is in each."""
 
-import dataclasses
+from itertools import product
+from math import inf, nan
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Annotated, Any, get_args
 
 import numpy as np
-from tyro.conf import UseAppendAction
-from tyro.constructors import PrimitiveConstructorSpec
 
-from cleanrl_utils.analysis import scales, stats
-from cleanrl_utils.analysis.comparison import Comparison, quantity
-from cleanrl_utils.analysis.drawing import ErrorBars, Format, Line, Panel, Style, draw_panels
-from cleanrl_utils.analysis.experiments import Experiment
+from cleanrl_utils.analysis import stats
+from cleanrl_utils.analysis.comparison import Comparison
+from cleanrl_utils.analysis.drawing import COLOURS, ErrorBars, Line, Style, draw_panels
+from cleanrl_utils.analysis.experiments import RunSet, group_by, with_details
 from cleanrl_utils.analysis.runs import Run
-from cleanrl_utils.analysis.sensitivity import sweeps
-from cleanrl_utils.analysis.stats import Series
-from cleanrl_utils.analysis.tables import write_csv
-from cleanrl_utils.harness.checks import check_range
-from cleanrl_utils.launch.folders import file_name
+from cleanrl_utils.analysis.stats import Estimate, Series
+from cleanrl_utils.analysis.tables import format_range, write_csv
+from cleanrl_utils.harness.storage.paths import file_name
 
 MAX_SEEDS_DRAWN = 5  # With more, the single curves would hide the means.
-
-TextPairs = UseAppendAction[tuple[tuple[str, str], ...]]  # a flag that takes two words, and may be repeated
-Size = Annotated[  # For an optional pair, tyro would take all the words that follow, the folders too.
-    tuple[float, float] | None,
-    PrimitiveConstructorSpec(
-        nargs=2,
-        metavar="WIDTH HEIGHT",
-        instance_from_str=lambda words: tuple(map(float, words)),
-        is_instance=lambda size: isinstance(size, tuple),
-        str_from_instance=lambda size: list(map(str, size or ())),
-    ),
-]
+MAX_TICKS = 8  # More values of a flag than this, as a search gives, go on an axis of numbers.
+MIN_SCATTERED = 4  # Fewer experiments that differ in several flags at once say nothing about any one of them.
+SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600}
+SCORE_LABELS = {"range": "normalised score", "human": "human-normalised score", "none": "score"}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FigureArgs:
-    smooth: float = 1  # the percentage of a run that is averaged into each point
-    size: Size = None  # in inches, for one panel; if not given, 5 by 3
-    grid_size: Size = None  # the same for several panels; if not given, 6.75 wide
-    font_size: float = 9  # of all text, in points
-    dpi: float = 100  # of the PNG files
-    formats: tuple[Format, ...] = ("png", "pdf")  # with none, only the tables are written
-    x_label: str = "steps"  # under the curves against steps
-    y_label: str | None = None  # beside the curves; if not given, from --tag
-    title: TextPairs = ()  # an environment's id, and the title of its panels
-
-    def __post_init__(self) -> None:
-        check_range(self, 0.1, 100, "smooth")
-        check_range(self, 4, 40, "font_size")
-        check_range(self, 30, 600, "dpi")
-        for name in ("size", "grid_size"):
-            for inches in getattr(self, name) or ():
-                check_range(SimpleNamespace(**{name: inches}), 1.5, 50, name)
+def legend_label(label: str, *environments: list[Run]) -> str:
+    seeds = format_range(map(len, environments))
+    return f"{label}, 1 seed: no interval" if seeds == "1" else f"{label}, {seeds} seeds"
 
 
-def legend_label(experiment: Experiment, env_ids: list[str]) -> str:
-    counts = [len(experiment.runs[env_id]) for env_id in env_ids if env_id in experiment.runs]
-    if max(counts) == 1:
-        return f"{experiment.label}, 1 seed: no interval"
-    if min(counts) == max(counts):
-        return f"{experiment.label}, {counts[0]} seeds"
-    return f"{experiment.label}, {min(counts)} to {max(counts)} seeds"
-
-
-def time_unit(seconds: float) -> tuple[str, int]:
-    """The name and the seconds of the unit that suits an axis of this length."""
-    if seconds > 3 * 3600:
-        return "hours", 3600
-    return ("minutes", 60) if seconds > 3 * 60 else ("seconds", 1)
-
-
-def file_names(env_ids: list[str]) -> dict[str, str]:
-    """All different, even where the file system ignores case."""
-    names: dict[str, str] = {}
-    for env_id in env_ids:
-        name = file_name(env_id)
-        while name.lower() in map(str.lower, names.values()):
-            name += "_"
-        names[env_id] = name
-    return names
-
-
-def series_by_steps(runs: list[Run]) -> list[Series]:
+def as_series(runs: list[Run], unit: str) -> list[Series]:
     """A run that stopped early keeps its last level. To drop it there would leave a mean of the slower seeds only."""
-    return [Series(run.log.steps, run.log.values, run.log.gaps, hold_last=run.stopped_at is not None) for run in runs]
-
-
-def series_by_time(runs: list[Run], unit_seconds: int) -> list[Series]:
+    if unit == "steps":
+        return [Series(run.log.steps, run.log.values, run.log.gaps, hold_last=run.stopped_early) for run in runs]
     whole = [run for run in runs if not run.log.gaps] or runs  # How long a gap lasted is not known.
-    return [Series(run.log.seconds / unit_seconds, run.log.values, hold_first=True, hold_last=True) for run in whole]
+    return [Series(run.log.seconds / SECONDS[unit], run.log.values, hold_first=True, hold_last=True) for run in whole]
 
 
-def seed_curve(run: Series, window: float) -> Series:
+def seed_curve(run: Series, window: float) -> tuple[np.ndarray, np.ndarray]:
     """One run, smoothed as the mean is, and broken where its log has a gap."""
     x, y = stats.smooth(run.x, run.y, window)
-    for start, end in run.gaps:
-        middle = (start + end) / 2
-        index = np.searchsorted(x, middle)
-        x = np.insert(x, index, middle)
-        y = np.insert(y, index, np.nan)
-    return Series(x, y)
+    middles = list(map(np.mean, run.gaps))
+    places = x.searchsorted(middles)
+    return np.insert(x, places, middles), np.insert(y, places, nan)
 
 
 def curve_line(number: int, label: str, runs: list[Series], window: float) -> Line:
@@ -110,76 +49,99 @@ def curve_line(number: int, label: str, runs: list[Series], window: float) -> Li
     return Line(number, label, *stats.curve(runs, window), seeds)
 
 
-def csv_points(line: Line) -> list[list[Any]]:
-    """Rows of x, the mean and its interval. What is not drawn is None."""
-    columns = [np.full(len(line.x), np.nan) if column is None else column for column in (line.x, *line.y)]
-    return [[None if np.isnan(cell) else cell for cell in row] for row in np.transpose(columns).tolist()]
-
-
-class FigureWriter:
-    def __init__(self, comparison: Comparison, out: Path, args: FigureArgs) -> None:
-        self.comparison = comparison
-        self.out = out
-        self.args = args
-        self.y_label = args.y_label or quantity(comparison.tag)
-        self.missing_glyphs: set[str] = set()
-
-    def write(self, name: str, panels: list[Panel], x_label: str, y_label: str, bars: ErrorBars | None = None) -> None:
-        args = self.args
-        style = Style(args.size if len(panels) == 1 else args.grid_size, args.font_size, args.dpi, args.formats)
-        titles = dict(args.title)
-        panels = [Panel(titles.get(panel.title, panel.title), panel.lines) for panel in panels]
-        self.missing_glyphs |= draw_panels(panels, x_label, y_label, self.out / name, style, bars)
-
-    def write_curves(self) -> None:
-        """Each environment against steps and against time, the grid of them all, and the numbers that they show."""
-        window = self.args.smooth / 100
-        grid = []
-        rows = []
-        for env_id, name in file_names(self.comparison.env_ids).items():
-            present = {number: e for number, e in enumerate(self.comparison.experiments) if env_id in e.runs}
-            longest = max(run.log.seconds[-1] for experiment in present.values() for run in experiment.runs[env_id])
-            unit, unit_seconds = time_unit(longest)
-            step_panel = Panel(env_id, [])
-            time_panel = Panel(env_id, [])
-            grid_panel = Panel(env_id, [])
+def write_curves(comparison: Comparison, out: Path, style: Style, y_label: str) -> None:
+    """Each environment against steps and against time, the grid of them all, and the numbers that they show."""
+    grid: dict[str, list[Line]] = {}
+    rows = []
+    names: list[str] = []
+    for env_id in comparison.env_ids:
+        name = file_name(env_id)
+        while name.lower() in names:  # Some file systems ignore case.
+            name += "_"
+        names.append(name.lower())
+        present = {number: e for number, e in enumerate(comparison.experiments) if env_id in e.runs}
+        longest = max(run.log.seconds[-1] for experiment in present.values() for run in experiment.runs[env_id])
+        time_unit = "hours" if longest > 3 * 3600 else "minutes" if longest > 3 * 60 else "seconds"
+        for axis, unit, x_label in [("steps", "steps", style.x_label), ("time", time_unit, time_unit)]:
+            lines = []
             for number, experiment in present.items():
-                label = legend_label(experiment, [env_id])
-                by_steps = curve_line(number, label, series_by_steps(experiment.runs[env_id]), window)
-                by_time = curve_line(number, label, series_by_time(experiment.runs[env_id], unit_seconds), window)
-                step_panel.lines.append(by_steps)
-                time_panel.lines.append(by_time)
-                grid_panel.lines.append(by_steps._replace(label=legend_label(experiment, self.comparison.env_ids)))
-                rows += [[env_id, experiment.label, "steps", *point] for point in csv_points(by_steps)]
-                rows += [[env_id, experiment.label, unit, *point] for point in csv_points(by_time)]
-            self.write(f"{name}-steps", [step_panel], self.args.x_label, self.y_label)
-            self.write(f"{name}-time", [time_panel], unit, self.y_label)
-            grid.append(grid_panel)
-        if len(grid) > 1:
-            self.write("grid", grid, self.args.x_label, self.y_label)
-        write_csv(self.out / "curves.csv", ["environment", "experiment", "unit", "x", "mean", "low", "high"], rows)
+                runs = experiment.runs[env_id]
+                line = curve_line(
+                    number, legend_label(experiment.label, runs), as_series(runs, unit), style.smooth / 100
+                )
+                lines.append(line)
+                rows += [[env_id, experiment.label, unit, *point] for point in zip(line.x, *line.y, strict=True)]
+                if axis == "steps":
+                    label = legend_label(experiment.label, *experiment.runs.values())
+                    grid.setdefault(env_id, []).append(line._replace(label=label))
+            draw_panels({env_id: lines}, x_label, y_label, out / f"{name}-{axis}", style)
+    if len(grid) > 1:
+        draw_panels(grid, style.x_label, y_label, out / "grid", style)
+    write_csv(out / "curves.csv", ["environment", "experiment", "unit", "x", "mean", "low", "high"], rows)
 
-    def write_profiles(self) -> None:
-        comparison = self.comparison
-        strata = [comparison.normalised(experiment, comparison.common_env_ids) for experiment in comparison.experiments]
-        scores = np.concatenate([np.concatenate(own) for own in strata])
-        margin = 0.05 * (np.ptp(scores) or 1)
-        x = np.linspace(scores.min() - margin, scores.max() + margin, 200)
-        lines = [Line(i, e.label, x, stats.profile(strata[i], x)) for i, e in enumerate(comparison.experiments)]
-        x_label = scales.AXIS_LABELS[comparison.normalisation]
-        self.write("profiles", [Panel("Performance profiles", lines)], x_label, "share of runs above")
 
-    def write_all(self) -> None:
-        for name in ("profiles", "grid"):  # This comparison may have none, and an earlier one's would pass for its own.
-            for extension in get_args(Format):
-                (self.out / f"{name}.{extension}").unlink(missing_ok=True)
-        self.write_curves()
-        if self.comparison.common_env_ids:
-            self.write_profiles()
-        for sweep in sweeps(self.comparison):
-            self.write(f"sweep-{file_name(sweep.flag)}", sweep.panels, sweep.flag, f"final {self.y_label}", sweep.bars)
-        if self.missing_glyphs:
-            print(
-                f"warning: the figures' fonts lack {' '.join(sorted(self.missing_glyphs))}. "
-                "Name a font that has them as font.family in a matplotlibrc file, or rename with --label and --title"
-            )
+def write_profiles(comparison: Comparison, env_ids: list[str], out: Path, style: Style) -> None:
+    strata = {experiment.label: comparison.normalised(experiment, env_ids) for experiment in comparison.experiments}
+    scores = np.hstack(list(map(np.hstack, strata.values())))
+    margin = 0.05 * (np.ptp(scores) or 1)
+    x = np.linspace(min(scores) - margin, max(scores) + margin, 200)
+    lines = [Line(number, label, x, stats.profile(strata[label], x)) for number, label in enumerate(strata)]
+    x_label = SCORE_LABELS[comparison.normalisation]
+    draw_panels({"Performance profiles": lines}, x_label, "share of runs above", out / "profiles", style)
+
+
+def swept_values(flag: str, experiments: list[RunSet]) -> dict[RunSet, str]:
+    """The flag's value in each experiment, if those of its name and script differ in it."""
+    found = {}
+    for variants in group_by(experiments, lambda e: (e.name, e.settings.get("script"))).values():
+        values = {e: str(e.settings[flag]) for e in variants if flag in e.settings}
+        if len(values) == len(variants) and len(set(values.values())) > 1:
+            found |= values
+    return found
+
+
+def as_number(value: str) -> float:
+    try:
+        return float(value)
+    except ValueError:
+        return inf  # so that None comes after the numbers
+
+
+def write_sweep(comparison: Comparison, flag: str, out: Path, style: Style, y_label: str) -> None:
+    """Score against the flag, with a line for each setting of the other flags if the experiments form a grid."""
+    values = swept_values(flag, comparison.experiments)
+    by_name = group_by(values, lambda e: e.name)
+    by_others = group_by(values, lambda e: with_details(e.name, e.differences(by_name[e.name], but=flag)))
+    joined = 0 < len(by_others) <= min(2 * len(COLOURS), len(values) / 2)
+    if not joined and len(values) < MIN_SCATTERED:
+        return
+    ticks = sorted(set(values.values()), key=lambda value: (as_number(value), value))
+    numbers = list(map(as_number, ticks))
+    if len(ticks) > MAX_TICKS and np.isfinite(numbers).all():
+        position, bars = as_number, ErrorBars([], 0 < 20 * numbers[0] < numbers[-1], joined)
+    else:
+        position, bars = ticks.index, ErrorBars(ticks, False, joined)
+    panels: dict[str, list[Line]] = {}
+    for env_id, rows in group_by(comparison.within, lambda row: row.environment).items():
+        scores = {row.experiment: row.score for row in rows}
+        for number, (label, experiments) in enumerate((by_others if joined else by_name).items()):
+            if points := [(position(values[e]), *scores[e.label]) for e in experiments if env_id in e.runs]:
+                x, *y = np.transpose(sorted(points, key=lambda point: point[0]))
+                panels.setdefault(env_id, []).append(Line(number, label, x, Estimate(*y)))
+    name = flag.replace("_", "-")
+    draw_panels(panels, name, f"final {y_label}", out / f"sweep-{file_name(name)}", style, bars)
+
+
+def write_figures(comparison: Comparison, out: Path, style: Style, notes: list[str]) -> None:
+    # This comparison may have none of these, and an earlier one's would pass for its own.
+    for name, extension in product(["profiles", "grid"], ["png", "pdf", "svg"]):
+        (out / f"{name}.{extension}").unlink(missing_ok=True)
+    y_label = style.y_label or comparison.quantity
+    write_curves(comparison, out, style, y_label)
+    common = [env_id for env_id in comparison.env_ids if all(env_id in e.runs for e in comparison.experiments)]
+    if common != comparison.env_ids:
+        notes.append(f"The profiles pool only where every experiment has runs: {', '.join(common) or 'nowhere'}")
+    if common:
+        write_profiles(comparison, common, out, style)
+    for flag in {flag for experiment in comparison.experiments for flag in experiment.settings}:
+        write_sweep(comparison, flag, out, style, y_label)

@@ -1,14 +1,15 @@
 """Write a comparison out: results.md, the CSV files, the figures, and a summary on the console."""
 
 import shlex
+from math import isnan
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cleanrl_utils.analysis import scales
-from cleanrl_utils.analysis.comparison import Comparison, Row
-from cleanrl_utils.analysis.experiments import differences
-from cleanrl_utils.analysis.figures import FigureArgs, FigureWriter
-from cleanrl_utils.analysis.tables import escape, format_estimate, markdown_table, write_csv
+from cleanrl_utils.analysis.comparison import UNITS, Comparison, Row
+from cleanrl_utils.analysis.drawing import Style
+from cleanrl_utils.analysis.figures import write_figures
+from cleanrl_utils.analysis.stats import Estimate
+from cleanrl_utils.analysis.tables import escape, format_estimate, format_number, markdown_table, write_csv
 
 CSV_HEADER = (
     "environment experiment statistic seeds score low high std "
@@ -22,110 +23,73 @@ class RunScore(NamedTuple):
     seed: int
     steps: int
     score: float
-    folder: str
+    folder: Path
 
 
 def csv_cells(row: Row) -> list[Any]:
     names = [row.environment, row.experiment, row.statistic]
-    return [*names, row.seeds, *row.score, row.std, *row.difference, *row.improvement]
+    return [*names, row.seeds, *row.score, row.std, *row.difference, *row.probability_of_improvement]
 
 
-def run_scores(comparison: Comparison) -> list[RunScore]:
-    return [
-        RunScore(env_id, experiment.label, run.seed, run.log.last_step, score, str(run.folder))
-        for experiment in comparison.experiments
-        for env_id, runs in experiment.runs.items()
-        for run, score in zip(runs, experiment.scores(env_id, comparison.last), strict=True)
-    ]
+def as_text(cell: Any) -> Any:
+    if isinstance(cell, float):
+        return "" if isnan(cell) else format_number(cell)
+    return format_estimate(cell) if isinstance(cell, Estimate) else cell
 
 
-def best_runs(comparison: Comparison) -> list[RunScore]:
-    worst_first = sorted(run_scores(comparison), key=lambda run: run.score)
-    best = {run.environment: run for run in worst_first}
-    return [best[env_id] for env_id in comparison.env_ids]
-
-
-def summary(comparison: Comparison) -> list[str]:
-    """The main findings, as plain lines."""
-    scores = [f"{row.environment}, {row.experiment}: {format_estimate(row.score)}" for row in comparison.within]
-    pooled = [f"Pooled, {row.experiment}: {format_estimate(row.score)}" for row in comparison.pooled()]
-    best = [f"Highest in {run.environment}: {shlex.quote(run.folder)}" for run in best_runs(comparison)]
-    return scores + pooled + best + comparison.verdicts()
+def table(rows: list[Any]) -> str:
+    """Of named tuples, without the columns that would be empty."""
+    columns = zip(rows[0]._fields, *(map(as_text, row) for row in rows), strict=True)
+    filled = {name.replace("_", " ").capitalize(): cells for name, *cells in columns if set(cells) != {""}}
+    return markdown_table(list(filled), zip(*filled.values(), strict=True))
 
 
 def describe_method(comparison: Comparison) -> str:
-    sentences = [f"A run's score is the mean of its last {comparison.last} values of {comparison.tag}."]
-    sentences.append("Brackets hold 95% intervals over seeds.")
-    if len(comparison.experiments) > 1:
-        sentences.append(f"The baseline is {comparison.baseline.label}.")
-    if len(comparison.compared) > 1:
-        sentences.append(f"The intervals of differences are corrected for {len(comparison.compared)} comparisons.")
-    if comparison.compared and comparison.pooled():
-        sentences.append(
+    text = f"A run's score is the mean of its last {comparison.metric.last} values of {comparison.metric.tag}."
+    text += f" Brackets hold 95% intervals over seeds. The baseline is {comparison.baseline.label}."
+    if comparison.comparisons > 1:
+        text += f" The intervals of differences are corrected for {comparison.comparisons} comparisons."
+    return text
+
+
+def write_report(comparison: Comparison, out: Path, notes: list[str], style: Style) -> None:
+    experiments = comparison.experiments
+    runs = [
+        RunScore(env_id, experiment.label, run.seed, run.log.last_step, score, run.folder)
+        for experiment in experiments
+        for env_id, own in experiment.runs.items()
+        for run, score in zip(own, experiment.scores[env_id], strict=True)
+    ]
+    best = sorted({run.environment: run for run in sorted(runs, key=lambda run: run.score)}.values())
+    pooled = [row for row, shared in zip(comparison.across, comparison.shared.values(), strict=True) if len(shared) > 1]
+    verdicts = [comparison.verdict(experiment) for experiment in experiments if experiment is not comparison.baseline]
+
+    out.mkdir(parents=True, exist_ok=True)
+    write_figures(comparison, out, style, notes)
+    write_csv(out / "results.csv", CSV_HEADER, map(csv_cells, comparison.within + comparison.across))
+    write_csv(out / "runs.csv", RunScore._fields, runs)
+
+    parts = ["# Results", *map(escape, [*verdicts, describe_method(comparison)]), table(comparison.within)]
+    if pooled:
+        pooling = (
+            f"Where the baseline has runs too, {UNITS[comparison.normalisation]} are pooled. "
             "A verdict on several environments widens its intervals, so that all its claims hold together."
         )
-    return " ".join(sentences)
-
-
-def score_table(comparison: Comparison, header: list[str], rows: list[Row], cells: list[list[Any]]) -> str:
-    """The cells of each row, and its comparison with the baseline if there is anything to compare."""
-    if comparison.compared:
-        header = [*header, "Difference", "Probability of improvement"]
-        cells = [
-            [*own, format_estimate(row.difference), format_estimate(row.improvement)]
-            for own, row in zip(cells, rows, strict=True)
-        ]
-    return markdown_table(header, cells)
-
-
-def within_table(comparison: Comparison) -> str:
-    cells = []
-    for row in comparison.within:
-        std = "" if row.std is None else f"{row.std:.4g}"
-        cells.append([row.environment, row.experiment, row.seeds, format_estimate(row.score), std])
-    return score_table(
-        comparison, ["Environment", "Experiment", "Seeds", "Mean", "Std. dev."], comparison.within, cells
-    )
-
-
-def across_table(comparison: Comparison) -> str:
-    rows = comparison.pooled()
-    cells = [[row.experiment, row.statistic, format_estimate(row.score)] for row in rows]
-    return score_table(comparison, ["Experiment", "Statistic", "Score"], rows, cells)
-
-
-def settings_table(comparison: Comparison) -> str:
-    examples = [experiment.example for experiment in comparison.experiments]
-    cells = [[e.label, ", ".join(differences(e.example, examples)), e.example.folder] for e in comparison.experiments]
-    return markdown_table(["Experiment", "Settings", "One of its runs"], cells)
-
-
-def best_table(comparison: Comparison) -> str:
-    cells = [[run.environment, run.experiment, f"{run.score:.5g}", Path(run.folder)] for run in best_runs(comparison)]
-    return markdown_table(["Environment", "Experiment", "Score", "Run"], cells)
-
-
-def markdown(comparison: Comparison, notes: list[str]) -> str:
-    parts = ["# Results", *map(escape, comparison.verdicts())]
-    parts += [escape(describe_method(comparison)), within_table(comparison)]
-    if comparison.pooled():
-        pooling = f"Scores are pooled where the baseline has runs too: {scales.MEANINGS[comparison.normalisation]}."
-        parts += ["## Across environments", escape(pooling), across_table(comparison)]
-    if len(comparison.experiments) > 1:
-        parts += ["## What differs", settings_table(comparison)]
-    parts += ["## Highest scores", best_table(comparison)]
+        parts += ["## Across environments", pooling, table(pooled)]
+    if len(experiments) > 1:
+        cells = [[e.label, ", ".join(e.differences(experiments)), e.all_runs[0].folder] for e in experiments]
+        parts += ["## What differs", markdown_table(["Experiment", "Settings", "One of its runs"], cells)]
+    parts += ["## Highest scores", table(best)]
     if notes:
         parts += ["## Notes", "\n".join(f"- {escape(note)}" for note in notes)]
-    return "\n\n".join(parts) + "\n"
+    (out / "results.md").write_text("\n\n".join(parts) + "\n", "utf-8", errors="replace")
 
-
-def write_report(comparison: Comparison, out: Path, notes: list[str], figure_args: FigureArgs) -> None:
-    if comparison.common_env_ids != comparison.env_ids:
-        where = ", ".join(comparison.common_env_ids) or "nowhere"
-        notes = [*notes, f"The profiles pool only where every experiment has runs: {where}"]
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "results.md").write_text(markdown(comparison, notes), "utf-8", errors="replace")
-    write_csv(out / "results.csv", CSV_HEADER, map(csv_cells, comparison.within + comparison.across))
-    write_csv(out / "runs.csv", RunScore._fields, run_scores(comparison))
-    FigureWriter(comparison, out, figure_args).write_all()
-    print(*notes, *summary(comparison), f"The figures and results.md are in {out}", sep="\n")
+    print(
+        *notes,
+        *(f"{row.environment}, {row.experiment}: {format_estimate(row.score)}" for row in comparison.within),
+        *(f"Pooled, {row.experiment}: {format_estimate(row.score)}" for row in pooled),
+        *(f"Highest in {run.environment}: {shlex.quote(str(run.folder))}" for run in best),
+        *verdicts,
+        f"The figures and results.md are in {out}",
+        sep="\n",
+    )

@@ -1,62 +1,66 @@
 """Find run folders, ours and CleanRL's, and read the settings and one tag's curve from each."""
 
-import dataclasses
 import json
-import math
-import multiprocessing
 import os
 import re
-import sys
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cleanrl_utils.analysis.logs import Log, event_files, read_log
-from cleanrl_utils.harness.errors import UserError, require
-from cleanrl_utils.harness.storage import config as configs
-from cleanrl_utils.harness.storage.events import EVENTS
-from cleanrl_utils.harness.storage.experiment import digest, input_hashes, script_settings
-from cleanrl_utils.launch.folders import LOG, config_of, files_seen
+from cleanrl_utils.harness.storage.config import EVAL_FLAGS, SET_ASIDE, read, read_config
+from cleanrl_utils.harness.storage.events import EVENTS, OWN_EVENTS, read_file
+from cleanrl_utils.harness.storage.experiment import digest, read_experiment
+from cleanrl_utils.harness.system.errors import UserError, require
 
 RUN_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\w+")
-CLEANRL_BOOKKEEPING = re.compile(  # CleanRL's flags that do not shape training
-    "track|wandb_.*|capture_video|save_model|upload_model|hf_entity|cuda|torch_deterministic"
+CLEANRL_SETTING = re.compile(  # a row of CleanRL's table, but for its header and the flags that do not shape training
+    r"^\|(?!(?:param|track|wandb_\w*|capture_video|save_model|upload_model|hf_entity|cuda|torch_deterministic)\|)"
+    r"(\w+)\|(.*)\|$",
+    re.MULTILINE,
 )
-BYTES_PER_READER = 5_000_000  # Reading less than this takes less time than starting a process.
 
 
-@dataclasses.dataclass
-class Run:
+class Log(NamedTuple):
+    steps: np.ndarray  # of the chosen tag's points
+    seconds: np.ndarray  # of training so far, without the pauses between starts
+    values: np.ndarray
+    last_step: int  # of any tag
+    longest_pause: int  # the most steps between two points of any tags, within one start
+    gaps: list[tuple[int, int]]  # the steps between which a part of the log was lost
+    tags: set[str]
+    hyperparameters: str  # the table that CleanRL logs
+    is_damaged: bool  # at its end, as may be while it is written. Damage before a resume just leaves a gap.
+
+
+class Run(NamedTuple):
     folder: Path
+    log: Log
     env_id: str
     name: str
     seed: int
     settings: dict[str, Any]  # all else that shaped the run
     finished: bool | None  # None if the folder cannot tell
-    stopped_at: int | None  # the step at which the script left its training loop, if that was before its budget
-    log: Log
-    inputs: dict[str, str] = dataclasses.field(default_factory=dict)  # the hashes of its modules and its parent
-    has_all_inputs: bool = False  # which folders of earlier formats do not record
-    versions: dict[str, str] = dataclasses.field(default_factory=dict)  # of the libraries
+    steps: int = 0  # that it trained for, if it has said so
+    stopped_early: bool = False  # whether the script left its training loop before its budget was used up
+    inputs: Mapping[str, str] = {}  # the hashes of its modules, its parent and its data
+    is_complete: bool = False  # whether it records all of those
+    versions: Mapping[str, str] = {}  # of the libraries
 
 
-def is_our_run(folder: Path) -> bool:
-    return (folder / "config.json").exists() and (folder / "script.py").exists()
+def is_ours(folder: Path) -> bool:
+    return (folder / "script.py").exists() and (folder / "config.json").exists()
 
 
 def is_run(folder: Path) -> bool:
     """Ours, a launched one even if it wrote nothing, or any other with event files."""
-    if is_our_run(folder):
+    if is_ours(folder) or (RUN_NAME.fullmatch(folder.name) and (folder / "log.txt").exists()):
         return True
-    has_events = any(folder.glob(EVENTS))
-    if RUN_NAME.fullmatch(folder.name):
-        return has_events or (folder / LOG).exists()
     # A user's TensorBoard writer makes subfolders in a run's folder, as for `add_scalars`.
-    return has_events and not any(map(is_our_run, folder.resolve().parents))
+    return any(folder.glob(EVENTS)) and not any(map(is_ours, folder.resolve().parents))
 
 
 def find_folders(roots: Sequence[Path]) -> list[Path]:
@@ -65,139 +69,132 @@ def find_folders(roots: Sequence[Path]) -> list[Path]:
     for root in roots:
         require(root.is_dir(), f"{root} is not a folder")
         for parent, subfolders, _ in os.walk(root, followlinks=True):
-            copies = [name for name in subfolders if name == "wandb" or name.startswith(configs.SET_ASIDE)]
-            subfolders[:] = sorted(set(subfolders) - set(copies))
-            folder = Path(parent)
-            if is_run(folder):
+            subfolders[:] = sorted(name for name in subfolders if name != "wandb" and not name.startswith(SET_ASIDE))
+            if is_run(folder := Path(parent)):
                 found.setdefault(folder.resolve(), folder)
     return list(found.values())
 
 
-def has_offline_runs(roots: Sequence[Path]) -> bool:
-    """Whether any run there has learned from a data set, and is evaluated."""
-    found = filter(None, map(config_of, find_folders(roots)))
-    return any(config.get("dataset", {}).get("environment") and config["flags"]["eval_episodes"] for config in found)
+def is_offline(folder: Path) -> bool:
+    """Whether the run has learned from a data set, and is evaluated."""
+    with suppress(UserError, KeyError):
+        config = read_config(folder)
+        return config["dataset"]["environment"] and config["flags"]["eval_episodes"]
+    return False
 
 
-def nearly_reaches(step: int, budget: float) -> bool:
+def read_log(folder: Path, tag: str) -> Log:
+    """A run writes an event file at each start. The files of a user's own writer add only tags and points."""
+    files = {path.name: read_file(path) for path in sorted(folder.glob(EVENTS))}
+    starts = [file for name, file in files.items() if OWN_EVENTS.fullmatch(name) or not is_ours(folder)]
+    points = np.hstack([np.empty((3, 0)), *(file.scalars[tag] for file in files.values() if tag in file.scalars)])
+    steps, wall_times, values = points[:, points[0].argsort(stable=True)]
+    logged = [np.unique(np.hstack([own.steps for own in file.scalars.values()])) for file in starts if file.scalars]
+    longest_pause = max((np.diff(own).max(initial=0) for own in logged), default=0)
+    gaps = []
+    reached = 0
+    for own in logged:
+        if own[0] - reached > max(2 * longest_pause or inf, 0.01 * logged[-1][-1]):
+            gaps.append((reached, int(own[0])))
+        reached = max(reached, int(own[-1]))
+    return Log(
+        steps=steps,
+        seconds=sum(wall_times.clip(file.opened, file.closed) - file.opened for file in starts),
+        values=values,
+        last_step=reached,
+        longest_pause=longest_pause,
+        gaps=gaps,
+        tags={name for file in files.values() for name in file.scalars},
+        hyperparameters="\n".join(file.hyperparameters for file in starts),
+        is_damaged=any(file.damaged_after is not None for file in starts[-1:]),
+    )
+
+
+def nearly_reaches(step: float, budget: float) -> bool:
     """A run's last point may come an episode or a training phase before its end."""
     return step >= 0.98 * budget
 
 
-def read_result(folder: Path) -> dict[str, Any] | None:
-    path = folder / "result.json"
-    return configs.read(path, json.loads) if path.exists() else None
+def evaluation_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """What shaped the eval/ curves: the flags at first, and those with which each resume went on."""
+    first, *later = (
+        {name: flags[name] for name in EVAL_FLAGS if flags.get(name)}
+        for flags in [config["flags"], *config.get("evaluation_changes", [])]
+    )
+    return first | {"evaluated_later": later} if later else first
 
 
-def our_settings(folder: Path, tag: str) -> dict[str, Any]:
-    config = configs.read_config(folder)
-    flags = config["flags"]
-    settings = script_settings(folder) | {"exp_name": flags.get("exp_name")}
-    if tuned_from := flags.get("tuned_from"):  # Those flags differ from task to task, within one experiment.
-        settings |= tuned_from["defaults"] | {"tuned": True}
-    if not tag.startswith("eval/"):
-        return settings
-    settings |= {name: flags.get(name) for name in ("eval_episodes", "eval_frequency", "eval_max_steps")}
-    settings |= {name: flags[name] for name in ("eval_greedy", "eval_env_kwargs") if flags.get(name)}
-    for change in config.get("evaluation_changes", []):
-        differing = [name for name in configs.EVAL_FLAGS if (change.get(name) or None) != (flags.get(name) or None)]
-        changed = [f"{name}:{change.get(name)}" for name in differing]
-        settings["evaluated"] = f"{settings.get('evaluated', '')} {' '.join(changed) or 'as at first'}".strip()
-    return settings
-
-
-def read_inputs(folder: Path) -> dict[str, str]:
-    config = configs.read_config(folder) if is_our_run(folder) else {}
-    return files_seen(folder).get("modules", {}) | input_hashes(config) | tuned_input(config.get("flags", {}))
-
-
-def tuned_input(flags: dict[str, Any]) -> dict[str, str]:
-    """The values that `--tuned` gave count as a module would that only this task imports."""
-    if not flags.get("tuned_from"):
-        return {}
-    return {f"{flags['env_id']}.yaml": digest({name: flags[name] for name in flags["tuned_from"]["defaults"]})}
-
-
-def cleanrl_settings(folder: Path, log: Log) -> dict[str, Any]:
-    named = RUN_NAME.fullmatch(folder.resolve().name)
-    settings = (named.groupdict() if named else {}) | log.hyperparameters
-    is_known = {"env_id", "exp_name", "seed"} <= set(settings)
-    require(is_known, "it has no config.json, and is not named ENV__EXPERIMENT__SEED__TIME")
-    return {name: value for name, value in settings.items() if not CLEANRL_BOOKKEEPING.fullmatch(name)}
-
-
-def cleanrl_finished(settings: dict[str, Any], last_step: int) -> bool | None:
-    if "total_timesteps" not in settings:
-        return None
-    budget = float(settings["total_timesteps"])  # CleanRL rounds it down to whole batches.
-    return nearly_reaches(last_step, budget) or budget - last_step < float(settings.get("batch_size", 0))
-
-
-def read_run(folder: Path, tag: str) -> Run:
-    """Raises an error that says why, if the run cannot be used."""
-    own_files, _ = event_files(folder)
-    require(own_files, "it has no event file")
-    log = read_log(folder, tag)
-    if log.damage:
-        raise UserError(log.damage)
-    result = read_result(folder)
-    steps = result.get("steps", 0) if result else 0
-    stopped_early = bool(result and result.get("stopped_early"))
-    unlogged = log.longest_pause if stopped_early else 0  # A script may leave its loop before it logs that iteration.
-    if not nearly_reaches(log.last_step + unlogged, steps):  # Its score would come from the middle of its training.
-        raise UserError(f"it trained for {steps:,} steps, but its log ends at step {log.last_step:,}")
-    if (folder / "config.json").exists() or (folder / "script.py").exists():
-        settings = our_settings(folder, tag)
-        finished: bool | None = result is not None
-    else:
-        settings = cleanrl_settings(folder, log)
-        finished = cleanrl_finished(settings, log.last_step)
-    tags = ", ".join(sorted(log.tags)) or "none"
-    require(len(log.values), f"it has no {tag} by step {log.last_step:,}. Its tags are: {tags}")
-    if not math.isfinite(log.values.sum()):
-        raise UserError(f"{tag} is not finite at step {log.steps[~np.isfinite(log.values)][0]:,.0f}")
-    config = configs.read_config(folder) if is_our_run(folder) else {}
+def our_run(folder: Path, log: Log, tag: str) -> Run:
+    config = read_config(folder)
+    experiment = read_experiment(folder)
+    settings = experiment.settings | (evaluation_settings(config) if tag.startswith("eval/") else {})
+    env_id = settings.pop("env_id")
+    inputs = dict(experiment.inputs)
+    if experiment.tuned:  # Its values differ from task to task, and count as a module would that only this one imports.
+        defaults = experiment.tuned["defaults"]
+        inputs[f"{env_id}.yaml"] = digest({name: config["flags"][name] for name in defaults})
+        settings |= defaults | {"tuned": True}
+    finished = (folder / "result.json").exists()
+    result = read(folder / "result.json", json.loads) if finished else {}
     return Run(
-        folder=folder,
-        env_id=settings.pop("env_id"),
-        name=settings.pop("exp_name"),
-        seed=int(settings.pop("seed")),
+        folder,
+        log,
+        env_id,
+        name=config["flags"]["exp_name"],
+        seed=settings.pop("seed"),
         settings=settings,
         finished=finished,
-        stopped_at=steps if stopped_early else None,
-        log=log,
-        inputs=read_inputs(folder),
-        has_all_inputs=config.get("format", 0) >= 3,
+        steps=result.get("steps", 0),
+        stopped_early=result.get("stopped_early", False),
+        inputs=inputs,
+        is_complete=experiment.is_complete,
         versions=config.get("versions", {}),
     )
 
 
-def run_or_reason(folder: Path, tag: str) -> Run | str:
+def cleanrl_run(folder: Path, log: Log) -> Run:
+    require(log.tags, "it has logged nothing")
+    named = RUN_NAME.fullmatch(folder.resolve().name)
+    settings = (named.groupdict() if named else {}) | dict(CLEANRL_SETTING.findall(log.hyperparameters))
+    is_known = {"env_id", "exp_name", "seed"} <= set(settings)
+    require(is_known, "it has no config.json, and is not named ENV__EXPERIMENT__SEED__TIME")
+    finished = None
+    if budget := float(settings.get("total_timesteps", 0)):  # CleanRL rounds it down to whole batches.
+        finished = nearly_reaches(log.last_step, budget) or budget - log.last_step < int(settings.get("batch_size", 0))
+    env_id, name, seed = map(settings.pop, ["env_id", "exp_name", "seed"])
+    return Run(folder, log, env_id, name, int(seed), settings, finished)
+
+
+def read_run(folder: Path, tag: str) -> Run | str:
+    """The run, or the reason why the folder does not tell what it is."""
     try:
-        return read_run(folder, tag)
+        log = read_log(folder, tag)
+        return our_run(folder, log, tag) if (folder / "config.json").exists() else cleanrl_run(folder, log)
     except (UserError, OSError, ValueError) as error:
         return str(error)
 
 
-def read_in_parallel(folders: list[Path], tag: str) -> list[Run | str]:
-    size = sum(path.stat().st_size for folder in folders for path in folder.glob(EVENTS) if path.is_file())
-    readers = min(size // BYTES_PER_READER, os.cpu_count() or 1, 8)
-    if readers < 2:
-        return [run_or_reason(folder, tag) for folder in folders]
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    with ProcessPoolExecutor(readers, context) as pool:
-        return list(pool.map(partial(run_or_reason, tag=tag), folders))
+def flaws(run: Run, tag: str) -> Iterator[str]:
+    """The reasons why the run can have no score."""
+    log = run.log
+    if log.is_damaged:
+        yield "the end of its log is half-written or damaged"
+    unlogged = log.longest_pause if run.stopped_early else 0  # A script may leave its loop before it logs an iteration.
+    if not nearly_reaches(log.last_step + unlogged, run.steps):  # Its score would come from the middle of its training.
+        yield f"it trained for {run.steps:,} steps, but its log ends at step {log.last_step:,}"
+    if tag not in log.tags:
+        yield f"it has no {tag} by step {log.last_step:,}. Its tags are: {', '.join(sorted(log.tags)) or 'none'}"
+    for step in log.steps[~np.isfinite(log.values)]:
+        yield f"{tag} is not finite at step {step:,.0f}"
 
 
-def read_runs(roots: Sequence[Path], tag: str, notes: list[str]) -> tuple[list[Run], list[Path]]:
-    """The runs under `roots`, and the folders that cannot be used. The notes get the reason for each of those."""
-    folders = find_folders(roots)
-    runs = []
-    unusable = []
-    for folder, run in zip(folders, read_in_parallel(folders, tag), strict=True):
-        if isinstance(run, Run):
-            runs.append(run)
-        else:
-            notes.append(f"Left out {folder}: {run}")
-            unusable.append(folder)
-    return runs, unusable
+def remarks(run: Run, last: int) -> Iterator[str]:
+    """What a reader should know of a run that has a score."""
+    if run.stopped_early:
+        yield f"it stopped early, at step {run.steps:,}. From there on, its last level counts in the mean curve"
+    if not run.settings:
+        yield "it records no settings, so only its length shows whether it has finished"
+    if len(run.log.values) < last:
+        yield f"its score spans all its training, just {len(run.log.values)} values"
+    for start, end in run.log.gaps:
+        yield f"its log has a gap from step {start:,} to {end:,}"

@@ -1,9 +1,12 @@
 """Put a verdict into words, as the clauses of one sentence."""
 
+from collections import defaultdict
+from math import isnan
 from typing import NamedTuple
 
-from cleanrl_utils.analysis import stats
-from cleanrl_utils.analysis.collapse import Collapses, Count
+import numpy as np
+
+from cleanrl_utils.analysis.stats import MAX_SEEDS, Estimate
 from cleanrl_utils.analysis.tables import counted, format_estimate
 from cleanrl_utils.analysis.verdict import Verdict, excludes_zero
 
@@ -17,75 +20,62 @@ class Names(NamedTuple):
     own_unit: str  # of one environment's difference
 
 
-def direction(difference: stats.Estimate) -> str:
+def direction(difference: Estimate) -> str:
     return "higher" if difference.value > 0 else "lower"
 
 
 def environment_clauses(verdict: Verdict, names: Names) -> list[str]:
     """One for the environments in which ours scores lower, and one for higher. Those with too few seeds are apart."""
-    groups: dict[tuple[str, bool], dict[str, stats.Estimate]] = {}
+    groups: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)
     for env_id, own in verdict.own_differences.items():
         if excludes_zero(own.difference):
-            groups.setdefault((direction(own.difference), own.enough_seeds), {})[env_id] = own.difference
+            groups[direction(own.difference), own.enough_seeds][env_id] = format_estimate(own.difference)
     clauses = []
     for (way, enough_seeds), differences in groups.items():
-        where = ", ".join(differences)
+        claim = f"scores {way} than {names.theirs}"
         if not enough_seeds:
-            clauses.append(f"in {where}, {names.ours} may score {way}, but there are too few seeds to be sure")
-            continue
-        clause = f"in {where}, {names.ours} scores {way} than {names.theirs}"
-        if len(differences) <= MAX_NAMED:
-            clause += f" ({' and '.join(map(format_estimate, differences.values()))} in {names.own_unit})"
-        clauses.append(clause)
+            claim = f"may score {way}, but there are too few seeds to be sure"
+        elif len(differences) <= MAX_NAMED:
+            claim += f" ({' and '.join(differences.values())} in {names.own_unit})"
+        clauses.append(f"in {', '.join(differences)}, {names.ours} {claim}")
     return clauses
 
 
-def out_of(counts: list[Count]) -> str:
-    return f"{sum(count.collapsed for count in counts)} of {sum(count.seeds for count in counts)}"
-
-
-def breakdown(differing: dict[str, Collapses]) -> str:
-    """The counts in the environments where they differ most."""
-    named = sorted(differing, key=lambda env_id: -abs(differing[env_id].excess))[:MAX_NAMED]
-    parts = []
-    for env_id in named:
-        collapses = differing[env_id]
-        parts.append(f"{out_of([collapses.ours])} against {out_of([collapses.theirs])} in {env_id}")
-    if unnamed := len(differing) - len(named):
-        parts.append(f"and unequal shares in {counted(unnamed, 'more environment')}")
-    return ", ".join(parts)
+def out_of(collapsed: np.ndarray) -> str:
+    return f"{sum(collapsed)} of {len(collapsed)}"
 
 
 def collapse_clauses(verdict: Verdict, names: Names) -> list[str]:
-    """The counts, if their shares differ in any environment."""
-    differing = {env_id: collapses for env_id, collapses in verdict.collapses.items() if collapses.excess != 0}
-    if not differing:
+    """The counts, if their shares differ in any environment, and those of the environments where they differ most."""
+    collapses = verdict.collapses
+    gaps = {env_id: gap for env_id, own in collapses.items() if (gap := abs(own.ours.mean() - own.theirs.mean()))}
+    if not gaps:
         return []
-    ours = out_of([collapses.ours for collapses in verdict.collapses.values()])
-    theirs = out_of([collapses.theirs for collapses in verdict.collapses.values()])
-    counts = f"{ours} seeds of {names.ours} collapsed, against {theirs} of {names.theirs}"
-    if len(verdict.collapses) > 1:
-        counts += f" ({breakdown(differing)})"
-    if verdict.collapse_excess == 0:
+    ours, theirs = map(np.concatenate, zip(*collapses.values(), strict=True))
+    counts = f"{out_of(ours)} seeds of {names.ours} collapsed, against {out_of(theirs)} of {names.theirs}"
+    if len(collapses) > 1:
+        named = sorted(gaps, key=lambda env_id: -gaps[env_id])[:MAX_NAMED]
+        parts = [f"{' against '.join(map(out_of, collapses[env_id]))} in {env_id}" for env_id in named]
+        if unnamed := len(gaps) - len(named):
+            parts.append(f"and unequal shares in {counted(unnamed, 'more environment')}")
+        counts += f" ({', '.join(parts)})"
+    if not verdict.collapse_excess:
         return [f"{counts}, which may be chance"]
     return [f"{names.ours} collapses {'more' if verdict.collapse_excess > 0 else 'less'} often: {counts}"]
-
-
-def seeds_advice(seeds: int | None) -> str:
-    amount = f"about {seeds:,}" if seeds else f"not even {stats.MAX_SEEDS:,}"
-    return f"{amount} seeds of each would detect a difference of this size"
 
 
 def verdict_clauses(verdict: Verdict, names: Names, seeds_needed: int | None) -> list[str]:
     """If the main difference is not clear, any other finding comes first, so that no change passes as harmless."""
     findings = environment_clauses(verdict, names) + collapse_clauses(verdict, names)
-    if verdict.difference.low is None:
+    if isnan(verdict.difference.low):
         undecided = f"with one seed there is no interval, so {names.ours} and {names.theirs} cannot be told apart"
-        return [*findings, f"{undecided} overall"] if findings else [undecided]
+        return [*findings, f"{undecided} overall" if findings else undecided]
     size = f"the difference is {format_estimate(verdict.difference)} in {names.unit}"
     if excludes_zero(verdict.difference):
         return [f"{names.ours} scores {direction(verdict.difference)} than {names.theirs}: {size}", *findings]
+    amount = f"about {seeds_needed:,}" if seeds_needed else f"not even {MAX_SEEDS:,}"
+    advice = f"{amount} seeds of each would detect a difference of this size"
     if not findings:
-        return [f"{names.ours} does not clearly differ from {names.theirs}: {size}", seeds_advice(seeds_needed)]
-    advice = [seeds_advice(seeds_needed)] if seeds_needed else []
-    return [*findings, f"the overall score is inconclusive: {size}", *advice]
+        return [f"{names.ours} does not clearly differ from {names.theirs}: {size}", advice]
+    findings.append(f"the overall score is inconclusive: {size}")
+    return [*findings, advice] if seeds_needed else findings

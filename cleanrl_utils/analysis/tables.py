@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable, Sequence
+from math import isnan
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,16 @@ def format_number(x: float) -> str:
 
 
 def format_estimate(estimate: Estimate) -> str:
-    if estimate.value is None:
+    if isnan(estimate.value):
         return ""
-    if estimate.low is None:
-        return f"{format_number(estimate.value)} [no interval: one seed]"
-    return f"{format_number(estimate.value)} [{format_number(estimate.low)}, {format_number(estimate.high)}]"
+    value, low, high = map(format_number, estimate)
+    return f"{value} [no interval: one seed]" if isnan(estimate.low) else f"{value} [{low}, {high}]"
+
+
+def format_range(numbers: Iterable[int]) -> str:
+    """`3 to 5`, or `3` if all are equal."""
+    low, *higher = sorted(set(numbers))
+    return f"{low:,} to {higher[-1]:,}" if higher else f"{low:,}"
 
 
 def escape(text: str) -> str:
@@ -47,9 +53,12 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return raw_markdown_table(header, ([cell_text(cell) for cell in row] for row in rows))
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    def quote_formula(cell: Any) -> Any:  # or a spreadsheet would run it as a formula
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
+def csv_cell(cell: Any) -> Any:
+    if isinstance(cell, str | Path):
+        return re.sub(r"^(?=\s*[=+@-])", "'", str(cell))  # or a spreadsheet would run it as a formula
+    return "" if isinstance(cell, float) and isnan(cell) else cell
 
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     with open(path, "w", newline="", encoding="utf-8", errors="replace") as file:
-        csv.writer(file).writerows([header, *([quote_formula(cell) for cell in row] for row in rows)])
+        csv.writer(file).writerows(map(csv_cell, row) for row in [header, *rows])

@@ -3,19 +3,28 @@
 Seeds are on the last axis, so that one call can judge many simulated comparisons.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import gammaln
 
 from cleanrl_utils.analysis import stats
-from cleanrl_utils.analysis.collapse import Collapses, clear_excess, count_collapses
-from cleanrl_utils.analysis.scales import Scale
-from cleanrl_utils.analysis.stats import Estimate
+from cleanrl_utils.analysis.stats import Estimate, Scale, seed_counts
 
 # With several environments, each kind of claim gets a share of the error rate. The shares add up to 1.
 POOLED_SHARE = 0.6
 ENVIRONMENTS_SHARE = 0.3
 COLLAPSE_SHARE = 0.1
+
+# Low seeds have collapsed only if they lie below the healthy ones by all of these.
+MIN_DEVIATIONS = 3  # Less is the ordinary spread of seeds.
+MIN_SHARE_OF_SCORE = 0.25  # Less is noise in a curve that never shows where training began.
+MIN_SHARE_OF_RANGE = 0.1  # Less is noise in an experiment that learned nothing.
+
+STD_PER_MAD = 1.4826  # the standard deviation of normal scores, in median absolute deviations
+
+convolve = np.vectorize(np.convolve, signature="(a),(b)->(c)")
 
 
 class Scores(NamedTuple):
@@ -25,6 +34,13 @@ class Scores(NamedTuple):
     theirs: np.ndarray
     lowest_level: Any  # of any of their curves
     scale: Scale  # on which they are pooled with other environments
+
+
+class Collapses(NamedTuple):
+    """Whether each seed of both experiments collapsed."""
+
+    ours: np.ndarray
+    theirs: np.ndarray
 
 
 class OwnDifference(NamedTuple):
@@ -48,52 +64,84 @@ class Verdict(NamedTuple):
         return self.claims_other_scores() | (self.collapse_excess != 0)
 
 
+def find_collapses(scores: Scores) -> Collapses:
+    """A seed has collapsed if it ends less than halfway from the lowest level to a score that both experiments reach.
+
+    That score is the best of the weaker experiment, so that one is not called collapsed just for being outdone.
+    The low seeds count only if, on average, they stand apart from its other seeds.
+    """
+    sides = scores.ours, scores.theirs
+    both = np.concatenate(sides, axis=-1).T  # With the seeds first, a figure over them broadcasts against them.
+    own_best = np.repeat([side.max(axis=-1) for side in sides], seed_counts(*sides), axis=0)
+    reached = own_best.min(axis=0)
+    is_low = both < (scores.lowest_level + reached) / 2
+
+    healthy = np.where((own_best == reached) & ~is_low, both, np.nan)
+    median = np.nanmedian(healthy, axis=0)
+    # The robust estimate keeps a stray seed from hiding a collapse.
+    spread = np.minimum(np.nanstd(healthy, axis=0), STD_PER_MAD * np.nanmedian(abs(healthy - median), axis=0))
+    drop = median - both.sum(axis=0, where=is_low) / is_low.sum(axis=0).clip(1)
+    stand_apart = (
+        (drop > MIN_DEVIATIONS * spread)
+        & (drop > MIN_SHARE_OF_SCORE * abs(median))
+        & (drop > MIN_SHARE_OF_RANGE * (both.max(axis=0) - scores.lowest_level))
+    )
+    return Collapses(*np.split((is_low & stand_apart).T, seed_counts(scores.ours), axis=-1))
+
+
+def log_choose(n: Any, k: Any) -> Any:
+    return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+
+
+def clear_excess(environments: Iterable[Collapses], alpha: float) -> Any:
+    """1 if ours clearly collapse more often, -1 if less often, else 0, by Fisher's exact test over environments."""
+    probabilities = np.ones(1)  # that 0, 1, 2, ... of the collapses are ours, if any seed is as likely to collapse
+    observed = 0
+    for collapses in environments:
+        n, m = seed_counts(*collapses)
+        total = np.concatenate(collapses, axis=-1).sum(axis=-1, keepdims=True)
+        own = np.arange(n + 1)
+        hypergeometric = np.exp(log_choose(n, own) + log_choose(m, total - own) - log_choose(n + m, total))
+        probabilities = convolve(probabilities, hypergeometric)
+        observed += collapses.ours.sum(axis=-1, keepdims=True)
+    possible = np.arange(probabilities.shape[-1])
+    so_many = np.vecdot(probabilities, possible >= observed)
+    so_few = np.vecdot(probabilities, possible <= observed)
+    return np.select([so_many < alpha / 2, so_few < alpha / 2], [1, -1])
+
+
 def excludes_zero(difference: Estimate) -> Any:
-    return difference.low is not None and (difference.low > 0) | (difference.high < 0)
-
-
-def deciding_statistic(environments: int) -> stats.Statistic:
-    return stats.mean if environments == 1 else stats.iqm
-
-
-def normalised(environments: dict[str, Scores]) -> tuple[stats.Strata, stats.Strata]:
-    ours = [scores.scale.normalise(scores.ours) for scores in environments.values()]
-    theirs = [scores.scale.normalise(scores.theirs) for scores in environments.values()]
-    return ours, theirs
-
-
-def split_probability(our_seeds: int, their_seeds: int) -> float:
-    """If scores have two peaks, how often at most all our seeds land on one, and all theirs on the other."""
-    share = our_seeds / (our_seeds + their_seeds)  # the weight of our peak that makes it most likely
-    return 2 * share**our_seeds * (1 - share) ** their_seeds
+    return (difference.low > 0) | (difference.high < 0)
 
 
 def own_difference(scores: Scores, alpha: float) -> OwnDifference:
-    # A t interval takes such a split for a certain difference, so splits must be rarer than it may be wrong.
-    enough_seeds = split_probability(scores.ours.shape[-1], scores.theirs.shape[-1]) <= alpha
-    return OwnDifference(stats.cautious_difference(scores.ours, scores.theirs, alpha), enough_seeds)
+    """If scores have two peaks, all our seeds may land on one, and all theirs on the other.
+
+    A t interval takes such a split for a certain difference, so splits must be rarer than it may be wrong.
+    """
+    seeds = seed_counts(scores.ours, scores.theirs)
+    weights = seeds / seeds.sum()  # of the peaks, at which a split is most likely
+    split_probability = 2 * np.prod(weights**seeds)
+    return OwnDifference(stats.cautious_difference(scores.ours, scores.theirs, alpha), split_probability <= alpha)
+
+
+def overall_test(environments: dict[str, Scores], alpha: float) -> tuple[Any, ...]:
+    """The statistic, the strata and the error rate of the verdict's main difference."""
+    first, *others = environments.values()
+    if not others:
+        return stats.mean, [first.ours], [first.theirs], alpha
+    ours = [scores.scale.normalise(scores.ours) for scores in environments.values()]
+    theirs = [scores.scale.normalise(scores.theirs) for scores in environments.values()]
+    return stats.iqm, ours, theirs, POOLED_SHARE * alpha
 
 
 def judge(environments: dict[str, Scores], alpha: float = stats.ALPHA, resamples: int = stats.RESAMPLES) -> Verdict:
     """Of two identical experiments, the verdict claims any difference with a probability of about `alpha` at most."""
-    collapses = {env_id: count_collapses(s.ours, s.theirs, s.lowest_level) for env_id, s in environments.items()}
+    difference = stats.difference(*overall_test(environments, alpha), resamples)
+    collapses = {env_id: find_collapses(scores) for env_id, scores in environments.items()}
     if len(environments) == 1:
-        (scores,) = environments.values()
-        difference = stats.difference(stats.mean, [scores.ours], [scores.theirs], alpha)
         # A mean includes the collapsed seeds. To test them only once it is clear adds no false verdicts.
-        excess = clear_excess(list(collapses.values()), alpha) * excludes_zero(difference)
-        return Verdict(difference, {}, collapses, excess)
-    difference = stats.difference(stats.iqm, *normalised(environments), POOLED_SHARE * alpha, resamples)
+        return Verdict(difference, {}, collapses, clear_excess(collapses.values(), alpha) * excludes_zero(difference))
     own_alpha = ENVIRONMENTS_SHARE * alpha / len(environments)
     own_differences = {env_id: own_difference(scores, own_alpha) for env_id, scores in environments.items()}
-    excess = clear_excess(list(collapses.values()), COLLAPSE_SHARE * alpha)
-    return Verdict(difference, own_differences, collapses, excess)
-
-
-def seeds_needed(environments: dict[str, Scores], alpha: float) -> int | None:
-    """With how many seeds the verdict would find a true difference of the observed size. None if too many."""
-    ours, theirs = normalised(environments)
-    if stats.has_single_seed([*ours, *theirs]):
-        return None
-    share = 1 if len(environments) == 1 else POOLED_SHARE
-    return stats.seeds_needed(deciding_statistic(len(environments)), ours, theirs, share * alpha)
+    return Verdict(difference, own_differences, collapses, clear_excess(collapses.values(), COLLAPSE_SHARE * alpha))

@@ -1,167 +1,162 @@
-"""One run of a launch: its command, and the folder that belongs to that command."""
+"""The runs of a launch: each one's command, and the folder that belongs to that command."""
 
-import dataclasses
-import json
+import hashlib
+import os
+import re
 import shlex
-from collections import deque
-from collections.abc import Iterable, Sequence
-from functools import cache
-from itertools import product
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from decimal import Decimal
+from itertools import chain, count, product
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from cleanrl_utils.harness.projects.imports import Module
 from cleanrl_utils.harness.projects.source import code_hash
-from cleanrl_utils.harness.storage.files import write_atomically
-from cleanrl_utils.launch import folders
-from cleanrl_utils.launch.commands import imported_modules, named_scripts
-from cleanrl_utils.launch.flag_files import flag_file_hash, launch_flag_file, values_hash
-from cleanrl_utils.launch.folders import FILES_SEEN, LOG, file_name, is_finished, script_hash
+from cleanrl_utils.harness.storage.config import UPLOAD_PENDING
+from cleanrl_utils.harness.storage.experiment import digest, is_outdated
+from cleanrl_utils.harness.storage.flag_files import take_flag_file
+from cleanrl_utils.harness.storage.paths import ANY_SEED, file_name
+from cleanrl_utils.harness.system.errors import UserError
+from cleanrl_utils.launch.commands import as_words, imported_modules, named_scripts, refuse_launchers_flag, shebang
+
+FINISHED = "finished"  # marks a command that succeeded, if it is none of our scripts
+
+Files = tuple[tuple[Path, str], ...]  # each with its hash
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
+    """One run, or a group of consecutive seeds in one process. A group's folder and log are its first seed's."""
+
     words: tuple[str, ...]
-    folder: Path
-    scripts: tuple[tuple[Path, str], ...]  # each file of code or flags that the command reads, and its hash at launch
-    modules: tuple[tuple[str, str], ...] = dataclasses.field(default=(), kw_only=True)  # those of them, as stored
+    env_id: str
+    seeds: range
+    pattern: Path  # the folder, with {seed} for the seed
+    files: Files  # of code or flags that the command reads, as they were at the launch
 
     def __str__(self) -> str:
-        return f"CLEANRL_RUN_DIR={shlex.quote(str(self.run_dir))} {shlex.join(self.words)}"
+        return f"CLEANRL_RUN_DIR={shlex.quote(str(self.folder))} {shlex.join(self.command)}"
 
     @property
-    def command(self) -> tuple[str, ...]:
-        """The words before `--seed`."""
-        return self.words[: self.words.index("--seed")]
+    def is_group(self) -> bool:
+        return len(self.seeds) > 1
 
     @property
-    def seed(self) -> int:
-        return int(self.words[len(self.command) + 1])
+    def command(self) -> list[str]:
+        words = [*self.words, "--env-id", self.env_id, "--seed", str(self.seeds[0])]
+        return [*words, "--num-seeds", str(len(self.seeds))] if self.is_group else words
 
     @property
-    def folder_pattern(self) -> Path:
-        """The folder, with `{seed}` for its seed."""
-        start, _, end = self.folder.name.rsplit("__", 2)
-        return self.folder.with_name(f"{start}__{{seed}}__{end}")
-
-    @property
-    def run_dir(self) -> Path:
-        """What the command finds in $CLEANRL_RUN_DIR."""
-        return self.folder
-
-    @property
-    def members(self) -> tuple["Job", ...]:
-        """The runs that its process trains."""
-        return (self,)
-
-    @property
-    def finished(self) -> bool:
-        return all(is_finished(job.folder) for job in self.members)
+    def folder(self) -> Path:
+        return Path(str(self.pattern).replace(ANY_SEED, str(self.seeds[0])))
 
     @property
     def log(self) -> Path:
-        return self.folder / LOG
+        """What the command printed."""
+        return self.folder / "log.txt"
 
-    def edited_scripts(self) -> list[Path]:
-        def is_unchanged(path: Path, at_launch: str) -> bool:
-            return path.is_file() and (script_hash(path) == at_launch or flag_file_hash(path) == at_launch)
+    @property
+    def runs(self) -> list["Job"]:
+        return [self._replace(seeds=range(seed, seed + 1)) for seed in self.seeds]
 
-        return [path for path, at_launch in self.scripts if not is_unchanged(path, at_launch)]
+    @property
+    def finished(self) -> bool:
+        return all(is_finished(run.folder) for run in self.runs)
 
-    def last_lines(self, count: int = 15) -> list[str]:
-        if not self.log.exists():
-            return []
+    def after(self, earlier: "Job") -> "Job":
+        """The group of the seeds from those of `earlier` up to its own."""
+        return self._replace(seeds=range(earlier.seeds.start, self.seeds.stop))
+
+    def edited_files(self) -> list[Path]:
+        _, now = read_files(self.words, self.env_id)
+        return [path for path, at_launch in self.files if (path, at_launch) not in now]
+
+    def last_lines(self, count: int) -> str:
+        self.log.touch()  # A job that Slurm never started has none.
         with open(self.log, errors="replace") as log:
-            return [line.rstrip() for line in deque(log, count)]
+            return "".join(deque(log, count))
 
 
-@dataclasses.dataclass(frozen=True)
-class Group(Job):
-    """Consecutive seeds in one process. Its folder, and so its log, is the first seed's."""
-
-    jobs: tuple[Job, ...]
-
-    @classmethod
-    def of(cls, jobs: list[Job]) -> "Group":
-        first = jobs[0]
-        return cls((*first.words, "--num-seeds", str(len(jobs))), first.folder, first.scripts, tuple(jobs))
-
-    @property
-    def run_dir(self) -> Path:
-        return self.folder_pattern
-
-    @property
-    def members(self) -> tuple[Job, ...]:
-        return self.jobs
+def is_finished(folder: Path) -> bool:
+    has_result = (folder / "result.json").exists() and not (folder / UPLOAD_PENDING).exists()
+    return has_result or (folder / FINISHED).exists()
 
 
-class Command:
-    """One of a launch's commands at one point of its sweep, with its files as they are now."""
-
-    def __init__(self, words: list[str], point: dict[str, str]) -> None:
-        self.words = [*words, *(f"--{flag}={value}" for flag, value in point.items())]
-        self.scripts = {path: script_hash(path) for path in named_scripts(words)}
-        self.flag_file, self.typed = launch_flag_file(self.words)
-        self.file_flags = self.flag_file.not_overridden([*self.typed, "--env-id", "--seed"]) if self.flag_file else {}
-        self.modules = cache(self.find_modules)
-        self.files = cache(self.hash_files)
-        script = next(iter(self.scripts), Path(words[0]))
-        self.name = file_name(script.parent.name if script.stem == "__main__" else script.stem)
-        if point:
-            values = ",".join(f"{flag}={value}" for flag, value in point.items())
-            self.name = f"{self.name[:50]}__{file_name(values, keep='=,+')}"
-
-    def find_modules(self, env_id: str) -> list[Module]:
-        wrappers = self.file_flags.get("env_wrappers") or []
-        named = [env_id, *self.words, *(wrappers.split() if isinstance(wrappers, str) else wrappers)]
-        return list(dict.fromkeys(imported_modules(self.words, self.scripts, named)))
-
-    def module_hashes(self, env_id: str) -> tuple[tuple[str, str], ...]:
-        return tuple((module.stored_as, code_hash(module.source)) for module in self.modules(env_id))
-
-    def hash_files(self, env_id: str) -> tuple[tuple[Path, str], ...]:
-        flag_files = {self.flag_file.path: values_hash(self.flag_file.values)} if self.flag_file else {}
-        modules = {module.path: code_hash(module.source) for module in self.modules(env_id)}
-        return tuple((self.scripts | modules | flag_files).items())
-
-    def folder(self, env_id: str, seed: int, runs_dir: Path, existing: dict[str, list[Path]]) -> Path:
-        stem = f"{file_name(env_id)}__{self.name}__{seed}"
-        others = existing.get(stem, [])
-        hashes = [*self.scripts.values(), *(own for _, own in self.module_hashes(env_id))]
-        if self.file_flags:
-            hashes.append(values_hash(self.file_flags))
-        first = runs_dir / f"{stem}__{folders.digest(self.typed, env_id, hashes)}"
-        folder = folders.current_version(first, others)
-        if not is_finished(folder):
-            for other in others:
-                if folders.has_earlier_name(other, self.words, env_id, self.scripts, files_hash(self.files(env_id))):
-                    return other
-        return folder
+def script_hash(script: Path) -> str:
+    """The hash of a Python script's code, or of any other script's text, whatever its line endings."""
+    source = script.read_bytes()
+    interpreter = shebang(script)
+    if script.suffix == ".py" or (b"python" in interpreter if interpreter else script.suffix != ".sh"):
+        return code_hash(source)
+    return hashlib.sha256(b"\n".join(source.splitlines())).hexdigest()[:8]
 
 
-def files_hash(files: Iterable[tuple[Path, str]]) -> str:
-    return folders.digest([], "", [own for _, own in files])
+def normal(value: Any) -> Any:
+    """The same for 1e-3 and 0.001, but not for 1.10 and 1.1, since the flag may take text."""
+    if isinstance(value, list):
+        return list(map(normal, value))
+    if isinstance(value, str) and re.fullmatch(r"-?[1-9](\.\d+)?e[-+]?\d\d?|\d+(_\d{3})+", value):
+        return format(Decimal(value).normalize(), "f")
+    return value
 
 
-def adopt_earlier_runs(jobs: list[Job]) -> None:
-    """Runs of earlier releases do not record their modules. From now on, an edit to those starts new runs."""
-    unseen = [job for job in jobs if len(job.scripts) > 1 and not (job.folder / FILES_SEEN).exists()]
-    earlier = [job for job in unseen if (config := folders.config_of(job.folder)) and config["format"] < 3]
-    for job in earlier:
-        seen = {"files": files_hash(job.scripts), "modules": dict(job.modules)}
-        write_atomically(job.folder / FILES_SEEN, json.dumps(seen).encode())
-    if earlier:
-        print(f"{len(earlier)} runs are of an earlier release, and are taken to have used the modules as they are now.")
+def read_files(words: Sequence[str], env_id: str) -> tuple[Sequence[str], Files]:
+    """What decides a command's runs: its words but for `--config FILE`, and its scripts, modules and flag file."""
+    try:
+        flag_file, typed = take_flag_file(list(words))
+    except UserError:  # Another program's --config may be anything, and is then a word like any.
+        flag_file, typed = None, list(words)
+    flags = flag_file.not_overridden([*typed, "--env-id", "--seed"]) if flag_file else {}
+    wrappers = flags.get("env_wrappers") or []
+    named = [env_id, *words, *(wrappers.split() if isinstance(wrappers, str) else wrappers)]
+    scripts = named_scripts(words)
+    files = [(script, script_hash(script)) for script in scripts]
+    files += [(module.path, code_hash(module.source)) for module in imported_modules(words, scripts, named)]
+    if flag_file:
+        for name in flags:
+            refuse_launchers_flag(f"--{name}", flag_file.path)
+        files.append((flag_file.path, digest({name: normal(value) for name, value in flags.items()}) if flags else ""))
+    return typed, tuple(files)
+
+
+def name_hash(*parts: str) -> str:
+    """The end of a folder's name. Changing this recipe would make later launches repeat every finished run."""
+    return hashlib.sha256(os.fsencode("\0".join(parts))).hexdigest()[:10]
+
+
+def all_seeds(words: list[str], point: dict[str, str], env_id: str, seeds: range, runs_dir: Path) -> Job:
+    """The job of one command at one point of its sweep, in one environment."""
+    script, *_ = *named_scripts(words), Path(words[0])
+    name = file_name(script.parent.name if script.stem == "__main__" else script.stem)
+    if values := ",".join(map("=".join, point.items())):
+        name = f"{name[:50]}__{file_name(values, keep='=,+')}"
+    words = words + as_words(point)
+    typed, files = read_files(words, env_id)
+    end = name_hash(*typed, env_id, *(own for _, own in files if own))
+    return Job(tuple(words), env_id, seeds, runs_dir / f"{file_name(env_id)}__{name}__{ANY_SEED}__{end}", files)
+
+
+def current_version(run: Job, taken: list[str]) -> Job:
+    """With a number after its folder's name if that folder is outdated. `taken` lists those that exist, "" for none.
+
+    A command does not show the modules whose names are worked out as it runs, its data, or its first agent.
+    """
+    for number in chain(taken, [""], map(str, count(1))):
+        version = run._replace(pattern=Path(f"{run.pattern}{number}"))
+        if not is_outdated(version.folder):
+            break
+    return version
 
 
 def plan(
     commands: list[list[str]], env_ids: Sequence[str], seeds: range, runs_dir: Path, grid: list[dict[str, str]]
 ) -> list[Job]:
     """Seeds are the outer loop, so that a launch cut short has covered every command and environment alike."""
-    existing = folders.folders_by_stem(runs_dir)
-    variants = [Command(words, point) for words in commands for point in grid]
-    jobs = []
-    for seed, env_id, command in product(seeds, env_ids, variants):
-        words = (*command.words, "--env-id", env_id, "--seed", str(seed))
-        folder = command.folder(env_id, seed, runs_dir, existing)
-        jobs.append(Job(words, folder, command.files(env_id), modules=command.module_hashes(env_id)))
-    return list(dict.fromkeys(jobs))
+    taken = defaultdict(list)
+    for folder in sorted(runs_dir.glob("*")):
+        if named := re.fullmatch(r"(.*__\w{10})(\d*)", folder.name):
+            taken[named[1]].append(named[2])
+    jobs = [
+        all_seeds(words, point, env_id, seeds, runs_dir) for env_id, words, point in product(env_ids, commands, grid)
+    ]
+    runs = sorted((run for job in dict.fromkeys(jobs) for run in job.runs), key=lambda run: run.seeds[0])
+    return [current_version(run, taken[run.folder.name]) for run in runs]

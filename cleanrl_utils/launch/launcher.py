@@ -1,25 +1,35 @@
-"""Where and how jobs run: the flags and the checks that the launcher and the tuner share."""
+"""Where and how runs are done: the flags that the launcher and the tuner share, and which seeds share a process."""
 
 import dataclasses
-import math
+import json
 import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
-from functools import partial
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from math import ceil, inf
 from pathlib import Path
 from typing import Any
 
-from cleanrl_utils.harness.checks import check_range
-from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.sharing.redaction import redact_command
-from cleanrl_utils.launch import local
-from cleanrl_utils.launch.commands import named_scripts, output_of
-from cleanrl_utils.launch.grouping import Grouper
-from cleanrl_utils.launch.status import Status
+from cleanrl_utils.harness.system.errors import check_range, require
+from cleanrl_utils.launch import local, slurm
+from cleanrl_utils.launch.commands import named_scripts
+from cleanrl_utils.launch.jobs import Job
+from cleanrl_utils.launch.status import Poll, Status
 
 MAX_RUNS = 100_000
+
+# The limits of one process, unless --seeds-per-process is given.
+MAX_SEEDS = 32  # Each keeps some files open.
+MAX_BYTES = 256_000_000  # of all its seeds' training state and observations
+
+TIMEOUT = 120  # seconds for a script to say how many seeds it takes
+FRACTION = re.compile(r"(--[\w-]+=)-?(0?\.\d+|[\d.]+e-\d+)$")  # a swept value that cannot be the size of anything
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,11 +49,10 @@ class LaunchArgs:
 
     def __post_init__(self) -> None:
         require(self.env_ids, "--env-ids takes at least one environment")
-        check_range(self, 0, math.inf, "start_seed", "workers", "slurm_gpus_per_task")
-        check_range(self, 1, math.inf, "num_seeds", "seeds_per_process", "slurm_cpus_per_task")
-        check_range(self, 2, math.inf, "slurm_time")
-        is_size = self.slurm_mem is None or re.fullmatch(r"\d+[KMGT]?B?", self.slurm_mem.upper())
-        require(is_size, f"--slurm-mem takes a whole number and a unit, such as 8G or 500M, and not {self.slurm_mem}")
+        check_range(self, 0, inf, "start_seed", "workers", "slurm_gpus_per_task")
+        check_range(self, 1, MAX_RUNS, "num_seeds")
+        check_range(self, 1, inf, "seeds_per_process", "slurm_cpus_per_task")
+        check_range(self, 2, inf, "slurm_time")
 
     @property
     def seeds(self) -> range:
@@ -56,20 +65,39 @@ class LaunchArgs:
         return {name.removeprefix("slurm_"): value for name, value in given.items() if name.startswith("slurm_")}
 
 
-def check_run_count(runs: int) -> None:
-    require(runs <= MAX_RUNS, f"that makes {runs:,} runs, and the limit is {MAX_RUNS:,}: ask for fewer at a time")
-
-
 def git_tag() -> str:
     """The commit that the current folder is at, or nothing outside a git checkout."""
-    git = partial(output_of, "git")
-    if not (commit := git("rev-parse", "--short", "HEAD")):
+    if not (commit := local.output_of("git rev-parse --short HEAD")):
         return ""
-    return git("describe", "--tags") or f"no-tag-{git('rev-list', '--count', 'HEAD')}-g{commit}"
+    return local.output_of("git describe --tags") or f"no-tag-{local.output_of('git rev-list --count HEAD')}-g{commit}"
+
+
+def consecutive_seeds(runs: list[Job]) -> list[Job]:
+    """The largest groups that these runs can form. They come in the order of their seeds."""
+    groups: dict[tuple[Path, int], Job] = {}  # by the run that would be their next
+    for run in runs:
+        groups[run.pattern, run.seeds.stop] = run.after(groups.pop((run.pattern, run.seeds.start), run))
+    return list(groups.values())
+
+
+def balance(counts: dict[Job, int], workers: int) -> None:
+    """Each job is to be split into so many groups. Split the largest further, until each worker gets equally many."""
+    for _ in range(-sum(counts.values()) % workers):
+        largest = max(counts, key=lambda job: len(job.seeds) / counts[job])
+        counts[largest] = min(counts[largest] + 1, len(largest.seeds))
+
+
+def split(job: Job, count: int) -> list[Job]:
+    return [job._replace(seeds=local.share(job.seeds, count, part)) for part in range(count)]
+
+
+def size_key(job: Job) -> tuple[str, ...]:
+    """What commands have in common if they differ only in such things as a learning rate, and so have one size."""
+    return job.env_id, *(FRACTION.sub(r"\1", word) for word in job.words)
 
 
 class Launcher:
-    """Checks that these commands can be run as the flags ask, and then runs jobs made from them."""
+    """Checks that these commands can be run as the flags ask, and then does runs that are made from them."""
 
     def __init__(self, args: LaunchArgs, commands: list[list[str]], slurm_logs: Path) -> None:
         require(sys.platform != "win32", "starting runs needs Linux or macOS, for their signals and locks: use WSL")
@@ -82,17 +110,50 @@ class Launcher:
             if not named_scripts(words):
                 print(f"warning: found no script in `{shlex.join(shown)}`, so an edit will not start new runs")
         if args.auto_tag and (tag := git_tag()):
-            os.environ["WANDB_TAGS"] = ",".join(filter(None, [os.getenv("WANDB_TAGS"), tag]))
+            os.environ["WANDB_TAGS"] = f"{os.getenv('WANDB_TAGS', '')},{tag}".lstrip(",")
         self.args = args
         self.slurm_logs = slurm_logs
-        self.grouper = Grouper(args.seeds_per_process, args.workers)
+        self.most_seeds: dict[tuple[str, ...], int] = {}  # in one process, by `size_key`
 
-    def run(self, status: Status) -> None:
-        if not status.todo:
+    def run(self, runs: list[Job], poll: Poll | None = None, quiet: bool = False) -> Status:
+        args = self.args
+        with Status(runs, poll, quiet) as status:
+            if status.todo and args.slurm_options:
+                slurm.run(status, self.group, args.workers, self.slurm_logs, args.slurm_options)
+            else:
+                local.run(status, self.group(status.todo, status), args.workers)
+        return status
+
+    def ask_script(self, job: Job) -> None:
+        """Whether it can train seeds together, and how many. If the command is at fault, its runs will show why."""
+        # Any other program would ignore $CLEANRL_DESCRIBE, and start to train.
+        if not any(b"cleanrl_utils.harness" in path.read_bytes() for path, _ in job.files):
             return
-        if self.args.slurm_options:
-            from cleanrl_utils.launch import slurm  # submitit takes a while to import
+        words = job._replace(seeds=job.seeds[:2]).command
+        faults = subprocess.SubprocessError, OSError, ValueError, LookupError, TypeError
+        with tempfile.TemporaryDirectory() as folder, suppress(*faults):  # The script may write to `run.dir`.
+            variables = os.environ | {"CLEANRL_DESCRIBE": "1", "CLEANRL_RUN_DIR": folder, "JAX_PLATFORMS": "cpu"}
+            output = subprocess.check_output(words, input=b"", stderr=subprocess.PIPE, env=variables, timeout=TIMEOUT)
+            answer = json.loads(output.splitlines()[-1])
+            wanted = self.args.seeds_per_process or min(MAX_BYTES // max(answer["bytes_per_seed"], 1), MAX_SEEDS)
+            self.most_seeds[size_key(job)] = max(1, min(wanted, answer["most_seeds"]))
 
-            slurm.run(status, self.grouper, self.args.workers, self.slurm_logs, self.args.slurm_options)
-        else:
-            local.run(status, self.grouper.group(status.todo, status), self.args.workers)
+    def group(self, runs: list[Job], status: Status) -> list[Job]:
+        """Into groups of --seeds-per-process, or without that, of as many as suit the limits and the workers."""
+        wanted, workers = self.args.seeds_per_process, self.args.workers
+        if wanted == 1 or (not wanted and len(runs) <= workers):
+            return runs
+        jobs = consecutive_seeds(runs)
+        unknown = {size_key(job): job for job in jobs if job.is_group and size_key(job) not in self.most_seeds}
+        with ThreadPoolExecutor(min(workers, os.cpu_count() or 1, 8)) as pool:
+            list(pool.map(lambda job: status.signals or self.ask_script(job), unknown.values()))
+        counts = {job: ceil(len(job.seeds) / self.most_seeds.get(size_key(job), 1)) for job in jobs}
+        if not wanted:
+            balance(counts, workers)
+        elif any(counts[job] > ceil(len(job.seeds) / wanted) for job in jobs):
+            status.report("--seeds-per-process: some groups are smaller, since their script takes fewer seeds")
+        groups = [group for job in jobs for group in split(job, counts[job])]
+        if len(groups) < len(runs):
+            status.report(f"Seeds train together. Processes to start: {len(groups)}")
+        position = {run: index for index, run in enumerate(runs)}
+        return sorted(groups, key=lambda job: (-len(job.seeds), position[job.runs[0]]))  # The small ones fill the gaps.

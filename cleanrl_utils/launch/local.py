@@ -1,73 +1,150 @@
-"""Run jobs on this machine, each worker on its own share of the cores and GPUs."""
+"""Run jobs on this machine, so that none outlives the launcher or runs twice at once."""
 
 import os
+import shlex
+import signal
+import subprocess
 import sys
 import time
 from collections import deque
-from typing import TypeVar
+from contextlib import ExitStack, suppress
+from math import inf
+from typing import TextIO, TypeVar
 
-from cleanrl_utils.harness.system.open_files import reserve_files
-from cleanrl_utils.launch.commands import output_of
-from cleanrl_utils.launch.jobs import Job
+from cleanrl_utils.harness.sharing.redaction import redact_command
+from cleanrl_utils.harness.system.console import say
+from cleanrl_utils.harness.system.machine import allow_open_files
+from cleanrl_utils.launch.jobs import FINISHED, Job
 from cleanrl_utils.launch.status import Status
-from cleanrl_utils.launch.supervisor import GRACE, Supervisor
 
-T = TypeVar("T")
+if sys.platform != "win32":  # The launcher can list runs there, and says that it cannot start them.
+    import fcntl
+
+GRACE = 50  # seconds from SIGTERM to SIGKILL
+
+Items = TypeVar("Items", list, range)
 
 
-def share(items: list[T], workers: int, worker: int) -> list[T]:
+def open_log(run: Job, stack: ExitStack) -> TextIO:
+    """The log, locked, or BlockingIOError. The lock lasts as long as any process has it open."""
+    run.folder.mkdir(parents=True, exist_ok=True)
+    log = stack.enter_context(open(run.log, "a", buffering=1, errors="replace"))
+    fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return log
+
+
+def is_running(job: Job) -> bool:
+    with suppress(BlockingIOError), ExitStack() as stack:
+        open_log(job, stack)
+        return False
+    return True
+
+
+def shell(script: str, *arguments: str) -> list[str]:
+    """The words that run `script`. It ignores SIGUSR2, Slurm's warning, which would kill it without a checkpoint."""
+    return ["sh", "-c", f"trap '' USR2; {script}", "sh", *arguments]
+
+
+def prepare_command(job: Job, logs: list[TextIO]) -> list[str]:
+    """Write the command to the logs of the job's runs, and return the words that run it."""
+    if job.finished:  # by another launch, since this one began
+        return ["true"]
+    for log in logs:
+        print("$", shlex.join(redact_command(job.command)), file=log)
+    for log in logs[1:]:
+        print(f"The output is in ../{job.folder.name}/log.txt", file=log)
+    if edited := job.edited_files():
+        return shell('echo "error: $1 changed after the launch: launch again"; exit 1', str(edited[0]))
+    # This shell holds the lock until it has left its mark. SIGTERM ends it, so a stopped run gets none.
+    # Our scripts need none: they write result.json, whatever status a wrapper around them returns.
+    mark = "exit" if job.is_group else f'cd "$CLEANRL_RUN_DIR"; [ -e script.py ] || : > {FINISHED}'
+    return shell(f'"$@" || exit; {mark}', *job.command)
+
+
+class Supervisor:
+    """Starts the job, or raises BlockingIOError if it is running elsewhere."""
+
+    def __init__(self, job: Job, variables: dict[str, str]) -> None:
+        self.job = job
+        self.deadline = inf
+        run_dir = job.pattern if job.is_group else job.folder
+        with ExitStack() as stack:
+            logs = [open_log(run, stack) for run in job.runs]
+            # The watchdog ends its process group once our end of its pipe closes, as it does even if we are killed.
+            self.watchdog = subprocess.Popen(shell("read _; kill -TERM 0"), stdin=subprocess.PIPE, process_group=0)
+            self.child = subprocess.Popen(
+                prepare_command(job, logs),
+                stdin=subprocess.DEVNULL,
+                stdout=logs[0],
+                stderr=logs[0],
+                pass_fds=[log.fileno() for log in logs],  # and with them, the locks
+                env=os.environ | variables | {"CLEANRL_RUN_DIR": str(run_dir.absolute()), "PYTHONUNBUFFERED": "1"},
+                process_group=self.watchdog.pid,
+            )
+
+    def has_ended(self, status: Status) -> bool:
+        """Poll this until it is true. It asks an unwanted job to checkpoint and end, and kills it if it does not."""
+        is_over = self.child.poll() is not None
+        if is_over or status.is_stopped(self.job):  # What the command left behind may be writing a checkpoint too.
+            self.watchdog.stdin.close()  # type: ignore[union-attr]
+            self.deadline = min(self.deadline, time.monotonic() + GRACE)
+        if (not is_over or is_running(self.job)) and time.monotonic() < self.deadline and not status.is_urgent:
+            return False
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.watchdog.pid, signal.SIGKILL)
+        self.watchdog.wait()
+        self.child.wait()
+        return True
+
+
+def output_of(command: str) -> str:
+    """What a shell's command prints. Its errors are dropped, so a missing program prints nothing."""
+    return subprocess.run(command, shell=True, capture_output=True, text=True).stdout.strip()
+
+
+def share(items: Items, workers: int, worker: int) -> Items:
     """A worker's part of the items. If there are fewer items than workers, several workers get the same one."""
-    if 0 < len(items) < workers:
-        return [items[worker % len(items)]]
+    if len(items) < workers:
+        return share(items, len(items), worker % len(items))
     return items[worker * len(items) // workers : (worker + 1) * len(items) // workers]
 
 
-def visible_gpus() -> list[str]:
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
-    return output_of("nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader").split()
-
-
 def start(job: Job, gpus: list[str], workers: int, worker: int) -> Supervisor:
+    """On the worker's own share of the GPUs and the cores."""
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(share(gpus, workers, worker))} if gpus else {}
     if workers > max(len(gpus), 1):  # or the first to start would take three quarters of the GPU's memory
         variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    if sys.platform != "linux":
+    with ExitStack() as stack:
+        if sys.platform == "linux":
+            cores = sorted(os.sched_getaffinity(0))
+            stack.callback(os.sched_setaffinity, 0, cores)
+            os.sched_setaffinity(0, share(cores, workers, worker))  # The child inherits it, and XLA goes by it.
         return Supervisor(job, variables)
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, share(cores, workers, worker))  # The child inherits it, and XLA sizes its pools by it.
-    try:
-        return Supervisor(job, variables)
-    finally:
-        os.sched_setaffinity(0, cores)
 
 
 def run(status: Status, jobs: list[Job], workers: int) -> None:
+    allow_open_files()
+    visible = os.getenv("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        visible = output_of("uuids=$(nvidia-smi --query-gpu=uuid --format=csv,noheader) && echo $uuids")
+    gpus = visible.replace(",", " ").split()
     queue = deque(jobs)
-    gpus = visible_gpus()
-    workers = min(workers, len(queue))
-    logs = max(len(job.members) for job in jobs)  # of the process that is being started
-    reserve_files(workers + logs, "raise that limit, or lower --workers")
+    workers = min(workers, len(jobs))
     running: dict[int, Supervisor] = {}
     awaited: set[Job] = set()
     while running or (queue and not status.signals):
         for worker in range(workers):
-            if worker not in running and queue and not status.signals:
-                job = queue.popleft()
-                if status.is_cancelled(job):
-                    continue
+            if worker not in running and queue and not status.is_stopped(job := queue.popleft()):
                 try:
                     running[worker] = start(job, gpus, workers, worker)
                 except BlockingIOError:
                     queue.append(job)
                     if job not in awaited:
-                        status.print(f"waiting for {job.folder}, which another launch is running")
+                        say(f"waiting for {job.folder}, which another launch is running")
                         awaited.add(job)
-        status.refresh(sum(len(supervisor.job.members) for supervisor in running.values()))
         time.sleep(0.05)
         for worker, supervisor in list(running.items()):
-            if status.signals or status.is_cancelled(supervisor.job):
-                supervisor.stop(0 if len(status.signals) > 1 else GRACE)
-            if supervisor.has_ended():
+            if supervisor.has_ended(status):
                 del running[worker]
                 status.record_end(supervisor.job, f"exit status {supervisor.child.returncode}")
+        status.refresh(sum(len(supervisor.job.seeds) for supervisor in running.values()))

@@ -1,72 +1,79 @@
 """The status of a launch: which runs have ended, what it prints, and whether the user has asked it to stop."""
 
 import signal
-import sys
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from textwrap import indent
 
 from tqdm import tqdm
 
+from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.launch.jobs import Job
+
+Poll = Callable[["Status"], None]
 
 
 class Status(ExitStack):
-    def __init__(self, jobs: list[Job], quiet: bool = False) -> None:
-        """`quiet` leaves out the lines about single runs."""
+    def __init__(self, runs: list[Job], poll: Poll | None = None, quiet: bool = False) -> None:
+        """`poll` is called now and then while they go on. `quiet` leaves out the lines about single runs."""
         super().__init__()
+        self.runs = runs
+        self.poll = poll
+        self.next_poll = 0.0
         self.quiet = quiet
-        self.jobs = jobs
-        self.todo = [job for job in jobs if not job.finished]
+        self.todo = [run for run in runs if not run.finished]
         self.failed: dict[Job, Job] = {}  # each with the job whose log has its output
         self.cancelled: set[Job] = set()  # no longer wanted: these are stopped, or never started
         self.signals: list[int] = []
-        self.done = len(jobs) - len(self.todo)
-        self.print_detail(f"{len(jobs)} runs: {self.done} finished already, {len(self.todo)} to do")
-        bar = tqdm(total=len(jobs), initial=self.done, unit="run", smoothing=0, disable=None, leave=not quiet)
+        self.done = len(runs) - len(self.todo)
+        self.report(f"{len(runs)} runs: {self.done} finished already, {len(self.todo)} to do")
+        bar = tqdm(total=len(runs), initial=self.done, unit="run", smoothing=0, disable=None, leave=not quiet)
         self.bar = self.enter_context(bar)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):  # The last is Slurm's warning of the end.
             previous = signal.signal(number, lambda received, _: self.signals.append(received))
             self.callback(signal.signal, number, previous)
 
-    def print(self, text: str) -> None:
-        tqdm.write(text)
-        sys.stdout.flush()
+    @property
+    def is_urgent(self) -> bool:
+        """Whether Ctrl-C has come on top of another signal."""
+        return len(self.signals) > 1 and signal.SIGINT in self.signals
 
-    def print_detail(self, text: str) -> None:
+    def is_stopped(self, job: Job) -> bool:
+        return bool(self.signals) or self.cancelled.issuperset(job.runs)
+
+    def report(self, text: str) -> None:
         if not self.quiet:
-            self.print(text)
+            say(text)
 
     def refresh(self, running: int) -> None:
         self.bar.set_postfix_str("stopping" if self.signals else f"{running} running, {len(self.failed)} failed")
-
-    def is_cancelled(self, job: Job) -> bool:
-        return self.cancelled.issuperset(job.members)
+        began = time.monotonic()
+        if self.poll and not self.signals and began >= self.next_poll:
+            self.poll(self)
+            self.next_poll = began + 30 * (time.monotonic() - began)  # so that it takes little of the runs' time
 
     def record_end(self, job: Job, how: str) -> None:
         """The job's process is over. In a group, some seeds may have finished and others not."""
-        stopped = self.signals or self.is_cancelled(job)
-        for member in job.members:
-            if stopped and not member.finished:
-                self.print_detail(f"stopped {member.folder}")
+        for run in job.runs:
+            if not run.finished and self.is_stopped(job):
+                self.report(f"stopped {run.folder}")
                 continue
             self.done += 1
             self.bar.update()
-            if member.finished:
-                self.print_detail(f"[{self.done}/{len(self.jobs)}] finished {member.folder}")
-            else:
-                self.failed[member] = job
-                self.print_detail(f"[{self.done}/{len(self.jobs)}] FAILED {member.folder} ({how})")
-        if not stopped and not job.finished:
-            self.print_detail(indent("\n".join(job.last_lines()), "    "))
+            outcome = f"finished {run.folder}"
+            if not run.finished:
+                self.failed[run] = job
+                outcome = f"FAILED {run.folder} ({how})"
+            self.report(f"[{self.done}/{len(self.runs)}] {outcome}")
+        if job in self.failed.values():
+            self.report(indent(job.last_lines(15).rstrip(), "    "))
 
     def summarise(self) -> int:
         """Print how many runs have finished, and return the exit status."""
-        self.bar.close()
-        left = [job for job in self.jobs if not job.finished]
-        advice = " Repeat the command to resume the rest." if left else ""
-        self.print(f"{len(self.jobs) - len(left)} of {len(self.jobs)} runs have finished.{advice}")
-        for job in self.failed:
-            self.print(f"failed: {job.log}")
-        if self.signals:
-            return 128 + self.signals[0]
-        return 1 if left else 0
+        finished = sum(run.finished for run in self.runs)
+        advice = " Repeat the command to resume the rest." if finished < len(self.runs) else ""
+        print(f"{finished} of {len(self.runs)} runs have finished.{advice}")
+        for run in self.failed:
+            print(f"failed: {run.log}")
+        return 128 + self.signals[0] if self.signals else int(finished < len(self.runs))

@@ -1,79 +1,63 @@
 """A trial's score over its environments and seeds, at each stage of its training."""
 
-import math
 from collections.abc import Sequence
+from math import inf, isfinite, nan
 from typing import NamedTuple
 
 import numpy as np
 
-from cleanrl_utils.analysis.experiments import Experiment
-from cleanrl_utils.analysis.logs import read_log
-from cleanrl_utils.analysis.stats import smooth
-from cleanrl_utils.harness.errors import UserError, require
+from cleanrl_utils.analysis.experiments import Metric, RunSet
+from cleanrl_utils.analysis.runs import read_log
+from cleanrl_utils.analysis.stats import Scale
 from cleanrl_utils.harness.storage.config import read_config
+from cleanrl_utils.harness.system.errors import refusing, require
 from cleanrl_utils.launch.jobs import Job
 
-STAGES = 4  # of each run, at which a trial can be pruned
-
-
-class Scale(NamedTuple):
-    zero: float  # the score that counts as 0
-    unit: float  # how much more counts as 1
+STAGES = [0.25, 0.5, 0.75, inf]  # the shares of a run's budget at which a trial can be pruned
 
 
 def read_targets(words: Sequence[str], env_ids: Sequence[str]) -> dict[str, Scale]:
     scales = {}
     for word in words:
         env_id, _, ends = word.rpartition("=")
-        require(env_id in env_ids, f"--target-scores {word}: write ID=ZERO:ONE, with one of the --env-ids")
-        try:
+        form = f"--target-scores {word}: write ID=ZERO:ONE, with one of the --env-ids and two different numbers"
+        with refusing(form, ValueError):
             zero, one = map(float, ends.split(":"))
-        except ValueError:
-            raise UserError(f"--target-scores {word}: write ID=ZERO:ONE, with two numbers") from None
-        require(math.isfinite(one - zero) and one != zero, f"--target-scores {word}: give two different finite numbers")
+        require(env_id in env_ids and isfinite(one - zero) and one != zero, form)
         scales[env_id] = Scale(zero, one - zero)
     return scales
 
 
-def scale_from(defaults: Experiment, env_id: str, last: int) -> Scale:
+def scale_from(defaults: RunSet, env_id: str) -> Scale:
     """The unit is the largest absolute level of the defaults' curves. Their rise would be 0 if they learn nothing."""
     require(env_id in defaults.runs, f"the command as it stands has no score in {env_id}: fix that first")
-    size = max(np.abs(smooth(run.log.steps, run.log.values)[1]).max() for run in defaults.runs[env_id])
-    return Scale(defaults.scores(env_id, last).mean(), size or 1.0)
+    return Scale(defaults.scores[env_id].mean(), max(abs(defaults.levels(env_id))) or 1)
 
 
 class Objective(NamedTuple):
-    tag: str
-    last: int
+    metric: Metric
     scales: dict[str, Scale]  # by environment, in the order in which they are run
 
-    def run_scores(self, job: Job) -> list[float]:
+    def run_scores(self, run: Job) -> list[float]:
         """At each stage that the run has passed, or NaN where it had logged no value yet.
 
         A finished run has passed them all. If it stopped early, its last values stand for the later stages.
         """
-        finished = job.finished  # Asked first, so that the log that is read is not older than the answer.
-        log = read_log(job.folder, self.tag)
-        if not log.tags:
-            return [math.nan] * STAGES if finished else []
-        budget = read_config(job.folder)["flags"]["total_timesteps"]
-        stage_ends = [budget * stage / STAGES for stage in range(1, STAGES)] + [math.inf]
-        scores = []
-        for end in stage_ends:
-            if finished or end <= log.last_step:
-                values = log.values[log.steps <= end]
-                scores.append(values[-self.last :].mean() if len(values) else math.nan)
-        return scores
+        finished = run.finished  # Asked first, so that the log that is read is not older than the answer.
+        log = read_log(run.folder, self.metric.tag)
+        budget = read_config(run.folder)["flags"]["total_timesteps"] if log.tags else inf
+        passed = [log.values[log.steps <= s * budget] for s in STAGES if finished or s * budget <= log.last_step]
+        return [values[-self.metric.last :].mean() if len(values) else nan for values in passed]
 
-    def scores(self, jobs: dict[str, list[Job]]) -> list[float]:
+    def scores(self, runs: list[Job]) -> list[float]:
         """The trial's score at each stage, through one environment after another: the mean over those so far."""
         found: list[float] = []
         finals: list[float] = []
         for env_id, scale in self.scales.items():
-            stages = zip(*map(self.run_scores, jobs[env_id]), strict=False)  # as far as all seeds have come
-            scaled = [(np.mean(seeds) - scale.zero) / scale.unit for seeds in stages]
-            found += [float(np.mean([*finals, score])) for score in scaled]
-            if len(scaled) < STAGES:
+            by_seed = [self.run_scores(run) for run in runs if run.env_id == env_id]
+            scaled = [scale.normalise(np.mean(stage)) for stage in zip(*by_seed, strict=False)]  # that all have passed
+            found += [np.mean([*finals, score]) for score in scaled]
+            if len(scaled) < len(STAGES):
                 break
             finals.append(scaled[-1])
         return found

@@ -3,97 +3,87 @@
 import dataclasses
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 from scripts import ROOT, finish, start
 from tyro.conf import Positional
 
 from cleanrl_utils import benchmark, cli, plot, tuner
-from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.system.errors import UserError
 
-TOOLS = {"benchmark": benchmark, "plot": plot, "tuner": tuner}
 REQUIRED = {
-    "benchmark": "--env-ids A --command true",
-    "plot": "runs --out out",
-    "tuner": "--env-ids A --command true --search x=1,2 --out out",
+    benchmark: "--env-ids A --command true",
+    plot: ". --out out",
+    tuner: "--env-ids A --command true --search x=1,2 --out out",
 }
-
-
-def parse(tool, flags):
-    return cli.parse(TOOLS[tool].Args, shlex.split(f"{REQUIRED[tool]} {flags}"))
 
 
 @pytest.mark.parametrize(
     ("tool", "flags", "name", "expected"),
     [
-        ("benchmark", "--env_ids B C --workers 1 --env-ids=D", "env_ids", ("A", "B", "C", "D")),
-        ("benchmark", "'--command=a --b_c' --command '-d e'", "command", ("true", "a --b_c", "-d e")),
-        ("benchmark", "--sweep a=-1,2 --sweep b=3", "sweep", ("a=-1,2", "b=3")),
-        ("benchmark", "--num-seeds 1e3", "num_seeds", 1000),
-        ("benchmark", "--slurm_time=1e2", "slurm_options", {"time": 100}),
-        ("benchmark", "--auto-tag False", "auto_tag", False),
-        ("benchmark", "--auto_tag=false", "auto_tag", False),
-        ("tuner", "--search y=log:1:2", "search", ("x=1,2", "y=log:1:2")),
-        ("tuner", "--prune False", "prune", False),
-        ("plot", "--label a '- no clip' --label b '--x_y=1 z'", "label", (("a", "- no clip"), ("b", "--x_y=1 z"))),
-        ("plot", "--title A -1 --title B 'b c'", "title", (("A", "-1"), ("B", "b c"))),
-        ("plot", "--formats --dpi 50", "formats", ()),
-        ("plot", "--normalize none", "normalise", "none"),
-        ("plot", "--y-label None", "y_label", "None"),
-        ("plot", "--x-label=-t", "x_label", "-t"),
-        ("plot", "--out '-a b'", "out", Path("-a b")),
+        (benchmark, "--env_ids B C --workers 1 --env-ids=D", "env_ids", ("A", "B", "C", "D")),
+        (benchmark, "'--command=a --b_c' --command d", "command", ("true", "a --b_c", "d")),
+        (benchmark, "--sweep a=-1,2 --sweep b=3", "sweep", ("a=-1,2", "b=3")),
+        (benchmark, "--num-seeds 1e3", "num_seeds", 1000),
+        (benchmark, "--slurm_time=1e2", "slurm_options", {"time": 100}),
+        (benchmark, "--auto-tag False", "auto_tag", False),
+        (benchmark, "--auto_tag=false", "auto_tag", False),
+        (tuner, "--search y=log:1:2", "search", ("x=1,2", "y=log:1:2")),
+        (tuner, "--prune False", "prune", False),
+        (plot, "--label a '- no clip' --label b c", "label", (("a", "- no clip"), ("b", "c"))),
+        (plot, "--title A -1 --title B 'b c'", "title", (("A", "-1"), ("B", "b c"))),
+        (plot, "--formats --dpi 50", "formats", ()),
+        (plot, "--normalize none", "normalise", "none"),
+        (plot, "--y-label None", "y_label", "None"),
+        (plot, "--x-label=-t", "x_label", "-t"),
     ],
 )
 def test_spellings(tool, flags, name, expected):
-    assert getattr(parse(tool, flags), name) == expected
-
-
-def test_the_folders_may_follow_the_flags():
-    args = cli.parse(plot.Args, "--out out --size 3 2 a b".split())
-    assert (args.size, args.folders) == ((3, 2), (Path("a"), Path("b")))
+    assert getattr(cli.parse(tool.Args, shlex.split(f"{REQUIRED[tool]} {flags}")), name) == expected
 
 
 @pytest.mark.parametrize(
     ("tool", "flags"),
     [
-        ("benchmark", "--num-seeds 0"),
-        ("benchmark", "--workers -1"),
-        ("benchmark", "--seeds-per-process 0"),
-        ("benchmark", "--slurm-time 1"),
-        ("tuner", "--workers 0"),
-        ("tuner", "--confirm-seeds 1"),
-        ("tuner", "--start-seed -1"),
-        ("tuner", "--last 0"),
-        ("plot", "--last 0"),
-        ("plot", "--smooth nan"),
-        ("plot", "--grid-size 3 99"),
+        (benchmark, "--num-seeds 0"),
+        (benchmark, "--workers -1"),
+        (benchmark, "--seeds-per-process 0"),
+        (benchmark, "--slurm-time 1"),
+        (tuner, "--workers 0"),
+        (tuner, "--confirm-seeds 1"),
+        (tuner, "--start-seed -1"),
+        (tuner, "--last 0"),
+        (plot, "--last 0"),
+        (plot, "--smooth nan"),
+        (plot, "--grid-size 3 99"),
     ],
 )
-def test_a_value_out_of_range_is_refused_by_its_flag(tool, flags):
+def test_a_value_out_of_range_is_refused_by_its_flag(tool, flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=f"^{flags.split()[0]} must be (from|at least) "):
-        parse(tool, flags)
+        tool.main(f"{REQUIRED[tool]} {flags}".split())
 
 
 @pytest.mark.parametrize(
     ("tool", "line", "message"),
     [
-        ("benchmark", "--env-ids --command true", "--env-ids takes at least one"),
-        ("benchmark", "--env-ids A --command", "--command takes at least one"),
-        ("tuner", "--env-ids A --command true --out out --search", "--search takes at least one"),
-        ("plot", "--out out", "at least one folder"),
+        (benchmark, "--env-ids --command true", "--env-ids takes at least one"),
+        (benchmark, "--env-ids A --command", "--command takes at least one"),
+        (tuner, "--env-ids A --command true --out out --search", "--search takes at least one"),
+        (plot, "--out out", "at least one folder"),
+        (plot, "nowhere --out out", "nowhere is not a folder"),
     ],
 )
-def test_an_empty_list_is_refused(tool, line, message):
+def test_nothing_to_work_on_is_refused(tool, line, message):
     with pytest.raises(UserError, match=message):
-        cli.parse(TOOLS[tool].Args, line.split())
+        tool.main(line.split())
 
 
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("tool", REQUIRED)
 def test_the_help_names_the_command(tool, capsys):
     with pytest.raises(SystemExit):
-        TOOLS[tool].main(["--help"])
-    assert f"usage: python -m cleanrl_utils.{tool} " in capsys.readouterr().out
+        tool.main(["--help"])
+    assert f"usage: python -m {tool.__name__} " in capsys.readouterr().out
 
 
 @dataclasses.dataclass
@@ -108,12 +98,11 @@ def test_unknown_words_are_passed_on_in_their_order():
     assert cli.parse_known(ReplayArgs, shlex.split(line)) == (ReplayArgs("run", 100), others)
 
 
-def test_the_manuals_commands_parse():
+@pytest.mark.parametrize("tool", REQUIRED)
+def test_the_manuals_commands_parse(tool):
     text = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]).replace("\\\n", "")
-    commands = re.findall(rf"^python -m cleanrl_utils\.({'|'.join(TOOLS)}) (.*)", text, re.MULTILINE)
-    assert {tool for tool, _ in commands} == set(TOOLS)
-    for tool, line in commands:
-        cli.parse(TOOLS[tool].Args, shlex.split(line, comments=True))
+    lines = re.findall(rf"^python -m {tool.__name__} (.*)", text, re.MULTILINE)
+    assert [cli.parse(tool.Args, shlex.split(line, comments=True)) for line in lines]
 
 
 def test_the_tools_start_without_jax(tmp_path):

@@ -8,10 +8,11 @@ import json
 import math
 import os
 import random
-import struct
 import sys
 import time
 from pathlib import Path
+
+from logs import write_events
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--env-id")
@@ -25,30 +26,18 @@ args = parser.parse_args()
 if args.width < 1:
     sys.exit("error: --width must be at least 1")
 if os.getenv("CLEANRL_DESCRIBE"):
-    print(json.dumps({"bytes_per_seed": 1}))
+    print(json.dumps({"bytes_per_seed": 1, "most_seeds": 32}))
     sys.exit()
 
-from google_crc32c import value as crc32c  # noqa: E402
-from tensorboard.compat.proto.event_pb2 import Event  # noqa: E402
 
 stops_early = args.width == args.early_width
-
-
-def checked(data):
-    """As TensorBoard's writer would, which takes longer to import than all of this takes to run."""
-    crc = crc32c(data)
-    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+is_slow = args.width == args.slow_width
 
 
 def log(folder, seed, steps):
-    slow = args.width == args.slow_width
-    height = 10 - abs(math.log10(args.rate) + 2) - 5 * slow + stops_early + random.Random(seed).gauss(0, 0.05)
+    height = 10 - abs(math.log10(args.rate) + 2) - 5 * is_slow + stops_early + random.Random(seed).gauss(0, 0.05)
     score = height * (1000 if args.env_id == "Large" else 1)
-    with open(folder / "events.out.tfevents.1.0", "wb") as file:
-        for step in range(1, steps + 1):
-            summary = {"value": [{"tag": "charts/episodic_return", "simple_value": score}]}
-            record = Event(wall_time=step, step=step, summary=summary).SerializeToString()
-            file.write(checked(struct.pack("<Q", len(record))) + checked(record))
+    write_events(folder, [score] * steps)
 
 
 seeds = range(args.seed, args.seed + args.num_seeds)
@@ -64,7 +53,7 @@ for seed, folder in folders.items():
         print(json.dumps(flags | {"pid": os.getpid()}), file=starts)
 if args.rate > 1:
     sys.exit("error: not finite at step 50: losses/value_loss")
-while args.width == args.slow_width and not os.path.exists("open"):
+while is_slow and not os.path.exists("open"):
     time.sleep(0.02)
 for seed, folder in folders.items():
     result = {"steps": 30, "stopped_early": True} if stops_early else {"steps": 100}

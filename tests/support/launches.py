@@ -6,9 +6,10 @@ import sys
 from collections import defaultdict
 
 import psutil
-from scripts import ROOT, start
+from scripts import ROOT, start, wait_for
 
 STAND_IN = shlex.join([sys.executable, str(ROOT / "tests/support/stand_in.py")])
+GATED = f"{STAND_IN} --gate open"
 HILL = shlex.join([sys.executable, str(ROOT / "tests/support/hill.py")])
 
 
@@ -21,21 +22,23 @@ def launch(cwd, *flags, command=STAND_IN, env_ids=("A",), workers=2, **options):
     return tool("benchmark", *words, cwd=cwd, **options)
 
 
-def starts(cwd):
+def starts(cwd, name=None):
+    """The record of each start of a run, or what each has under this name."""
     lines = [line for path in sorted(cwd.rglob("starts")) for line in path.read_text().splitlines(keepends=True)]
-    return [json.loads(line) for line in lines if line.endswith("\n")]
+    records = [json.loads(line) for line in lines if line.endswith("\n")]
+    return [record[name] for record in records] if name else records
+
+
+def started(process, cwd, count=1):
+    """The process, once it has started so many runs."""
+    wait_for(lambda: len(starts(cwd)) >= count, process)
+    return process
 
 
 def survivors(cwd):
     """The stand-ins that are still running."""
-
-    def alive(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return [record["pid"] for record in starts(cwd) if alive(record["pid"])]
+    alive = [process.pid for process in psutil.process_iter(["status"]) if process.info["status"] != "zombie"]
+    return set(starts(cwd, "pid")).intersection(alive)
 
 
 def grouping_stand_in(cwd, bytes_per_seed=1000):

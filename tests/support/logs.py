@@ -1,26 +1,36 @@
 """Run folders with real event files of known contents."""
 
+import csv
 import json
+import struct
 
+from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 TAG = "charts/episodic_return"
 
 
-def write_events(folder, values, tag=TAG, first_step=1, clock=1000.0, table=None, suffix=""):
+def checked(data):
+    """As TensorBoard's writer would, which takes longer to import than a stand-in takes to run."""
+    crc = crc32c(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+def write_events(folder, values, tag=TAG, first_step=1, clock=1000.0, suffix="", summaries=()):
+    """A value each second and step, after any other summaries."""
+    events = [Event(wall_time=clock, summary=summary) for summary in [None, *summaries]]
+    for i, value in enumerate(values):
+        summary = {"value": [{"tag": tag, "simple_value": value}]}
+        events.append(Event(wall_time=clock + i + 1, step=first_step + i, summary=summary))
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / f"events.out.tfevents.{clock}{suffix}", "wb") as file:
-        events = [Event(wall_time=clock, file_version="brain.Event:2")]
-        if table:
-            text = "|param|value|\n|-|-|\n" + "\n".join(f"|{name}|{value}|" for name, value in table.items())
-            events += [Event(wall_time=clock, summary=text_pb("hyperparameters/text_summary", text))]
-        for i, value in enumerate(values):
-            summary = {"value": [{"tag": tag, "simple_value": value}]}
-            events += [Event(wall_time=clock + i + 1, step=first_step + i, summary=summary)]
         for event in events:
-            RecordWriter(file).write(event.SerializeToString())
+            file.write(checked(struct.pack("<Q", event.ByteSize())) + checked(event.SerializeToString()))
+
+
+def cut_events(folder, end=-5, suffix=".0"):
+    (file,) = folder.glob(f"events*{suffix}")
+    file.write_bytes(file.read_bytes()[:end])
 
 
 def add_run(root, score, seed=1, env_id="A", name="ppo", script="text", finished=True, tag=TAG, stop=None, **flags):
@@ -34,3 +44,8 @@ def add_run(root, score, seed=1, env_id="A", name="ppo", script="text", finished
     if finished:
         (folder / "result.json").write_text(json.dumps({"steps": stop, "stopped_early": True} if stop else {}))
     return folder
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))

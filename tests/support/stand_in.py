@@ -13,7 +13,7 @@ parser.add_argument("--env-id")
 parser.add_argument("--seed", type=int)
 parser.add_argument("--num-seeds", type=int, default=1)
 parser.add_argument("--bytes-per-seed", type=int, help="without it, it cannot train seeds together")
-parser.add_argument("--most-seeds", type=int, help="in one process")
+parser.add_argument("--most-seeds", type=int, default=1000, help="in one process")
 parser.add_argument("--fail-seed", type=int)
 parser.add_argument("--gate", help="wait until this file exists")
 parser.add_argument("--stubborn", action="store_true", help="ignore SIGTERM")
@@ -25,8 +25,7 @@ if os.getenv("CLEANRL_DESCRIBE"):
         print(sys.argv, file=questions)
     if not args.bytes_per_seed:
         sys.exit("error: this script trains one seed at a time")
-    limit = {"most_seeds": args.most_seeds} if args.most_seeds else {}
-    print("some other line", json.dumps({"bytes_per_seed": args.bytes_per_seed} | limit), sep="\n")
+    print("some other line", json.dumps(vars(args)), sep="\n")
     sys.exit()
 
 seeds = range(args.seed, args.seed + args.num_seeds)
@@ -35,15 +34,14 @@ folders = {seed: Path(os.environ["CLEANRL_RUN_DIR"].replace("{seed}", str(seed))
 
 def checkpoint(*_):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    time.sleep(0.3)
+    time.sleep(0.2)
     for folder in folders.values():
         (folder / "checkpoint").touch()
     sys.exit(args.stop_status)
 
 
 signal.signal(signal.SIGTERM, signal.SIG_IGN if args.stubborn else checkpoint)
-start = vars(args) | {"others": others, "pid": os.getpid(), "cores": sorted(os.sched_getaffinity(0))}
-start["variables"] = dict(os.environ)
+start = vars(args) | {"others": others, "pid": os.getpid(), "cores": sorted(os.sched_getaffinity(0))} | os.environ
 for seed, folder in folders.items():
     with open(folder / "starts", "a") as starts:
         print(json.dumps(start | {"seed": seed, "resumed": (folder / "checkpoint").exists()}), file=starts)
@@ -53,5 +51,5 @@ for seed, folder in folders.items():
     if args.num_seeds > 1 and seed != args.fail_seed:
         (folder / "result.json").write_text("{}")
 if args.fail_seed in seeds:
-    print(*(f"line {i}" for i in range(100)), sep="\n")
+    print(*range(100), sep=" lines\n")
     sys.exit("the last words")

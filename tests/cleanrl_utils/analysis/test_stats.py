@@ -23,7 +23,7 @@ def test_collapsed_seeds_widen_the_interval_even_if_they_are_trimmed_away():
 
 
 def test_one_seed_gives_no_interval():
-    assert stats.estimate(stats.mean, [np.array([1.0, 3]), np.array([4.0])]) == (3, None, None)
+    np.testing.assert_equal(stats.estimate(stats.mean, [np.array([1.0, 3]), np.array([4.0])]), (3, np.nan, np.nan))
 
 
 def test_environments_of_different_levels_add_no_uncertainty():

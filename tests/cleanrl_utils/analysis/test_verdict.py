@@ -5,34 +5,31 @@ import pytest
 from scipy.stats import fisher_exact, ttest_ind
 
 from cleanrl_utils.analysis import stats
-from cleanrl_utils.analysis.collapse import Collapses, Count, clear_excess, count_collapses
+from cleanrl_utils.analysis.verdict import Collapses, Scores, clear_excess, find_collapses
 
 HEALTHY = 400 + 5 * np.arange(10.0)
 FOUR_COLLAPSED = np.concatenate([[20, 25, 30, 35], HEALTHY[4:]])
+SAME = HEALTHY, HEALTHY
+COLLAPSING = FOUR_COLLAPSED, HEALTHY
+BASELINE_COLLAPSING = HEALTHY, FOUR_COLLAPSED
+WORSE = HEALTHY - 100, HEALTHY
 
 
 @pytest.fixture
 def sentence(add, compare):
-    """The verdict on `idea`, given its scores and those of `ppo` by environment."""
+    """The verdict on `idea`, given its scores and those of `ppo` in an environment for each letter."""
 
-    def sentence(*flags, **environments):
-        for env_id, both in environments.items():
-            for name, scores in zip(["idea", "ppo"], both, strict=True):
-                for seed, score in enumerate(scores):
-                    add(score, seed, env_id, name)
-        lines = compare("--baseline", "ppo", *flags)[1].splitlines()
-        return next(line for line in lines if line.startswith("On "))
+    def sentence(flags="", **environments):
+        for envs, (ours, theirs) in environments.items():
+            add(*ours, envs=envs, name="idea"), add(*theirs, envs=envs)
+        return compare(f"--baseline ppo {flags}").splitlines()[1]
 
     return sentence
 
 
-def same(env_ids, scores=HEALTHY):
-    return dict.fromkeys(env_ids, (scores, scores))
-
-
 @pytest.mark.parametrize("normalise", ["range", "none"])
 def test_four_collapses_in_one_of_three_environments_are_counted_first(sentence, normalise):
-    text = sentence("--normalise", normalise, B=(FOUR_COLLAPSED, HEALTHY), **same("AC"))
+    text = sentence(f"--normalise {normalise}", B=COLLAPSING, AC=SAME)
     assert text.startswith(
         "On A, B, C: 4 of 30 seeds of idea collapsed, against 0 of 30 of ppo (4 of 10 against 0 of 10 in B), "
         "which may be chance; the overall score is inconclusive: the difference is "
@@ -42,17 +39,17 @@ def test_four_collapses_in_one_of_three_environments_are_counted_first(sentence,
 
 
 def test_four_collapses_in_each_environment_are_clear(sentence):
-    text = sentence(**dict.fromkeys("ABCD", (FOUR_COLLAPSED, HEALTHY)))
+    text = sentence(ABCD=COLLAPSING)
     assert "idea collapses more often: 16 of 40 seeds of idea collapsed, against 0 of 40 of ppo (" in text
     assert "4 of 10 against 0 of 10 in C, and unequal shares in 1 more environment)" in text
 
 
 def test_collapses_of_the_baseline_count_too(sentence):
-    assert "idea collapses less often: 0 of 20 " in sentence(**dict.fromkeys("AB", (HEALTHY, FOUR_COLLAPSED)))
+    assert "idea collapses less often: 0 of 20 " in sentence(AB=BASELINE_COLLAPSING)
 
 
 def test_with_one_environment_the_count_follows_the_mean(sentence):
-    text = sentence(A=(FOUR_COLLAPSED, HEALTHY))
+    text = sentence(A=COLLAPSING)
     assert text.startswith("On A: idea scores lower than ppo: ")
     assert text.endswith("; 4 of 10 seeds of idea collapsed, against 0 of 10 of ppo, which may be chance.")
 
@@ -63,36 +60,36 @@ def test_collapses_are_counted_where_better_seeds_hide_them_from_the_mean(senten
 
 
 def test_collapses_that_cancel_over_environments_are_both_named(sentence):
-    text = sentence(A=(FOUR_COLLAPSED, HEALTHY), B=(HEALTHY, FOUR_COLLAPSED))
+    text = sentence(A=COLLAPSING, B=BASELINE_COLLAPSING)
     assert "(4 of 10 against 0 of 10 in A, 0 of 10 against 4 of 10 in B), which may be chance" in text
 
 
 def test_equal_shares_of_collapses_are_no_finding(sentence):
-    assert sentence(**same("AB", FOUR_COLLAPSED)).startswith("On A, B: idea does not clearly differ from ppo: ")
+    assert sentence(AB=[FOUR_COLLAPSED] * 2).startswith("On A, B: idea does not clearly differ from ppo: ")
 
 
 def test_an_environment_that_the_pooled_score_trims_away_is_named(sentence):
-    text = sentence(E=(HEALTHY - 100, HEALTHY), **same("ABCD"))
-    low, high = ttest_ind(HEALTHY - 100, HEALTHY, equal_var=False).confidence_interval(1 - 0.015 / 5)
+    low, high = ttest_ind(*WORSE, equal_var=False).confidence_interval(1 - 0.015 / 5)
     clause = f"in E, idea scores lower than ppo (-100.0 [{low:.1f}, {high:.2f}] in mean episodic return)"
-    assert text.startswith(f"On 5 environments: {clause}; the overall score is inconclusive: ")
+    assert sentence(E=WORSE, ABCD=SAME).startswith(f"On 5 environments: {clause}; the overall score is inconclusive: ")
 
 
 def test_an_environment_that_contradicts_the_pooled_score_is_named(sentence):
-    text = sentence(D=(HEALTHY - 100, HEALTHY), **dict.fromkeys("ABC", (HEALTHY + 200, HEALTHY)))
+    text = sentence(D=WORSE, ABC=(HEALTHY + 200, HEALTHY))
     assert text.startswith("On 4 environments: idea scores higher than ppo: ")
     assert "; in D, idea scores lower than ppo (" in text
 
 
 def test_an_environment_that_is_clear_only_before_correction_is_not_named(sentence):
-    assert 0.015 / 3 < ttest_ind(HEALTHY - 20, HEALTHY).pvalue < 0.015
-    assert "in B" not in sentence(B=(HEALTHY - 20, HEALTHY), **same("AC"))
+    scores = HEALTHY - 20, HEALTHY
+    assert 0.015 / 3 < ttest_ind(*scores).pvalue < 0.015
+    assert "in B" not in sentence(B=scores, AC=SAME)
 
 
 @pytest.mark.parametrize(("seeds", "claim"), [(3, "may score lower, but there are too few seeds"), (5, "scores lower")])
 def test_an_environment_needs_seeds_enough_to_rule_out_two_peaks(sentence, seeds, claim):
     scores = HEALTHY[:seeds]
-    assert f"in B, idea {claim}" in sentence(B=(scores - 380, scores), **same("AC", scores))
+    assert f"in B, idea {claim}" in sentence(B=(scores - 380, scores), AC=(scores, scores))
 
 
 def test_a_few_seeds_that_all_missed_a_collapse_are_no_clear_difference():
@@ -116,17 +113,17 @@ def test_a_few_seeds_that_all_missed_a_collapse_are_no_clear_difference():
     ],
 )
 def test_which_seeds_count_as_collapsed(ours, theirs, lowest_level, expected):
-    found = count_collapses(np.array(ours, float), np.array(theirs, float), lowest_level)
-    assert (found.ours.collapsed, found.theirs.collapsed) == expected
+    found = find_collapses(Scores(np.array(ours), np.array(theirs), lowest_level, scale=None))
+    assert tuple(map(sum, found)) == expected
 
 
 def test_in_one_environment_the_test_of_collapses_is_fishers():
     p = 2 * fisher_exact([[5, 3], [1, 11]], alternative="greater").pvalue
-    environments = [Collapses(Count(5, 8), Count(1, 12))]
-    assert [clear_excess(environments, alpha) for alpha in (0.999 * p, 1.001 * p)] == [0, 1]
+    environments = [Collapses(np.arange(8) < 5, np.arange(12) < 1)]
+    assert [clear_excess(environments, share * p) for share in (0.999, 1.001)] == [0, 1]
 
 
 def test_over_environments_the_probabilities_of_the_extreme_multiply():
     p = 2 * (10 / 20 * 9 / 19 * 8 / 18 * 7 / 17) ** 2
-    environments = 2 * [Collapses(Count(0, 10), Count(4, 10))]
-    assert [clear_excess(environments, alpha) for alpha in (0.999 * p, 1.001 * p)] == [0, -1]
+    environments = 2 * [Collapses(HEALTHY < 100, FOUR_COLLAPSED < 100)]
+    assert [clear_excess(environments, share * p) for share in (0.999, 1.001)] == [0, -1]

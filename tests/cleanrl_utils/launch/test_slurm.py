@@ -11,7 +11,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from launches import HILL, STAND_IN, grouping_stand_in, groups, launch, starts, survivors, tool
+from launches import GATED, HILL, STAND_IN, grouping_stand_in, groups, launch, started, starts, survivors, tool
 from scripts import ROOT, curves, finish, quick_flags, result, wait_for
 
 from cleanrl import ppo
@@ -22,7 +22,6 @@ needs_slurm = pytest.mark.skipif(
     reason="needs root, and: apt-get install slurm-wlm iproute2",
 )
 pytestmark = [pytest.mark.slow, needs_slurm]
-GATED = f"{STAND_IN} --gate open"
 
 
 @pytest.fixture(scope="module")
@@ -44,39 +43,34 @@ def slurm(cluster, tmp_path):
     wait_for(lambda: not call("squeue --noheader"))
 
 
-def test_an_array_obeys_its_flags_reports_failures_and_is_found_again(slurm, tmp_path):
+def finish_again(first, again, gate):
+    """The output of a launch that finds the jobs of the first, which was killed."""
+    first.kill()
+    second = again()
+    assert any("jobs, 0 of them new" in line for line in second.stdout)
+    gate.touch()
+    return finish(second, 1)
+
+
+def test_an_array_obeys_its_flags_reports_failures_and_is_found_again(slurm, tmp_path, gate):
     flags = ["--slurm-time", 17, "--slurm-cpus-per-task", 2, "--runs-dir", "my $HOME's runs"]
     again = partial(slurm.launch, *flags, command=f"{GATED} --fail-seed 2", env_ids=["a/b $(c)"], workers=1)
-    first = again()
-    wait_for(lambda: starts(tmp_path), first)
+    first = started(again(), tmp_path)
     queue = slurm.call("squeue --array --noheader --sort=i '--format=%K %P %l %c %r'").splitlines()
     assert queue == ["0 main 17:00 2 None", *(f"{i} main 17:00 2 JobArrayTaskLimit" for i in (1, 2))]
-    first.kill()
-    second = again()
-    assert any("Slurm has 3 jobs, 0 of them new" in line for line in second.stdout)
-    (tmp_path / "open").touch()
-    output = finish(second, 1)
-    assert "the last words" in output
-    assert "2 of 3 runs have finished" in output
-    assert [(record["env_id"], record["seed"]) for record in starts(tmp_path)] == [("a/b $(c)", s) for s in (1, 2, 3)]
+    assert "the last words\n[3/3] finished" in finish_again(first, again, gate)
+    assert (starts(tmp_path, "env_id"), starts(tmp_path, "seed")) == (["a/b $(c)"] * 3, [1, 2, 3])
 
 
-def test_groups_are_submitted_as_one_job_each_and_are_found_again(slurm, tmp_path):
+def test_groups_are_submitted_as_one_job_each_and_are_found_again(slurm, tmp_path, gate):
     command = grouping_stand_in(tmp_path, 100_000_000) + " --gate open --fail-seed 4"
     again = partial(slurm.launch, "--slurm-mem", "1M", "--num-seeds", 4, command=command, workers=1)
-    first = again()
-    wait_for(lambda: len(starts(tmp_path)) == 2, first)
-    first.kill()
-    second = again()
-    assert any("Slurm has 2 jobs, 0 of them new" in line for line in second.stdout)
-    (tmp_path / "open").touch()
-    assert "3 of 4 runs have finished" in finish(second, 1)
+    assert "3 of 4 runs have finished" in finish_again(started(again(), tmp_path, 2), again, gate)
     assert groups(tmp_path) == [[1, 2], [3, 4]]
 
 
 def test_ctrl_c_cancels_the_array(slurm, tmp_path):
-    launcher = slurm.launch(command=GATED)
-    wait_for(lambda: len(starts(tmp_path)) == 2, launcher)
+    launcher = started(slurm.launch(command=GATED), tmp_path, 2)
     launcher.send_signal(signal.SIGINT)
     finish(launcher, 128 + signal.SIGINT)
     assert len(list(tmp_path.glob("runs/*/checkpoint"))) == 2
@@ -86,23 +80,22 @@ def test_ctrl_c_cancels_the_array(slurm, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--slurm-partition", "nowhere"], "invalid partition"), (["--slurm-gpus-per-task", 1], "Slurm refused")],
+    [("partition=nowhere", "invalid partition"), ("gpus-per-task=1", "Slurm refused"), ("mem=lots", "Invalid --mem")],
 )
 def test_slurms_refusal_is_passed_on(slurm, flags, message):
-    output = finish(slurm.launch(*flags), 1)
+    output = finish(slurm.launch(f"--slurm-{flags}"), 1)
     assert message in output
     assert "Traceback" not in output
 
 
-def test_a_job_that_times_out_checkpoints_and_is_requeued(slurm, tmp_path):
-    launcher = slurm.launch("--slurm-time", 2, "--num-seeds", 1, command=GATED)
-    wait_for(lambda: starts(tmp_path), launcher)
+def test_a_job_that_times_out_checkpoints_and_is_requeued(slurm, tmp_path, gate):
+    launcher = started(slurm.launch("--slurm-time", 2, "--num-seeds", 1, command=GATED), tmp_path)
     # Slurm looks at the time every 30 seconds. This brings the warning forward to its next look.
     slurm.call(f"scontrol update JobId={slurm.call('squeue --noheader --format=%i').strip()} TimeLimit=1")
-    wait_for(lambda: len(starts(tmp_path)) == 2, launcher)
-    (tmp_path / "open").touch()
+    started(launcher, tmp_path, 2)
+    gate.touch()
     finish(launcher)
-    assert [record["resumed"] for record in starts(tmp_path)] == [False, True]
+    assert starts(tmp_path, "resumed") == [False, True]
 
 
 def test_srun_alone_joins_the_multi_device_scripts_processes(slurm, tmp_path):
@@ -136,8 +129,7 @@ def test_the_tuner_cancels_the_job_of_a_poor_trial(cluster, slurm, tmp_path):
 
 
 def test_a_credential_reaches_the_node_and_none_of_the_launchers_files(slurm, tmp_path):
-    finish(slurm.launch("--num-seeds", 1, command=f"env API_TOKEN=sesame {STAND_IN}"))
-    assert [record["variables"]["API_TOKEN"] for record in starts(tmp_path)] == ["sesame"]
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file() and b"sesame" in path.read_bytes()] == [
-        "starts"
-    ]
+    first, second = (f"env API_TOKEN={value} {STAND_IN}" for value in ("sesame", "open-sesame"))
+    finish(slurm.launch("--num-seeds", 1, "--command", second, command=first))
+    assert sorted(starts(tmp_path, "API_TOKEN")) == ["open-sesame", "sesame"]
+    assert subprocess.getoutput("grep --recursive --files-with-matches sesame . | xargs basename -a | uniq") == "starts"

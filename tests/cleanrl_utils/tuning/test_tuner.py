@@ -1,6 +1,5 @@
 """The tuner, with a real study and real processes, on a score whose best flags are known."""
 
-import csv
 import io
 import json
 import shlex
@@ -11,20 +10,20 @@ from collections import Counter
 from contextlib import chdir, redirect_stdout
 from types import SimpleNamespace
 
-import optuna
 import pytest
 from launches import HILL, groups, starts, survivors, tool
+from logs import read_csv
 from optuna.distributions import FloatDistribution
-from scripts import ROOT, wait_for
+from scripts import ROOT, finish, wait_for
 
 from cleanrl_utils import tuner
 from cleanrl_utils.analysis import figures
-from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.system.errors import UserError
 from cleanrl_utils.tuning.study import Study, as_text, read_distribution
 
 
 def words(flags, command=HILL):
-    return ["--command", command, "--out", "out", "--num-seeds", "2", "--confirm-seeds", "3", *shlex.split(flags)]
+    return ["--command", command, *f"--out out --num-seeds 2 --confirm-seeds 3 --env-ids A {flags}".split()]
 
 
 def tune(folder, flags, command=HILL, draw=False):
@@ -32,16 +31,22 @@ def tune(folder, flags, command=HILL, draw=False):
     with chdir(folder), redirect_stdout(io.StringIO()) as output, pytest.MonkeyPatch.context() as patch:
         patch.setenv("WANDB_TAGS", "")
         if not draw:
-            patch.setattr(figures, "draw_panels", lambda *_: set())
+            patch.setattr(figures, "draw_panels", lambda *_: None)
         tuner.main(words(flags, command))
-    with open(folder / "out/trials.csv") as file:
-        return output.getvalue(), list(csv.DictReader(file))
+    return output.getvalue(), read_csv(folder / "out/trials.csv")
+
+
+def held_search(folder, flags, command):
+    """The tuner's process, while its trial of width 3 waits for the file `open`."""
+    process = tool("tuner", *words(flags, command), cwd=folder)
+    wait_for(lambda: 3 in starts(folder, "width"), process)
+    return process
 
 
 @pytest.fixture(scope="module")
 def search(tmp_path_factory):
     folder = tmp_path_factory.mktemp("what? 100%41 $odd", numbered=True)
-    output, trials = tune(folder, "--env-ids Small Large --search rate=1e-3,1e-2,5 width=0,1 --workers 2")
+    output, trials = tune(folder, "--env-ids Large --search rate=1e-3,1e-2,5 width=0,1 --workers 2")
     return SimpleNamespace(folder=folder, output=output, trials={(t["rate"], t["width"]): t for t in trials})
 
 
@@ -62,10 +67,9 @@ def test_environments_are_put_on_the_scale_of_the_defaults(search):
 
 
 def test_the_verdict_comes_from_fresh_seeds(search):
-    assert "On Large, Small: tuned scores higher than defaults" in search.output
-    with open(search.folder / "out/results/runs.csv") as file:
-        assert {row["seed"] for row in csv.DictReader(file)} == {"3", "4", "5"}
-    assert {record["seed"] for record in starts(search.folder / "out/trials")} == {1, 2}
+    assert "On A, Large: tuned scores higher than defaults" in search.output
+    assert {row["seed"] for row in read_csv(search.folder / "out/results/runs.csv")} == {"3", "4", "5"}
+    assert set(starts(search.folder / "out/trials", "seed")) == {1, 2}
 
 
 def test_a_trials_seeds_share_a_process(search):
@@ -77,7 +81,7 @@ def test_the_study_is_in_the_folder_whatever_its_name(search):
 
 
 def test_a_poor_trial_is_stopped_halfway(tmp_path):
-    output, trials = tune(tmp_path, "--env-ids A --search width=2,3,4,5,6,7", f"{HILL} --slow-width 7", draw=True)
+    output, trials = tune(tmp_path, "--search width=2,3,4,5,6,7", f"{HILL} --slow-width 7", draw=True)
     assert [trial["outcome"] for trial in trials] == ["complete"] * 5 + ["pruned"]
     assert not list(tmp_path.glob("out/trials/*width=7*/result.json"))
     assert not survivors(tmp_path)
@@ -86,9 +90,8 @@ def test_a_poor_trial_is_stopped_halfway(tmp_path):
 
 
 def test_a_repeat_after_a_kill_goes_on_and_does_no_trial_twice(tmp_path):
-    flags, command = "--env-ids A --search width=2,3,4 --storage sqlite:///elsewhere.db", f"{HILL} --slow-width 3"
-    first = tool("tuner", *words(flags, command), cwd=tmp_path)
-    wait_for(lambda: any(record["width"] == 3 for record in starts(tmp_path)), first)
+    flags, command = "--search width=2,3,4 --storage sqlite:///elsewhere.db", f"{HILL} --slow-width 3"
+    first = held_search(tmp_path, flags, command)
     with pytest.raises(UserError, match="another search is using out"):
         tune(tmp_path, flags, command)
     first.kill()
@@ -96,63 +99,54 @@ def test_a_repeat_after_a_kill_goes_on_and_does_no_trial_twice(tmp_path):
     (tmp_path / "open").touch()
     _, trials = tune(tmp_path, flags, command)
     assert [(trial["width"], trial["outcome"]) for trial in trials] == [(width, "complete") for width in "234"]
-    assert Counter(record["width"] for record in starts(tmp_path / "out/trials")) == {1: 2, 2: 2, 3: 4, 4: 2}
+    assert Counter(starts(tmp_path / "out/trials", "width")) == {1: 2, 2: 2, 3: 4, 4: 2}
     assert (tmp_path / "elsewhere.db").exists()
 
 
 def test_flags_that_were_drawn_before_are_not_run_again(tmp_path):
-    _, trials = tune(tmp_path, "--env-ids A --search width=int:0:1 --num-trials 6 --target-scores A=0:4")
+    _, trials = tune(tmp_path, "--search width=int:0:1 --num-trials 6 --target-scores A=0:4")
     assert Counter(trial["outcome"] for trial in trials) == {"refused": 1, "complete": 1, "repeated": 4}
     assert [float(t["score"]) for t in trials if t["outcome"] == "complete"] == pytest.approx([2], abs=0.05)
 
 
 def test_a_trial_that_stops_early_is_scored_by_its_last_values(tmp_path):
-    output, trials = tune(tmp_path, "--env-ids A --search width=2,3 --target-scores A=0:1", f"{HILL} --early-width 3")
+    output, trials = tune(tmp_path, "--search width=2,3 --target-scores A=0:1", f"{HILL} --early-width 3")
     assert [float(trial["score"]) for trial in trials] == pytest.approx([8, 9], abs=0.15)
     assert output.endswith("--width=3\n")
     assert "it stopped early, at step 30" in output
 
 
 def test_an_edit_during_the_search_stops_it(tmp_path):
-    shutil.copy(ROOT / "tests/support/hill.py", tmp_path / "mine.py")
-    command = f"{shlex.quote(sys.executable)} mine.py --slow-width 2"
-    search = tool("tuner", *words("--env-ids A --search width=2,3", command), cwd=tmp_path)
-    wait_for(lambda: any(record["width"] == 2 for record in starts(tmp_path)), search)
-    (tmp_path / "mine.py").write_text("edited = True")
-    (tmp_path / "open").touch()
-    assert "mine.py was edited during the search" in search.communicate()[0]
+    shutil.copy(ROOT / "tests/support/hill.py", tmp_path)
+    search = held_search(tmp_path, "--search width=3,4", f"{shlex.quote(sys.executable)} hill.py --slow-width 3")
+    (tmp_path / "hill.py").write_text("import logs")
+    assert "hill.py changed during the search" in finish(search, 1)
 
 
 def test_so_does_an_edit_to_a_module_that_only_the_runs_know_of(tmp_path):
-    search = tool("tuner", *words("--env-ids A --search width=2,3", f"{HILL} --slow-width 2"), cwd=tmp_path)
-    wait_for(lambda: any(record["width"] == 2 for record in starts(tmp_path)), search)
-    (tmp_path / "nets.py").write_text("edited = True")
+    search = held_search(tmp_path, "--search width=3,4", f"{HILL} --slow-width 3")
     path = next(tmp_path.rglob("A__hill__1__*/config.json"))
-    recorded = {"origin": str(tmp_path), "modules": {"nets.py": {"hash": "other", "origin": str(tmp_path / "nets.py")}}}
-    path.with_suffix(".new").write_text(json.dumps(json.loads(path.read_text()) | recorded))
-    path.with_suffix(".new").replace(path)
-    (tmp_path / "open").touch()
-    assert "a module or the parent changed during the search" in search.communicate()[0]
+    modules = {"nets.py": {"hash": "other", "origin": __file__}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3, "origin": "/", "modules": modules}))
+    assert "a module or the parent changed during the search" in finish(search, 1)
 
 
-def test_the_search_closes_in_on_the_best_value_across_restarts():
-    storage, space = optuna.storages.InMemoryStorage(), {"x": read_distribution("x", ["uniform:0:100"])}
-    drawn = []
-    for _ in range(50):
-        study = Study(storage, "test", space)
+def test_the_search_closes_in_on_the_best_value_with_no_draw_repeated(tmp_path):
+    study = Study("sqlite://", tmp_path, "test", {"x": read_distribution("x", ["uniform:0:100"])})
+    distances = []
+    for _ in range(40):
         for trial in study.next_trials(1):
-            drawn.append(abs(trial.params["x"] - 70))
-            study.complete(trial, [-drawn[-1]])
-    assert len(set(drawn[:10])) == 10
-    assert statistics.median(drawn[20:]) < 15  # Blind draws have a median of 25.
+            distances.append(abs(trial.params["x"] - 70))
+            study.judge(trial, [-distances[-1]], is_complete=True)
+    assert len(set(distances[:10])) == 10
+    assert statistics.median(distances[20:]) < 15  # Blind draws have a median of 25.
 
 
-def test_a_trial_that_was_cut_off_between_its_draws_is_completed():
+def test_a_trial_that_was_cut_off_between_its_draws_is_replaced(tmp_path):
     space = {"a": read_distribution("a", ["log:1e-3:1"]), "b": read_distribution("b", ["logint:1:64"])}
-    study = Study(optuna.storages.InMemoryStorage(), "test", space)
-    half = study.study.ask({"a": space["a"]})
-    (trial,) = study.next_trials(1)
-    assert (trial.number, trial.params["a"], set(trial.params)) == (0, half.params["a"], {"a", "b"})
+    study = Study("sqlite://", tmp_path, "test", space)
+    study.study.ask({"a": space["a"]})
+    assert [set(trial.params) for trial in study.next_trials(1)] == [{"a", "b"}]
 
 
 @pytest.mark.parametrize(
@@ -169,11 +163,11 @@ def test_a_drawn_value_is_short_and_stays_in_its_range(value, low, high, text):
         ("--search rate=log:0:1", "must start above 0"),
         ("--search rate=log:1:0.1", "LOW must be below HIGH"),
         ("--search rate=uniform:0:inf", "both finite"),
-        ("--search rate=log:1", "with two numbers"),
+        ("--search rate=log:1", "two numbers"),
         ("--search rate=1e-5:1e-2", "KIND:LOW:HIGH"),
         ("--search rate=0,log:1:2", "KIND:LOW:HIGH"),
         ("--search width=int:1:2.5", "whole numbers"),
-        ("--search rat=1,2", "no such flag. Is it rate"),
+        ("--search rat=1,2", "no such flag, only .*rate"),
         ("--search rate=1,2 --target-scores B=0:1", "one of the --env-ids"),
         ("--search rate=1,2 --target-scores A=1:1", "two different"),
         ("--search rate=1,2 --storage nonsense", "cannot open the study's --storage"),
@@ -183,4 +177,4 @@ def test_a_drawn_value_is_short_and_stays_in_its_range(value, low, high, text):
 )
 def test_mistakes_are_named(tmp_path, flags, message):
     with pytest.raises(UserError, match=message):
-        tune(tmp_path, f"--env-ids A --num-seeds 1 {flags}")
+        tune(tmp_path, f"--num-seeds 1 {flags}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 from math import nan
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from cleanrl_utils.analysis import stats
 from cleanrl_utils.analysis.experiments import Metric, RunSet
 from cleanrl_utils.analysis.runs import Run, nearly_reaches
 from cleanrl_utils.analysis.sentence import MAX_NAMED, Names, verdict_clauses
-from cleanrl_utils.analysis.stats import Estimate, Scale
+from cleanrl_utils.analysis.stats import Estimate, Scale, Statistic, Strata
 from cleanrl_utils.analysis.tables import counted, format_range
 from cleanrl_utils.analysis.verdict import Scores, judge, overall_test
 from cleanrl_utils.harness.system.errors import UserError
@@ -121,7 +121,7 @@ class Comparison:
             return row
         return self.with_difference(row, stats.iqm, ours, self.normalised(self.baseline, shared))
 
-    def with_difference(self, row: Row, statistic: stats.Statistic, ours: Any, theirs: Any) -> Row:
+    def with_difference(self, row: Row, statistic: Statistic, ours: Strata, theirs: Strata) -> Row:
         difference = stats.difference(statistic, ours, theirs, self.alpha)
         return row._replace(difference=difference, probability_of_improvement=stats.improvement(ours, theirs))
 

@@ -79,8 +79,8 @@ class ErrorBars(NamedTuple):
     """Asks for points with error bars, instead of curves with bands."""
 
     ticks: list[str]  # the names of x = 0, 1, ..., if x is no quantity
-    logarithmic: bool
     joined: bool
+    logarithmic: bool = False
 
 
 def marker(x: np.ndarray) -> str:
@@ -98,7 +98,7 @@ def add_bands(axes: Axes, lines: list[Line], style: Style) -> list[Any]:
     for line in lines:
         axes.fill_between(line.x, line.y.low, line.y.high, color=line.colour, alpha=alpha, linewidth=0)
     margin = 0.25 * (high - low)  # The band of two or three seeds can be so wide that it would flatten the curves.
-    axes.set_ylim(np.clip(axes.get_ylim(), low - margin, high + margin))
+    axes.set_ylim(*np.clip(axes.get_ylim(), low - margin, high + margin))
     if max(lines[0].x) >= 10_000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return handles
@@ -140,8 +140,8 @@ def compose(panels: dict[str, list[Line]], x_label: str, y_label: str, style: St
     figure = Figure((width, height), dpi=style.dpi, layout="constrained")
 
     # The legend belongs to the outer figure, or it would lie on top of the label that the panels share.
-    inner = figure.subfigures()
-    handles = {}
+    inner: Any = figure.subfigures()
+    handles: Any = {}
     letters = style.letters(0.8 * width / columns)
     for index, (title, lines) in enumerate(panels.items(), 1):
         axes = inner.add_subplot(rows, columns, index, title=fill(dict(style.title).get(title, title), letters))

@@ -66,7 +66,7 @@ class RunSet:
         """The points of all its smoothed curves there."""
         return np.hstack([smooth(run.log.steps, run.log.values)[1] for run in self.runs[env_id]])
 
-    def differences(self, others: Iterable["RunSet"], but: str = "") -> list[str]:
+    def differences(self, others: list["RunSet"], but: str = "") -> list[str]:
         """Those of its settings that not all of the others share."""
         settings = sorted(self.settings.items())
         return [f"{k}={v}" for k, v in settings if k != but and any(e.settings.get(k, ...) != v for e in others)]
@@ -164,13 +164,19 @@ def read_experiments(folders: list[Path], metric: Metric, unfinished: bool, note
             left_out[env_id] = lost + len({run.seed for run in own}) - len(chosen)
         if used:
             experiments.append(RunSet(used, metric.last, left_out))
+    add_details(experiments)
+    for experiment in experiments:
+        for library, versions in differing(run.versions for run in experiment.all_runs).items():
+            notes.append(f"Included runs of {experiment.label} with {library} {' and '.join(sorted(versions))}")
+    return experiments
+
+
+def add_details(experiments: list[RunSet]) -> None:
+    """Label those of one name by what differs, or if that is too long for a legend, by a number."""
     for namesakes in group_by(experiments, lambda experiment: experiment.name).values():
         for number, experiment in enumerate(namesakes, 1):
             details = experiment.differences(namesakes)
             experiment.label = with_details(experiment.name, details if len(details) <= 3 else [f"variant {number}"])
-            for library, versions in differing(run.versions for run in experiment.all_runs).items():
-                notes.append(f"Included runs of {experiment.label} with {library} {' and '.join(sorted(versions))}")
-    return experiments
 
 
 def pick(experiments: list[RunSet], choice: str, flag: str) -> RunSet:

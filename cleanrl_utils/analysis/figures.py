@@ -1,5 +1,7 @@
 """Which figures a comparison gets, and what is in each."""
 
+from collections import Counter
+from collections.abc import Callable, Iterator
 from itertools import product
 from math import inf, nan
 from pathlib import Path
@@ -43,38 +45,38 @@ def seed_curve(run: Series, window: float) -> tuple[np.ndarray, np.ndarray]:
     return np.insert(x, places, middles), np.insert(y, places, nan)
 
 
-def curve_line(number: int, label: str, runs: list[Series], window: float) -> Line:
+def curve_line(number: int, label: str, runs: list[Run], unit: str, style: Style) -> Line:
     """The mean of the runs, and each of them if they are few. A single run is its own mean."""
-    seeds = [seed_curve(run, window) for run in runs] if 1 < len(runs) <= MAX_SEEDS_DRAWN else []
-    return Line(number, label, *stats.curve(runs, window), seeds)
+    series = as_series(runs, unit)
+    window = style.smooth / 100
+    seeds = [seed_curve(run, window) for run in series] if 1 < len(series) <= MAX_SEEDS_DRAWN else []
+    return Line(number, legend_label(label, runs), *stats.curve(series, window), seeds)
+
+
+def file_names(env_ids: list[str]) -> Iterator[tuple[str, str]]:
+    """Each with a name of its own, even where the file system ignores case."""
+    seen: Counter[str] = Counter()
+    for env_id in env_ids:
+        name = file_name(env_id)
+        yield env_id, name + "+" * seen[name.lower()]
+        seen[name.lower()] += 1
 
 
 def write_curves(comparison: Comparison, out: Path, style: Style, y_label: str) -> None:
     """Each environment against steps and against time, the grid of them all, and the numbers that they show."""
-    grid: dict[str, list[Line]] = {}
+    grid = {}
     rows = []
-    names: list[str] = []
-    for env_id in comparison.env_ids:
-        name = file_name(env_id)
-        while name.lower() in names:  # Some file systems ignore case.
-            name += "_"
-        names.append(name.lower())
-        present = {number: e for number, e in enumerate(comparison.experiments) if env_id in e.runs}
-        longest = max(run.log.seconds[-1] for experiment in present.values() for run in experiment.runs[env_id])
+    for env_id, name in file_names(comparison.env_ids):
+        present = {e: number for number, e in enumerate(comparison.experiments) if env_id in e.runs}
+        longest = max(run.log.seconds[-1] for experiment in present for run in experiment.runs[env_id])
         time_unit = "hours" if longest > 3 * 3600 else "minutes" if longest > 3 * 60 else "seconds"
         for axis, unit, x_label in [("steps", "steps", style.x_label), ("time", time_unit, time_unit)]:
-            lines = []
-            for number, experiment in present.items():
-                runs = experiment.runs[env_id]
-                line = curve_line(
-                    number, legend_label(experiment.label, runs), as_series(runs, unit), style.smooth / 100
-                )
-                lines.append(line)
-                rows += [[env_id, experiment.label, unit, *point] for point in zip(line.x, *line.y, strict=True)]
-                if axis == "steps":
-                    label = legend_label(experiment.label, *experiment.runs.values())
-                    grid.setdefault(env_id, []).append(line._replace(label=label))
-            draw_panels({env_id: lines}, x_label, y_label, out / f"{name}-{axis}", style)
+            lines = {e: curve_line(present[e], e.label, e.runs[env_id], unit, style) for e in present}
+            draw_panels({env_id: list(lines.values())}, x_label, y_label, out / f"{name}-{axis}", style)
+            for e, line in lines.items():
+                rows += [[env_id, e.label, unit, *point] for point in zip(line.x, *line.y, strict=True)]
+            if axis == "steps":
+                grid[env_id] = [lines[e]._replace(label=legend_label(e.label, *e.runs.values())) for e in lines]
     if len(grid) > 1:
         draw_panels(grid, style.x_label, y_label, out / "grid", style)
     write_csv(out / "curves.csv", ["environment", "experiment", "unit", "x", "mean", "low", "high"], rows)
@@ -92,7 +94,7 @@ def write_profiles(comparison: Comparison, env_ids: list[str], out: Path, style:
 
 def swept_values(flag: str, experiments: list[RunSet]) -> dict[RunSet, str]:
     """The flag's value in each experiment, if those of its name and script differ in it."""
-    found = {}
+    found: dict[RunSet, str] = {}
     for variants in group_by(experiments, lambda e: (e.name, e.settings.get("script"))).values():
         values = {e: str(e.settings[flag]) for e in variants if flag in e.settings}
         if len(values) == len(variants) and len(set(values.values())) > 1:
@@ -117,10 +119,11 @@ def write_sweep(comparison: Comparison, flag: str, out: Path, style: Style, y_la
         return
     ticks = sorted(set(values.values()), key=lambda value: (as_number(value), value))
     numbers = list(map(as_number, ticks))
+    position: Callable = ticks.index
+    bars = ErrorBars(ticks, joined)
     if len(ticks) > MAX_TICKS and np.isfinite(numbers).all():
-        position, bars = as_number, ErrorBars([], 0 < 20 * numbers[0] < numbers[-1], joined)
-    else:
-        position, bars = ticks.index, ErrorBars(ticks, False, joined)
+        position = float
+        bars = ErrorBars([], joined, logarithmic=0 < 20 * numbers[0] < numbers[-1])
     panels: dict[str, list[Line]] = {}
     for env_id, rows in group_by(comparison.within, lambda row: row.environment).items():
         scores = {row.experiment: row.score for row in rows}

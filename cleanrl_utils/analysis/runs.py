@@ -26,7 +26,7 @@ CLEANRL_SETTING = re.compile(  # a row of CleanRL's table, but for its header an
 
 class Log(NamedTuple):
     steps: np.ndarray  # of the chosen tag's points
-    seconds: np.ndarray  # of training so far, without the pauses between starts
+    seconds: Any  # of training so far, without the pauses between starts
     values: np.ndarray
     last_step: int  # of any tag
     longest_pause: int  # the most steps between two points of any tags, within one start
@@ -132,7 +132,7 @@ def our_run(folder: Path, log: Log, tag: str) -> Run:
     inputs = dict(experiment.inputs)
     if experiment.tuned:  # Its values differ from task to task, and count as a module would that only this one imports.
         defaults = experiment.tuned["defaults"]
-        inputs[f"{env_id}.yaml"] = digest({name: config["flags"][name] for name in defaults})
+        inputs[f"{env_id}.yaml"] = digest({name: settings.get(name) for name in defaults})
         settings |= defaults | {"tuned": True}
     finished = (folder / "result.json").exists()
     result = read(folder / "result.json", json.loads) if finished else {}

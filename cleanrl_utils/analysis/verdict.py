@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from cleanrl_utils.analysis import stats
-from cleanrl_utils.analysis.stats import Estimate, Scale, seed_counts
+from cleanrl_utils.analysis.stats import Estimate, Scale, Statistic, Strata, seed_counts
 
 # With several environments, each kind of claim gets a share of the error rate. The shares add up to 1.
 POOLED_SHARE = 0.6
@@ -125,7 +125,7 @@ def own_difference(scores: Scores, alpha: float) -> OwnDifference:
     return OwnDifference(stats.cautious_difference(scores.ours, scores.theirs, alpha), split_probability <= alpha)
 
 
-def overall_test(environments: dict[str, Scores], alpha: float) -> tuple[Any, ...]:
+def overall_test(environments: dict[str, Scores], alpha: float) -> tuple[Statistic, Strata, Strata, float]:
     """The statistic, the strata and the error rate of the verdict's main difference."""
     first, *others = environments.values()
     if not others:

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import repeat
 from math import ceil, inf
 from pathlib import Path
 from typing import Any
@@ -124,10 +125,10 @@ class Launcher:
                 local.run(status, self.group(status.todo, status), args.workers)
         return status
 
-    def ask_script(self, job: Job) -> None:
+    def ask_script(self, job: Job, status: Status) -> None:
         """Whether it can train seeds together, and how many. If the command is at fault, its runs will show why."""
         # Any other program would ignore $CLEANRL_DESCRIBE, and start to train.
-        if not any(b"cleanrl_utils.harness" in path.read_bytes() for path, _ in job.files):
+        if status.signals or not any(b"cleanrl_utils.harness" in path.read_bytes() for path, _ in job.files):
             return
         words = job._replace(seeds=job.seeds[:2]).command
         faults = subprocess.SubprocessError, OSError, ValueError, LookupError, TypeError
@@ -140,13 +141,14 @@ class Launcher:
 
     def group(self, runs: list[Job], status: Status) -> list[Job]:
         """Into groups of --seeds-per-process, or without that, of as many as suit the limits and the workers."""
-        wanted, workers = self.args.seeds_per_process, self.args.workers
+        wanted = self.args.seeds_per_process
+        workers = self.args.workers
         if wanted == 1 or (not wanted and len(runs) <= workers):
             return runs
         jobs = consecutive_seeds(runs)
         unknown = {size_key(job): job for job in jobs if job.is_group and size_key(job) not in self.most_seeds}
         with ThreadPoolExecutor(min(workers, os.cpu_count() or 1, 8)) as pool:
-            list(pool.map(lambda job: status.signals or self.ask_script(job), unknown.values()))
+            list(pool.map(self.ask_script, unknown.values(), repeat(status)))
         counts = {job: ceil(len(job.seeds) / self.most_seeds.get(size_key(job), 1)) for job in jobs}
         if not wanted:
             balance(counts, workers)

@@ -9,7 +9,7 @@ from math import inf, nan
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import betaincinv, stdtrit  # the quantiles of scipy.stats, which takes seconds to import
+from scipy.special import betaincinv, stdtrit  # the quantiles of scipy.stats, which is slow to import
 
 Strata = Sequence[np.ndarray]
 Statistic = Callable[[Strata], Any]

@@ -62,8 +62,7 @@ class LaunchArgs:
     @property
     def slurm_options(self) -> dict[str, Any]:
         """The Slurm flags that were given, under submitit's names."""
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        return {name.removeprefix("slurm_"): value for name, value in given.items() if name.startswith("slurm_")}
+        return {k.removeprefix("slurm_"): v for k, v in vars(self).items() if k.startswith("slurm_") and v is not None}
 
 
 def git_tag() -> str:

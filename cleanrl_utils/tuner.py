@@ -9,7 +9,6 @@ Any --slurm flag sends the runs to Slurm.
 
 import dataclasses
 import shlex
-from importlib.util import find_spec
 from math import inf
 from pathlib import Path
 
@@ -17,8 +16,8 @@ import filelock
 
 from cleanrl_utils import cli
 from cleanrl_utils.analysis.experiments import ScoreArgs
-from cleanrl_utils.harness.offline.catalogue import is_dataset
-from cleanrl_utils.harness.system.errors import check_range, refusing, require
+from cleanrl_utils.harness.storage.catalogue import is_dataset
+from cleanrl_utils.harness.system.errors import check_range, import_extra, refusing, require
 from cleanrl_utils.launch.commands import as_words, read_lists, split_command
 from cleanrl_utils.launch.launcher import MAX_RUNS, LaunchArgs
 from cleanrl_utils.tuning.objective import read_targets
@@ -47,7 +46,7 @@ class Args(ScoreArgs, LaunchArgs):
 def main(argv: list[str]) -> int:
     args = cli.parse(Args, argv)
     metric = args.metric(any(map(is_dataset, args.env_ids)))
-    require(find_spec("optuna"), "the tuner needs Optuna. In the checkout: pip install -e '.[tune]'")
+    import_extra("optuna", "tune", "optuna")
     from cleanrl_utils.tuning.search import Search
     from cleanrl_utils.tuning.study import Study, read_distribution
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from cleanrl_utils.analysis.runs import Run, flaws, nearly_reaches, read_run, remarks
 from cleanrl_utils.analysis.stats import smooth
-from cleanrl_utils.harness.projects.source import code_hash
+from cleanrl_utils.harness.storage.source import code_hash
 from cleanrl_utils.harness.system.errors import UserError, check_range, require
 
 MANY_RUNS = 64  # Fewer are read sooner than other processes would start.

@@ -1,6 +1,5 @@
 """Find run folders, ours and CleanRL's, and read the settings and one tag's curve from each."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,9 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cleanrl_utils.harness.storage.config import EVAL_FLAGS, SET_ASIDE, read, read_config
 from cleanrl_utils.harness.storage.events import EVENTS, OWN_EVENTS, read_file
-from cleanrl_utils.harness.storage.experiment import digest, read_experiment
+from cleanrl_utils.harness.storage.experiment import read_config, read_experiment
+from cleanrl_utils.harness.storage.flag_files import EVAL_FLAGS
+from cleanrl_utils.harness.storage.paths import SET_ASIDE, read_json
+from cleanrl_utils.harness.storage.source import digest
 from cleanrl_utils.harness.system.errors import UserError, require
 
 RUN_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\w+")
@@ -135,7 +136,7 @@ def our_run(folder: Path, log: Log, tag: str) -> Run:
         inputs[f"{env_id}.yaml"] = digest({name: settings.get(name) for name in defaults})
         settings |= defaults | {"tuned": True}
     finished = (folder / "result.json").exists()
-    result = read(folder / "result.json", json.loads) if finished else {}
+    result = read_json(folder / "result.json") if finished else {}
     return Run(
         folder,
         log,

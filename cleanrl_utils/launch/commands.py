@@ -10,9 +10,9 @@ from contextlib import suppress
 from itertools import pairwise, product
 from pathlib import Path
 
-from cleanrl_utils.harness.projects.imports import Module, imported_names, reachable_modules
-from cleanrl_utils.harness.projects.source import has_code
+from cleanrl_utils.harness.storage.source import has_code
 from cleanrl_utils.harness.system.errors import refusing, require
+from cleanrl_utils.harness.system.modules import Module, imported_names, reachable_modules
 
 PYTHON = re.compile(r"(.*/)?python[\d.]*")
 SHELL_OPERATOR = re.compile(r"\|\|?|&&?|;|>>?|<|2>&1")

@@ -11,11 +11,10 @@ from itertools import chain, count, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cleanrl_utils.harness.projects.source import code_hash
-from cleanrl_utils.harness.storage.config import UPLOAD_PENDING
-from cleanrl_utils.harness.storage.experiment import digest, is_outdated
+from cleanrl_utils.harness.storage.experiment import is_outdated
 from cleanrl_utils.harness.storage.flag_files import take_flag_file
-from cleanrl_utils.harness.storage.paths import ANY_SEED, file_name
+from cleanrl_utils.harness.storage.paths import ANY_SEED, UPLOAD_PENDING, file_name, seed_folder
+from cleanrl_utils.harness.storage.source import code_hash, digest
 from cleanrl_utils.harness.system.errors import UserError
 from cleanrl_utils.launch.commands import as_words, imported_modules, named_scripts, refuse_launchers_flag, shebang
 
@@ -47,7 +46,7 @@ class Job(NamedTuple):
 
     @property
     def folder(self) -> Path:
-        return Path(str(self.pattern).replace(ANY_SEED, str(self.seeds[0])))
+        return seed_folder(self.pattern, self.seeds[0])
 
     @property
     def log(self) -> Path:

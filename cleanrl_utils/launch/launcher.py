@@ -16,7 +16,7 @@ from math import ceil, inf
 from pathlib import Path
 from typing import Any
 
-from cleanrl_utils.harness.sharing.redaction import redact_command
+from cleanrl_utils.harness.storage.redaction import redact_command
 from cleanrl_utils.harness.system.errors import check_range, require
 from cleanrl_utils.launch import local, slurm
 from cleanrl_utils.launch.commands import named_scripts

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from math import inf
 from typing import TextIO, TypeVar
 
-from cleanrl_utils.harness.sharing.redaction import redact_command
+from cleanrl_utils.harness.storage.redaction import redact_command
 from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.harness.system.machine import allow_open_files
 from cleanrl_utils.launch.jobs import FINISHED, Job

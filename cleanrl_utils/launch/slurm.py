@@ -12,7 +12,7 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from cleanrl_utils.harness.sharing.redaction import redact_command
+from cleanrl_utils.harness.storage.redaction import redact_command
 from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.harness.system.errors import UserError, refusing, require
 from cleanrl_utils.launch import local

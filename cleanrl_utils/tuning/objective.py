@@ -9,7 +9,7 @@ import numpy as np
 from cleanrl_utils.analysis.experiments import Metric, RunSet
 from cleanrl_utils.analysis.runs import read_log
 from cleanrl_utils.analysis.stats import Scale
-from cleanrl_utils.harness.storage.config import read_config
+from cleanrl_utils.harness.storage.experiment import read_config
 from cleanrl_utils.harness.system.errors import refusing, require
 from cleanrl_utils.launch.jobs import Job
 

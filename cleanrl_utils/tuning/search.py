@@ -14,8 +14,7 @@ from cleanrl_utils.analysis.experiments import Metric, RunSet, read_experiments
 from cleanrl_utils.analysis.report import write_report
 from cleanrl_utils.analysis.stats import Scale
 from cleanrl_utils.analysis.tables import format_number
-from cleanrl_utils.harness.storage.config import read_config
-from cleanrl_utils.harness.storage.experiment import is_outdated
+from cleanrl_utils.harness.storage.experiment import is_outdated, read_config
 from cleanrl_utils.harness.system.errors import require
 from cleanrl_utils.launch import jobs
 from cleanrl_utils.launch.jobs import Job

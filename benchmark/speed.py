@@ -23,6 +23,7 @@ from cleanrl_utils.analysis.tables import markdown_table
 
 HERE = Path(__file__).resolve().parent
 BEFORE = ", before"  # ends the name of a program from `--before`
+LEAST_GAIN = 0.95  # the least ratio of speeds to that program
 
 
 @dataclasses.dataclass
@@ -127,7 +128,6 @@ def table(name: str, measurements: list[Measurement], goals: bool = True) -> str
             f"{program}, Python {python}" if several_pythons else program,
             f"{speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})" if len(own) > 1 else f"{speed:,.0f}",
             f"{speed / fastest(*RIVALS):.2f}" if fastest(*RIVALS) else "",
-            f"{speed / before:.2f}" if before else "",
             f"{statistics.median(m.seconds for m in own):.1f} s for {own[0].steps:,}",
             f"{megabytes:,.0f} MB",
         ]
@@ -139,9 +139,9 @@ def table(name: str, measurements: list[Measurement], goals: bool = True) -> str
         elif ours and not ours.goal:
             verdict = f"{ours.megabytes:,} MB: {'met' if megabytes < ours.megabytes else 'missed'}"
         if ours and before:
-            verdict += f"; {ours.gain}x before: {'met' if speed / before >= ours.gain else 'missed'}"
+            verdict += f"; {speed / before:.2f}x before: {'met' if speed / before >= LEAST_GAIN else 'missed'}"
         rows.append([*row, verdict] if goals else row)
-    header = [task.title, "Steps/s (range)", "Ratio", "To last release", "Whole command", "Peak memory"]
+    header = [task.title, "Steps/s (range)", "Ratio", "Whole command", "Peak memory"]
     return markdown_table([*header, "Goals"] if goals else header, rows)
 
 

@@ -13,7 +13,7 @@ import tyro
 from benchmark.timing import timed
 
 FLAGS = ["--env-id", "gymnax/CartPole-v1", "--total-timesteps", "512"]
-GOAL = 0.6  # the most that it may take of release 0.2.0's time
+GOAL = 1.05  # the most that it may take of the other checkout's time
 
 
 def seconds(checkout: Path, cache: str) -> float:

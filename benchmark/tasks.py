@@ -21,7 +21,6 @@ class Ours(NamedTuple):
     goal: float = 0  # the least ratio of speeds that we aim at
     versus: str = ""  # the program that the goal is relative to, if not the fastest rival
     megabytes: int = 3000  # the most memory that we aim at
-    gain: float = 0.95  # the least ratio to the same command in release 0.2.0
 
 
 class Task(NamedTuple):
@@ -86,8 +85,8 @@ TASKS = {
         "PPO, CartPole-v1",
         25_000,
         10_000,
-        script("ppo", "--total-timesteps 250000", goal=12, megabytes=1000, gain=1.3)
-        | ten_seeds("ppo", "--total-timesteps 80000", goal=30, gain=1.5),
+        script("ppo", "--total-timesteps 250000", goal=12, megabytes=1000)
+        | ten_seeds("ppo", "--total-timesteps 80000", goal=30),
         baselines("cartpole", small=True),
     ),
     "python": Task(
@@ -145,7 +144,7 @@ TASKS = {
         "DQN and C51, CartPole-v1",
         12_000,
         5_000,
-        script("dqn", f"{EARLY} --total-timesteps 80000", goal=8, megabytes=1000, gain=1.2)
+        script("dqn", f"{EARLY} --total-timesteps 80000", goal=8, megabytes=1000)
         | ten_seeds("dqn", f"{EARLY} --total-timesteps 25000", goal=16)
         | script("c51", f"{EARLY} --total-timesteps 30000", goal=0.33, versus="dqn.py", megabytes=1000),
         baselines("dqn", small=True),
@@ -164,7 +163,7 @@ TASKS = {
         "SAC, Hopper-v4, several seeds",
         1_000,
         400,
-        script("sac_continuous_action", "--env-id Hopper-v4 --learning-starts 300 --num-seeds 4", "4 seeds", gain=1.2),
+        script("sac_continuous_action", "--env-id Hopper-v4 --learning-starts 300 --num-seeds 4", "4 seeds"),
         {},
     ),
     "track": Task(

@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import tyro
+from jax import Array, lax
+
 from cleanrl_utils.harness.backends import open_backend
 from cleanrl_utils.harness.simulators.task import Task
-from jax import Array, lax
 
 STEPS = 100  # in one timing
 WARM_UP = 4  # timings' worth of play, after which the episodes no longer end together

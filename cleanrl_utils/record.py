@@ -21,7 +21,7 @@ from cleanrl_utils.harness.storage.catalogue import PREFIX, TASK_FLAGS, dataset_
 from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.harness.system.errors import check_range, require
 from cleanrl_utils.harness.training.loading import LoadedAgent, load_agent
-from cleanrl_utils.policy.recording import describe_task, open_simulator_of, play, write_dataset
+from cleanrl_utils.policy.recording import describe_task, play, write_dataset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ def play_all(args: Args, checkpoints: list[str], agents: list[LoadedAgent]) -> I
             steps = len(range(index, args.steps, len(agents)))
             env_seed, policy_seed = rng.integers(2**31, size=2).tolist()
             returns = []
-            for episode in play(agent, open_simulator_of, steps, args.noise, env_seed, policy_seed):
+            for episode in play(agent, steps, args.noise, env_seed, policy_seed):
                 returns.append(episode.reward.sum())
                 bar.update(len(episode.reward))
                 yield episode

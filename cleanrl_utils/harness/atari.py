@@ -13,7 +13,6 @@ from cleanrl_utils.harness.simulators.envs import Timestep, VectorEnvs
 from cleanrl_utils.harness.simulators.python_pool import PythonSimulator
 from cleanrl_utils.harness.simulators.simulator import Outcome, Simulator
 from cleanrl_utils.harness.simulators.task import Task, making
-from cleanrl_utils.harness.simulators.workers import on_env_thread
 from cleanrl_utils.harness.storage.args import RunArgs
 from cleanrl_utils.harness.system.errors import import_extra, require
 
@@ -56,21 +55,6 @@ class AleGames(VectorEnvs):
         return timestep._replace(raw_reward=outcome.info["raw_reward"], episode_over=outcome.info["game_over"] > 0)
 
 
-class OnEnvThread:
-    """What `make` returns, made and with its methods called on the thread of all Python environments."""
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self.inner = on_env_thread(make)
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self.inner, name)
-        return (
-            (lambda *arguments, **named: on_env_thread(partial(found, *arguments, **named)))
-            if callable(found)
-            else found
-        )
-
-
 def open_game(args: RunArgs) -> Any:
     """PettingZoo's environment for two players, on the ROMs that come with ale-py."""
     import_extra("multi_agent_ale_py", "pettingzoo", "'pettingzoo[atari]'")
@@ -80,6 +64,6 @@ def open_game(args: RunArgs) -> Any:
     require(args.env_id in games, f"{args.env_id} is none of PettingZoo's Atari games: {', '.join(games)}")
     kwargs = {"auto_rom_install_path": Path(ale_py.__file__).parent, "render_mode": "rgb_array"} | args.env_kwargs
     with making(args.env_id, TypeError, AssertionError, OSError):
-        env = OnEnvThread(partial(pettingzoo.make, "parallel", games[args.env_id], **kwargs))
+        env = pettingzoo.make("parallel", games[args.env_id], **kwargs)
     require(len(env.possible_agents) == 2, f"{args.env_id} has {len(env.possible_agents)} players, not 2")
     return env

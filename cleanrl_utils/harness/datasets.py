@@ -17,14 +17,14 @@ from cleanrl_utils.harness.simulators.minari import (
     recorded_task,
 )
 from cleanrl_utils.harness.simulators.simulator import Simulator
-from cleanrl_utils.harness.simulators.spaces import hidden_parts, layout, sample_observations
+from cleanrl_utils.harness.simulators.spaces import float32_bounds, is_real, layout, sample_observations
 from cleanrl_utils.harness.simulators.task import Task
 from cleanrl_utils.harness.spaces import flatten
 from cleanrl_utils.harness.storage.args import TaskArgs
 from cleanrl_utils.harness.storage.catalogue import is_dataset
 from cleanrl_utils.harness.storage.experiment import read_config
 from cleanrl_utils.harness.storage.paths import run_folders
-from cleanrl_utils.harness.storage.spaces import Spaces, read_spaces
+from cleanrl_utils.harness.storage.spaces import read_spaces
 from cleanrl_utils.harness.system.errors import UserError, flag, refusing, require
 from cleanrl_utils.harness.training.dataset import Dataset, Experience, open_dataset  # noqa: F401
 
@@ -54,53 +54,44 @@ class DatasetEnvs(VectorEnvs):
         return handle, timestep._replace(obs=flatten(self.observation_space, timestep.obs))
 
 
-def replayed_source(args: TaskArgs) -> tuple[Spaces, dict[str, Any]]:
-    """A replay keeps the spaces that the agent was trained with."""
+def source_of(args: TaskArgs) -> tuple[Any, dict[str, Any]]:
+    """The data's spaces, and its record. A replay keeps the spaces that the agent was trained with."""
+    if not args.eval_only:
+        return open_dataset(args.env_id)[1:]
     folder = run_folders(args)[0]
     config = read_config(folder)
-    spaces: Any = read_spaces(folder)
     require("dataset" in config, f"{folder} was not trained on a data set")
     if not is_dataset(args.env_id):
-        return spaces, {"environment": {"flags": {"env_id": args.env_id}}, "reference_scores": None}
-    if args.script.is_in(folder) and args.env_id == config["flags"]["env_id"]:  # It then needs no data set.
-        return spaces, config["dataset"]
-    return spaces, open_dataset(args.env_id)[2]
+        record = {"environment": {"flags": {"env_id": args.env_id}}, "reference_scores": None}
+    elif args.script.is_in(folder) and args.env_id == config["flags"]["env_id"]:  # It then needs no data set.
+        record = config["dataset"]
+    else:
+        *_, record = open_dataset(args.env_id)
+    return read_spaces(folder), record
 
 
 def open_environment(args: TaskArgs, task: Task, seeds: list[int]) -> Simulator:
-    stored, spaces, record = (None, *replayed_source(args)) if args.eval_only else open_dataset(args.env_id)
+    spaces, record = source_of(args)
     environment = record["environment"]
     for name in (*FOR_EVALUATIONS, *CHANGING_THE_TASK):
         require(
             environment or not getattr(args, name), f"{flag(name)} needs an environment, and {args.env_id} has none"
         )
     if not (environment and args.eval_episodes):
-        still = Simulator(spaces.observation, spaces.action, sample_observations(spaces.observation, len(seeds)))
-        still.left_out = hidden_parts(stored.observation_space)
-        return still
+        return Simulator(spaces.observation, spaces.action, sample_observations(spaces.observation, len(seeds)))
     check_code(args.env_id, environment)
     fix = "" if args.eval_only else f"You can still {WITHOUT_EVALUATIONS}."
     with refusing(f"in the environment of {args.env_id}", UserError, fix=fix):
-        simulator = open_backend(recorded_task(task, environment), seeds)
-    if fault := misfit(simulator, spaces):
-        simulator.close()
-        raise UserError(f"the environment of {args.env_id} has {fault}")
+        simulator = recorded_task(task, environment).open(open_backend, seeds)
+    for name, own, recorded in [
+        ("observations", simulator.observation_space, spaces.observation),
+        ("actions", simulator.action_space, spaces.action),
+    ]:
+        fits = layout(own) == layout(recorded)
+        if fits and name == "actions" and is_real(own):
+            fits = np.allclose(float32_bounds(own), float32_bounds(recorded))
+        require(fits, f"the environment of {args.env_id} has {name} of {own}, where the data have {recorded}")
     simulator.observation_space = spaces.observation  # in which a dictionary's parts may have another order
     if not any(getattr(args, name) for name in CHANGING_THE_TASK):
         simulator.reference_scores = record["reference_scores"]
     return simulator
-
-
-def misfit(simulator: Simulator, spaces: Spaces) -> str | None:
-    """How its spaces differ from these, in a way that matters to an agent."""
-
-    def bounds(space: gym.Space) -> list[Any]:
-        return np.float32([getattr(space, "low", 0), getattr(space, "high", 0)]).tolist()
-
-    if layout(simulator.observation_space) != layout(spaces.observation):
-        return f"observations of {simulator.observation_space}, where the data have {spaces.observation}"
-    if layout(simulator.action_space) != layout(spaces.action) or bounds(simulator.action_space) != bounds(
-        spaces.action
-    ):
-        return f"actions of {simulator.action_space}, where the data have {spaces.action}"
-    return None

@@ -34,15 +34,13 @@ def parse_flags(args_class: type[AnyArgs], argv: list[str]) -> AnyArgs:
     """tyro's parser, taught `--config` and CleanRL's spellings: `--cuda False`, `1e6` and `--torch-deterministic`."""
     hints = get_type_hints(args_class)
     types = {field.name: hints[field.name] for field in dataclasses.fields(args_class)}
-    kinds = [
-        {flag(name) for name in types if types[name] in own}
-        for own in [[bool], [int, int | None], [float, float | None]]
-    ]
+    switches = {flag(name) for name in types if types[name] is bool}
+    counts, reals = ({flag(name) for name in types if types[name] in (kind, kind | None)} for kind in (int, float))
     typed = [re.sub(r"^(--(no[-_])?)torch[-_]", r"\1", word) for word in argv]
     file, typed = take_flag_file(typed) if has_our_flag(args_class, "config") else (None, typed)
     run = file if file and file.is_of_a_run else None
     tuned_from = run and run.values.pop("tuned_from", None)
-    words = respell_flags([*(file.words(types, typed) if file else []), *typed], *kinds)
+    words = respell_flags([*(file.words(types, typed) if file else []), *typed], switches, counts, reals)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--env-id", default=getattr(args_class, "env_id", ""))
     env_id = parser.parse_known_args(words)[0].env_id
@@ -50,7 +48,9 @@ def parse_flags(args_class: type[AnyArgs], argv: list[str]) -> AnyArgs:
     chosen = flag_names(words if is_tuned else typed)
     shipped = tuned_file(args_class.tuned_for, env_id) if is_tuned and has_our_flag(args_class, "tuned") else None
     if shipped:
-        words = respell_flags(shipped.words(types, words), *kinds) + [word for word in words if word != "--tuned"]
+        words = respell_flags(shipped.words(types, words), switches, counts, reals) + [
+            word for word in words if word != "--tuned"
+        ]
         given = ", ".join(flag(name) for name in shipped.values if name in chosen)
         say(f"Tuned settings: {shipped.path}" + (f", but with your own {given}" if given else ""))
     args = tyro.cli(args_class, args=words)

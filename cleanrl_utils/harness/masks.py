@@ -61,7 +61,7 @@ class ActionLayout:
 
         def take(part: Any) -> Array:
             is_box = isinstance(part, gym.spaces.Box)
-            own, left[is_box] = jnp.hsplit(left[is_box], [math.prod(part.shape)])
+            own, left[is_box] = jnp.split(left[is_box], [math.prod(part.shape)], axis=1)
             own = own.reshape(len(own), *part.shape)
             if not is_box:
                 return own + np.int32(getattr(part, "start", 0))

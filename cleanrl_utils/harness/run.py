@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,8 +19,7 @@ from cleanrl_utils.harness.simulators.simulator import NO_SIMULATOR, count_rows
 from cleanrl_utils.harness.storage.args import RunArgs, with_flags
 from cleanrl_utils.harness.storage.description import store_modules
 from cleanrl_utils.harness.storage.folder import RunFolder
-from cleanrl_utils.harness.storage.paths import read_json
-from cleanrl_utils.harness.storage.pytrees import agent_fields, data_to_key, key_to_data, without_buffer
+from cleanrl_utils.harness.storage.pytrees import agent_fields, data_to_key, is_in_buffer, key_to_data, without_buffer
 from cleanrl_utils.harness.storage.restoring import IN_BUFFER, inherit_state, read_parent, restore_state
 from cleanrl_utils.harness.storage.spaces import Spaces
 from cleanrl_utils.harness.system.console import Progress, say
@@ -88,46 +88,41 @@ class TrainingRun(Run):
         can_spread = (self.dataset or simulator.can_spread) and not self.has_compiled  # Python would only take turns.
         self.writer = Writer(args.num_seeds, state)
         self.check(state, envs, simulator.observation_space)
-        self.spaces = Spaces(simulator.observation_space, simulator.action_space, simulator.mask_source).as_json()
-        buffer_bytes = size_in_bytes(jax.eval_shape(lambda: state)) - size_in_bytes(
-            jax.eval_shape(without_buffer, state)
-        )
+        spaces = Spaces(simulator.observation_space, simulator.action_space, simulator.mask_source).as_json()
+        buffer = [x for keys, x in jax.tree.leaves_with_path(state) if is_in_buffer(keys)]
         for folder in self.folders:
-            folder.check(self.project, self.spaces, needs_buffer=buffer_bytes > 0)
+            folder.check(self.project, spaces, needs_buffer=bool(buffer))
+        if args.upload_model:
+            upload.check_code({code.path: code.source for code in (self.script, *self.project.modules.values())})  # type: ignore[attr-defined]
         self.trains = self.folders[0].has_more_to_do
-        for code in [self.project.script, *self.project.modules.values()] if args.upload_model else []:
-            upload.check_code(code.path, code.source)
-        details = [
-            {"device": jax.devices()[0].device_kind} | ({"dataset": self.dataset} if self.dataset else {})
-        ] * args.num_seeds
-        if self.step:
-            # A finished run leaves Atari's frames on the disk.
-            skips_buffer = not self.trains and (self.dirs[0] / "checkpoints/latest.frames").exists()
-            each_seed = [folder.saved.pop("state") for folder in self.folders]
-            state = restore_state(state, each_seed, self.dir, skipped=[IN_BUFFER] if skips_buffer else [])
-        elif args.init_from:
-            each_seed, parents = zip(*(read_parent(folder.args) for folder in self.folders), strict=True)
-            say(f"Starting from the agent of {args.init_from}, at its step {parents[0]['step']}.")
-            state = inherit_state(state, each_seed, parents[0]["run"])
-            details = [own | {"parent": parent} for own, parent in zip(details, parents, strict=True)]
+        self.state, parents = self.first_state(state)
         for folder in self.folders:  # Only now, so that a refusal leaves no new folder behind.
             folder.take()
-        self.state = state
-        if self.trains:
-            self.open_logs(details)
-            if can_spread and args.spread_seeds:
-                self.spread_seeds(Spread(args.num_seeds, jax.local_devices(), buffer_bytes))
-        return self.state
-
-    def open_logs(self, details: list[dict[str, Any]]) -> None:
-        simulator = simulator_of(self.envs)
+        if not self.trains:
+            return self.state
         simulator.steps = self.step
         if self.step:
             say(f"Resuming at step {self.step}.")
-        for index, folder in enumerate(self.folders):
-            folder.begin(self.project, self.spaces, details[index])
+        for index, (folder, parent) in enumerate(zip(self.folders, parents, strict=True)):
+            folder.begin(self.project, spaces, device=jax.devices()[0].device_kind, dataset=self.dataset, parent=parent)
             logger = Logger(index, folder, Reporter(folder.args, simulator.reference_scores))
             self.writer.loggers.append(self.enter_context(logger))
+        if can_spread and args.spread_seeds and args.num_seeds > 1:
+            self.spread_seeds(Spread(args.num_seeds, jax.local_devices(), size_in_bytes(buffer)))
+        return self.state
+
+    def first_state(self, state: Any) -> tuple[Any, Sequence[Any]]:
+        """And the record of any parent, for each seed."""
+        if self.args.init_from and not self.step:
+            each_seed, parents = zip(*(read_parent(folder.args) for folder in self.folders), strict=True)
+            say(f"Starting from the agent of {self.args.init_from}, at its step {parents[0]['step']}.")
+            return inherit_state(state, list(each_seed), parents[0]["run"]), parents
+        if self.step:
+            # A finished run leaves Atari's frames on the disk.
+            skips_buffer = not self.trains and (self.dirs[0] / "checkpoints/latest.frames").exists()
+            saved = [folder.saved.pop("state") for folder in self.folders]
+            state = restore_state(state, saved, self.dir, skipped=[IN_BUFFER] if skips_buffer else [])
+        return state, [None] * len(self.folders)
 
     def spread_seeds(self, spread: Spread) -> None:
         if spread.mesh.size > 1:
@@ -172,7 +167,6 @@ class TrainingRun(Run):
         self.progress = Progress(self.step, self.total)
         self.enter_context(self.progress.bar)
         self.push(self.leave_loop)
-        self.evaluator.hint = "Resume with --eval-frequency 0, which evaluates only after training's copies are closed"
         self.recorded_at = self.saved_at = time.monotonic()
         while self.step < self.total:
             self.stop_if_signalled()
@@ -235,16 +229,23 @@ class TrainingRun(Run):
             folder.require_in_place()
             store_modules(folder.path, self.project)
 
-    def evaluate(self) -> None:
-        if not self.args.eval_episodes or self.envs.backend == NO_SIMULATOR:
-            return
-        self.cores.close()  # or the threads and processes that start here would stay on one core
-        self.writer.for_each(Logger.flush)
+    def agent(self) -> Any:
+        """The state without its buffer, on one device."""
         agent = without_buffer(self.state)
-        if self.spread:  # By way of NumPy, or JAX would keep the devices in the arrays' types.
-            agent = jax.tree.map(lambda x: data_to_key(x, jax.device_put(np.asarray(key_to_data(x)))), agent)
-        videos = [folder / f"videos/{self.step}.mp4" for folder in self.dirs if self.args.capture_video]
-        self.writer.record_evaluation(self.step, self.state, self.play(agent, videos), videos)
+        if not self.spread:
+            return agent
+        # By way of NumPy, or JAX would keep the devices in the arrays' types.
+        return jax.tree.map(lambda x: data_to_key(x, jax.device_put(np.asarray(key_to_data(x)))), agent)
+
+    def videos(self) -> list[Path]:
+        return [folder / f"videos/{self.step}.mp4" for folder in self.dirs]
+
+    def evaluate(self) -> None:
+        if self.args.eval_episodes and self.envs.backend != NO_SIMULATOR:
+            self.cores.close()  # or the threads and processes that start here would stay on one core
+            self.writer.for_each(Logger.flush)
+            videos = self.videos() if self.args.capture_video else []
+            self.writer.record_evaluation(self.step, self.state, self.play(self.agent(), videos), videos)
 
     def save(self) -> None:
         if self.args.save_model and self.step:
@@ -287,7 +288,6 @@ class TrainingRun(Run):
             say(f"The script left its loop at step {self.step} of {self.total}, so the run ends there.")
         self.save()
         self.training_envs.close()  # Some simulators allow only so many copies at a time.
-        self.evaluator.hint = ""
         self.evaluate()
         self.store_modules()
         self.writer.for_each(lambda logger: logger.finish(self.step, self.seconds, stopped_early))
@@ -296,28 +296,19 @@ class TrainingRun(Run):
     def wind_up(self) -> None:
         self.stop_request.close()
         self.training_envs.close()
-        for index, folder in enumerate(self.folders):
-            if self.args.upload_model and index not in self.writer.failures:
-                self.publish(folder, index)
+        if self.args.upload_model:
+            self.publish()
         self.writer.raise_failures()
 
-    def publish(self, folder: RunFolder, index: int) -> None:
-        """Upload one seed's folder, with a video of its final agent if the environment can be recorded."""
-        has_agent = self.step == read_json(folder.path / "result.json")["steps"]
-        require(has_agent, f"{folder.path} has no checkpoint of its final agent, so there is nothing to upload")
-        video = folder.path / f"videos/{self.step}.mp4"
-        state = without_buffer(self.state)
-        fields = take_seed(agent_fields(state), index, self.args.num_seeds)
-        if not video.exists():
+    def publish(self) -> None:
+        """Upload each seed's folder, with a video of its final agent if the environment can be recorded."""
+        videos = self.videos()
+        if not videos[0].exists():
             try:
-                agent = (
-                    state
-                    if self.args.num_seeds == 1
-                    else jax.tree.map(lambda x: data_to_key(x, np.asarray(key_to_data(x))[index]), state)
-                )
-                filmed = with_flags(folder.args, num_seeds=1, eval_episodes=1, capture_video=True)
-                self.evaluator.evaluate(filmed, agent, self.step, 1, [video])
+                filmed = with_flags(self.args, eval_episodes=1, capture_video=True)
+                self.evaluator.evaluate(filmed, self.agent(), self.step, 1, videos)
             except Exception as error:  # Environments have many ways of not drawing.
-                video.unlink(missing_ok=True)
                 say(f"warning: the model card has no video: {error}")
-        upload.upload(folder, fields, video)
+        for index, folder in enumerate(self.folders):
+            if index not in self.writer.failures:
+                upload.upload(folder, take_seed(agent_fields(self.state), index, len(videos)), videos[index])

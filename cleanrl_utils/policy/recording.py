@@ -1,8 +1,7 @@
 """Letting a trained agent play, and writing what its simulator showed, took and paid as a Minari data set."""
 
-import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cleanrl_utils.harness.backends import open_simulator
-from cleanrl_utils.harness.datasets import misfit
 from cleanrl_utils.harness.simulators.envs import VectorEnvs
+from cleanrl_utils.harness.simulators.masks import MaskInObservation
 from cleanrl_utils.harness.simulators.minari import Episode
 from cleanrl_utils.harness.simulators.python_env import seeded_globals
+from cleanrl_utils.harness.simulators.python_pool import PythonSimulator
 from cleanrl_utils.harness.simulators.simulator import Simulator
-from cleanrl_utils.harness.simulators.spaces import float32_bounds, hidden_parts, is_real
-from cleanrl_utils.harness.storage.args import ENV_FLAGS, TaskArgs, with_flags
-from cleanrl_utils.harness.storage.catalogue import TASK_FLAGS, dataset_folder, is_dataset, library
-from cleanrl_utils.harness.storage.experiment import read_config
-from cleanrl_utils.harness.storage.spaces import Spaces
+from cleanrl_utils.harness.simulators.spaces import float32_bounds, is_real
+from cleanrl_utils.harness.storage.args import ENV_FLAGS, TaskArgs
+from cleanrl_utils.harness.storage.catalogue import TASK_FLAGS, dataset_folder, library
 from cleanrl_utils.harness.system.errors import refusing, require
 from cleanrl_utils.harness.training.dataset import action_scale
 from cleanrl_utils.harness.training.evaluation import Evaluator
@@ -54,10 +51,8 @@ def add_noise(space: Any, action: Array, noise: float, key: Array) -> Array:
     return noisy.clip(low, high).reshape(action.shape)
 
 
-def play(
-    agent: LoadedAgent, open_one: Callable, num_steps: int, noise: float, env_seed: int, policy_seed: int
-) -> Iterator[Episode]:
-    """Episodes of `num_steps` transitions in all, in the simulator that `open_one(agent, seed)` gives."""
+def play(agent: LoadedAgent, num_steps: int, noise: float, env_seed: int, policy_seed: int) -> Iterator[Episode]:
+    """Episodes of `num_steps` transitions in all."""
     masks = agent.example_envs().masks
     require(not (noise and masks and masks.key), "--noise would take actions that this agent's masks forbid")
 
@@ -70,7 +65,7 @@ def play(
         return jax.tree.map(lambda *rows: np.concatenate(rows), *batches)
 
     player = Evaluator(VectorEnvs, act, agent.evaluator.blank_memory)
-    with seeded_globals(env_seed), closing(open_one(agent, env_seed)) as simulator:
+    with seeded_globals(env_seed), closing(open_simulator_of(agent, env_seed)) as simulator:
         steps = player.steps(
             agent.args, VectorEnvs(simulator), jax.device_put(agent.state), policy_seed, lambda *both: both
         )
@@ -81,7 +76,8 @@ def play(
             observations.append(timestep.obs)
             transitions.append((action, timestep.reward))
             if timestep.episode_over or not left:
-                yield Episode(joined(observations), *joined(transitions), bool(timestep.terminated))
+                actions, rewards = joined(transitions)
+                yield Episode(joined(observations), actions, rewards, bool(timestep.terminated))
                 _, (_, timestep) = next(steps)  # This step only resets.
                 observations = [timestep.obs]
                 transitions = []
@@ -91,43 +87,19 @@ def describe_task(agent: LoadedAgent) -> dict[str, Any]:
     """The data set's spaces, and the metadata by which its environment can be opened again, if it can."""
     simulator = open_simulator_of(agent, seed=0)
     simulator.close()
+    task = simulator.task
     described = {"observation_space": simulator.observation_space, "action_space": simulator.action_space}
-    args = agent.args
-    if is_dataset(args.env_id):  # The agent has learned from one, and plays in its environment.
-        environment = read_config(Path(args.run_dir))["dataset"]["environment"]
-        if args.env_kwargs or args.env_wrappers:
-            return described
-        if "flags" in environment:
-            return described | {TASK_FLAGS: environment["flags"]}
-        return described | {"env_spec": json.dumps(environment["spec"])}
-    if not (isinstance(args, TaskArgs) and flags_give_the_task(agent, simulator)):
-        return described
-    described[TASK_FLAGS] = {name: getattr(args, name) for name in ENV_FLAGS} | {"env_backend": simulator.backend}
-    env_id = args.env_id.rpartition(":")[2]
-    is_gymnasiums = simulator.backend != "jax" and not (simulator.backend == "envpool" and args.env_kwargs)
-    if is_gymnasiums and not args.env_wrappers:  # For other programs, if Gymnasium can write it down.
-        with suppress(gym.error.Error, ImportError, TypeError, ValueError), gym.make(env_id, **args.env_kwargs) as env:
+    has_own_wrapper = task.last_wrapper not in (None, MaskInObservation) or simulator.mask_source
+    if not isinstance(agent.args, TaskArgs) or (has_own_wrapper and isinstance(simulator, PythonSimulator)):
+        return described  # Its script sets up the task in a way that no flag says.
+    if isinstance(task.env_id, str):  # and not the spec of the data set that it learned from
+        flags = task.env_id, task.kwargs, simulator.backend, task.wrappers
+        described[TASK_FLAGS] = dict(zip(ENV_FLAGS, flags, strict=True))
+    is_gymnasiums = simulator.backend != "jax" and not (simulator.backend == "envpool" and task.kwargs)
+    if is_gymnasiums and not task.wrappers:  # For other programs, if Gymnasium can write it down.
+        with suppress(gym.error.Error, ImportError, TypeError, ValueError), gym.make(task.env_id, **task.kwargs) as env:
             described["env_spec"] = env.spec.to_json()  # type: ignore[union-attr]
     return described
-
-
-def flags_give_the_task(agent: LoadedAgent, own: Simulator) -> bool:
-    """False if the script has wrappers or options of its own, which shows when the agent plays without them."""
-
-    def open_plain(agent: LoadedAgent, seed: int) -> Simulator:
-        args = with_flags(agent.args, _task=None, env_backend=own.backend)
-        with agent.own_modules():
-            return open_simulator(args, [seed], privileged=bool(hidden_parts(own.observation_space)))
-
-    with closing(open_plain(agent, 0)) as plain:
-        if misfit(plain, Spaces(own.observation_space, own.action_space)):
-            return False
-    if own.backend == "jax":  # A script cannot wrap it, and at most randomises its physics.
-        return True
-    trials = [list(play(agent, open_one, TRIAL_STEPS, 0, 0, 0)) for open_one in (open_simulator_of, open_plain)]
-    return jax.tree.map(np.shape, trials[0]) == jax.tree.map(np.shape, trials[1]) and jax.tree.all(
-        jax.tree.map(np.allclose, *trials)
-    )
 
 
 def as_buffer(episode: Episode) -> Any:

@@ -154,6 +154,10 @@ def plain_observation(obs: Any) -> Any:
     return obs
 
 
+def box(shape: tuple[int, ...], dtype: Any, low: Any, high: Any) -> gym.Space:
+    return gym.spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), dtype=dtype)
+
+
 def action_space(space: Any) -> gym.Space:
     """For one of gymnax's, Craftax's or JaxMARL's."""
     if isinstance(space, gym.Space):
@@ -168,7 +172,7 @@ def action_space(space: Any) -> gym.Space:
         return gym.spaces.MultiDiscrete(np.asarray(space.num_categories))
     require(hasattr(space, "low"), f"actions of {type(space).__name__} are not supported: use Discrete or Box")
     dtype: Any = np.int32 if np.issubdtype(getattr(space, "dtype", float), np.integer) else np.float32
-    return gym.spaces.Box(*(np.full(space.shape, bound, dtype) for bound in (space.low, space.high)), dtype=dtype)
+    return box(space.shape, dtype, space.low, space.high)
 
 
 def observation_space(obs: Any, declared: Any) -> gym.Space:
@@ -188,4 +192,4 @@ def observation_space(obs: Any, declared: Any) -> gym.Space:
     widest = (0, 255) if dtype is np.uint8 else (-np.inf, np.inf)
     bounds = (declared.low, declared.high) if hasattr(declared, "low") else widest
     bounds = bounds if all(np.shape(bound) in [(), (1,), obs.shape] for bound in bounds) else widest
-    return gym.spaces.Box(*(np.full(obs.shape, np.clip(bound, *widest), dtype) for bound in bounds), dtype=dtype)
+    return box(obs.shape, dtype, *(np.clip(bound, *widest) for bound in bounds))

@@ -14,7 +14,7 @@ from cleanrl_utils.harness.system.modules import is_users_own, resolve
 
 WITHOUT_EVALUATIONS = "train without evaluations, by --eval-episodes 0 --held-out-share 0.1"
 NUMBER = gym.spaces.Box(-np.inf, np.inf, ())
-FLAG = gym.spaces.Discrete(2)
+FLAG: Any = gym.spaces.Discrete(2)
 
 
 class Episode(NamedTuple):
@@ -49,7 +49,7 @@ def flat_episode(episode: Any, observation_space: gym.Space, action_space: Any) 
     action = rows_of("action", action_space, episode.actions, steps)
     if is_real(action_space):
         with np.errstate(over="ignore"):
-            low, high = np.float32([action_space.low.ravel(), action_space.high.ravel()])
+            low, high = np.array([action_space.low.ravel(), action_space.high.ravel()], np.float32)
         for step, column in np.argwhere((action < low) | (action > high)):
             raise UserError(f"at step {step}, the action holds {action[step, column]!s}, outside its {action_space}")
     endings = {"termination": episode.terminations, "truncation": episode.truncations}
@@ -83,7 +83,7 @@ def wrappers_of(environment: dict[str, Any]) -> list[str]:
 def check_code(env_id: str, environment: dict[str, Any]) -> None:
     """A data set may come from anyone, and Gymnasium would call any function that it names, with any arguments."""
     flags = environment.get("flags", {})
-    maker = flags.get("env_backend") == "jax" and ":" in flags["env_id"] and flags["env_id"]
+    maker: Any = flags.get("env_backend") == "jax" and ":" in flags["env_id"] and flags["env_id"]
     for name in filter(None, [environment.get("spec", {}).get("entry_point"), *wrappers_of(environment), maker]):
         missing = f"the environment of {env_id} needs {name}, which is missing"
         with refusing(missing, ImportError, AttributeError, ValueError, fix=f"Install it, or {WITHOUT_EVALUATIONS}."):

@@ -66,6 +66,7 @@ class Simulator:
     backend = NO_SIMULATOR
     handle: Any = None  # handed from step to step
     time_limit = math.inf  # the most steps in an episode, if the environment declares that
+    task: Any = None  # which opened it
     info_keys: Sequence[str] = ()
     left_out: Sequence[str] = ()  # the parts of the environment's observation that the agent does not see
     offered_mask = ""  # where the environment has an action mask that is not in its observation

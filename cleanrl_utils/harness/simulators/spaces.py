@@ -154,7 +154,7 @@ def choices_of(space: Any) -> list[int]:
 def float32_bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """A Box's, flat. Rounding them must not leave the space."""
     with np.errstate(over="ignore"):
-        low, high = np.float32([space.low, space.high])
+        low, high = np.array([space.low, space.high], np.float32)
     low = np.where(low < space.low, np.nextafter(low, high), low)
     high = np.where(high > space.high, np.nextafter(high, low), high)
     return low.ravel(), high.ravel()

@@ -59,6 +59,7 @@ class Task:
     def open(self, adapter: Callable, seeds: list[int]) -> Any:
         """A `Simulator` with one copy for each seed, from `adapter(task, seeds)`."""
         simulator = self.stand_in(seeds) if self.stand_in else adapter(self, seeds)
+        simulator.task = simulator.task or self  # A data set opens a task of its own.
         simulator.info_keys = self.info_keys
         own, trained = simulator.observation_space, self.trained_space
         if trained is not None and layout(own) == layout(trained):
@@ -72,8 +73,9 @@ def making(name: str, *kinds: type[Exception]) -> Iterator[None]:
     """Within this, a wrong id or option ends in a message. A fault in an environment's own code keeps its traceback."""
     try:
         yield
-    except (ImportError, TypeError, *kinds) as error:
-        if not isinstance(error, (ImportError, *kinds)) and "argument" not in str(error):
+    except Exception as error:
+        is_wrong_option = isinstance(error, TypeError) and "argument" in str(error)
+        if not (is_wrong_option or isinstance(error, (ImportError, *kinds))):
             raise
         raise UserError(f"cannot make {name}: {error}") from error
 

@@ -119,8 +119,8 @@ class RunFolder:
                 not changed, f"the environment's {changed} space differs from {path}/spaces.json: restore it, {fix}"
             )
 
-    def begin(self, project: Project, spaces: dict[str, Any], details: dict[str, Any]) -> None:
-        """Make the folder ready for the steps after its checkpoint. A new config gets these `details` too."""
+    def begin(self, project: Project, spaces: dict[str, Any], **details: Any) -> None:
+        """Make the folder ready for the steps after its checkpoint. A new config gets any of these `details`."""
         if self.reached.step:
             self.note_changes(project)
             self.rewind()
@@ -130,8 +130,8 @@ class RunFolder:
                 self.set_aside(self.earlier_output)
                 cause = "there is no checkpoint to resume from, so it starts again"
                 say(f"warning: {cause}. The earlier curves are in {self.aside}")
-            stored = {"modules": self.config.get("modules", {})}
-            self.config = description.new_config(self.args, project) | details | stored
+            details["modules"] = self.config.get("modules")
+            self.config = description.new_config(self.args, project) | {name: x for name, x in details.items() if x}
         description.store_modules(self.path, project, self.config)
         if not self.reached.step:
             write_atomically(self.path / "script.py", project.script.source)

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -166,13 +166,17 @@ class Run(ExitStack):
         """Each seed's evaluation, and then any on held-out levels."""
         # It opens no more Python environments than training has, since some allow only so many.
         most = MOST_COPIES["envpool"] if self.envs.backend in ("envpool", "jax") else count_rows(self.envs.first_obs)
-        options = {"step": self.step, "at_once": most // self.args.num_seeds, "each_step": self.stop_if_signalled}
-        evaluations = [self.evaluator.evaluate(self.args, agent, videos=videos, **options)]
-        if self.held_out:
-            evaluations.append(self.evaluator.evaluate(self.held_out, agent, **options))
+        evaluate = partial(
+            self.evaluator.evaluate,
+            state=agent,
+            step=self.step,
+            at_once=most // len(self.dirs),
+            each_step=self.stop_if_signalled,
+        )
+        evaluations = [evaluate(self.args, videos=videos)]
         for video in videos:
             say(f"video: {video}")
-        return evaluations
+        return [*evaluations, evaluate(self.held_out)] if self.held_out else evaluations
 
 
 def sizes_of(envs: Any) -> str:

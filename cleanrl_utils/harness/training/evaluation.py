@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -24,6 +25,7 @@ from cleanrl_utils.harness.training.video import Recorder
 STEPS_PER_CALL = 32  # of compiled code, where nothing needs Python between the steps
 MAX_STEPS = 100_000  # in an episode, unless the flag or the task says otherwise
 ENDLESS = 10_000_000  # A time limit above this is a task's way of saying that it has none.
+TOO_MANY_COPIES = "If that is because training's are open too, resume with --eval-frequency 0."
 
 
 class PlayState(NamedTuple):
@@ -58,7 +60,6 @@ class Evaluator:
         self.act = act if blank_memory else lambda *inputs: (act(*inputs[:5]), None)
         self.blank_memory = blank_memory or (lambda copies: None)
         self.task = Task()
-        self.hint = ""  # while training's environments are open, for a simulator that allows no more
 
     def open(self, args: RunArgs, seeds: list[int], stand_in: Callable | None = None) -> Any:
         """The script's `Envs` on the test set, or on the simulator that `stand_in(seeds)` gives."""
@@ -80,7 +81,7 @@ class Evaluator:
                 after, timestep, _ = advance(envs, now, action)
                 return PlayState(after, memory, carry.key), keep(action, timestep)
 
-            return lax.scan(step, start, first_step + np.arange(num_steps))
+            return lax.scan(step, start, first_step + jnp.arange(num_steps))
 
         return for_each_seed(args.num_seeds, begin, envs), for_each_seed(args.num_seeds, play, envs)
 
@@ -102,15 +103,15 @@ class Evaluator:
         num_steps = 1 if singly or envs.handle is None else STEPS_PER_CALL
         begin, play = self.functions(args, envs, num_steps, keep)
         now = begin(seed)
-        compiled = jax.jit(without_batched_lapack(play))
-        compiled = simulator.programs.setdefault(compiled.lower(state, now, 0).as_text(), compiled)
+        fresh = jax.jit(without_batched_lapack(play))
+        compiled = simulator.programs.setdefault(fresh.lower(state, now, 0).as_text(), fresh)
         for first_step in itertools.count(0, num_steps):
             now, kept = compiled(state, now, first_step)
             leaves, structure = jax.tree.flatten(kept)
             by_step = [np.asarray(x).swapaxes(0, int(args.num_seeds > 1)) for x in leaves]
             simulator.raise_failure()
             for row in zip(*by_step, strict=True):
-                yield now.env_state, structure.unflatten(row)
+                yield now.env_state, jax.tree.unflatten(structure, row)
 
     def evaluate(
         self, args: RunArgs, state: Any, step: int, at_once: int, videos: Sequence[Path] = (), each_step: Callable = int
@@ -128,8 +129,7 @@ class Evaluator:
             for own_seeds in np.hsplit(seeds, rounds):
                 if not reset:  # Otherwise the same copies serve again.
                     pools.close()
-                kinds = [Exception] if self.hint else []
-                with refusing("an evaluation cannot open its environments beside training's", *kinds, fix=self.hint):
+                with refusing("an evaluation cannot open its environments", Exception, fix=TOO_MANY_COPIES):
                     envs = self.open(args, own_seeds.ravel().tolist(), reset)
                 pools.callback(envs.pool.close)
                 reset = getattr(simulator_of(envs), "reset", None)

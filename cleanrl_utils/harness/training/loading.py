@@ -128,11 +128,10 @@ def load_agent(folder: Path, checkpoint: str | int, greedy: bool, script_path: P
     """It calls the script's `train` as far as `run.start`, so that all is built just as it was in training."""
     require(script_path or (folder / "script.py").is_file(), f"{folder} is not one run's folder: it has no script.py")
     config = read_config(folder)
-    spaces = read_spaces(folder)
+    spaces: Any = read_spaces(folder)
     own_modules: Callable = nullcontext if script_path else StoredModules(folder).in_place
 
     def showing(obs: Any) -> Simulator:
-        assert spaces
         return Simulator(spaces.observation, spaces.action, obs, spaces.mask_source)
 
     def envs_showing(obs: Any) -> Any:

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -106,26 +107,23 @@ class Logger(ExitStack):
         self.log(steps.stop, metrics)
 
     def log_episodes(self, played: range, copies: int, episodes: Episodes) -> None:
-        logs = episodes.logs
+        others = {f"info/{key}": x for key, x in episodes.logs.logged.items()}
+        others |= {f"charts/episodic_return-{name}": x for name, x in episodes.logs.agent_returns.items()}
         (ended,) = episodes.over.nonzero()
         steps = (played.start + ended + 1).tolist()
-        columns = [episodes.returns, episodes.lengths, *logs.logged.values(), *logs.agent_returns.values()]
-        rows = np.array([x[ended] for x in columns]).T.tolist()
+        rows = np.array([x[ended] for x in (episodes.returns, episodes.lengths, *others.values())]).T.tolist()
         if self.has_restarted:
             self.start_order = self.start_order or StartOrder(played.start, copies)
             steps, rows = self.start_order.release(steps, rows, played.stop)
-        if not steps:
-            return
         totals = [row[:2] for row in rows]
         self.recent += totals
         self.log_rows(EPISODE_TAGS, steps, totals)
-        for column, name in enumerate([*logs.logged, *logs.agent_returns], start=2):
-            is_info = column < 2 + len(logs.logged)
+        for column, tag in enumerate(others, start=2):
             values = np.array([row[column] for row in rows])
-            values = self.reporter.complete(name, values) if is_info else values
+            if tag.startswith("info/"):
+                values = self.reporter.complete(tag.removeprefix("info/"), values)
             known = np.isfinite(values)
-            tag = f"info/{name}" if is_info else f"charts/episodic_return-{name}"
-            self.log_rows((tag,), np.compress(known, steps).tolist(), values[known, None].tolist())
+            self.log_rows((tag,), list(compress(steps, known)), values[known, None].tolist())
 
     def log_rows(self, tags: tuple[str, ...], steps: list[int], rows: list[list[float]]) -> None:
         """A row for each episode, with a number for each tag."""

@@ -24,14 +24,8 @@ class Histogram(NamedTuple):
 
     values: Any
 
-    def bins(self) -> tuple[np.ndarray, np.ndarray]:
-        """The count in each, and their edges."""
-        low, high = (self.values.min(), self.values.max()) if len(self.values) else (0, 0)
-        margin = max(abs(low), 1) * 1e-6 if np.isclose(low, high, rtol=1e-12, atol=0) else 0
-        return np.histogram(self.values, BINS, (low - margin, high + margin))
-
     def summary(self, tag: str) -> Summary:
-        counts, edges = self.bins()
+        counts, edges = np.histogram(self.values, BINS)
         sums = {"num": len(self.values), "sum": self.values.sum(), "sum_squares": self.values @ self.values}
         bins = {"min": edges[0], "max": edges[-1], "bucket_limit": edges[1:], "bucket": counts}
         return Summary(value=[{"tag": tag, "histo": sums | bins}])

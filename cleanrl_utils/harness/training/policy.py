@@ -78,7 +78,7 @@ class TrainedPolicy:
         self.key = jax.random.key(seed)
         self.memory: Any = None
         self.compiled = jax.jit(self.decide)
-        self.masks = getattr(agent.example_envs(), "masks", None)
+        self.masks: Any = getattr(agent.example_envs(), "masks", None)
         self.env_wrappers = agent.env_wrappers  # which must come between the task and this policy
 
     def decide(self, state: Any, obs: Any, key: Any, memory: Any) -> tuple[Any, ...]:

@@ -45,7 +45,7 @@ class Reporter:
         """Some episodes' `info[key]`, with 0 where a flag is missing. Any other missing number stays NaN."""
         known = np.isfinite(values)
         if known.any():
-            self.is_flag[key] = self.is_flag.get(key, True) and np.isin(values[known], (0, 1)).all()
+            self.is_flag[key] = self.is_flag.get(key, True) and set(values[known]) <= {0, 1}
         if not known.all():
             rule = "It is a flag, so that counts as 0" if self.is_flag.get(key) else "Such ones are left out"
             self.warn(f"an episode ended with no number in info[{key!r}]. {rule}.")

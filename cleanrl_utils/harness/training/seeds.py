@@ -69,7 +69,7 @@ def for_each_seed(num_seeds: int, f: Callable, *fixed: Any, spread: Any = None) 
 
         def for_one(own: tuple[Array, dict[int, Any]], shared: dict[int, Any]) -> Any:
             index, row = own
-            arguments, named = structure.unflatten((dict(enumerate(leaves)) | row | shared).values())
+            arguments, named = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | row | shared).values())
             views = seeds_view(fixed, index, num_seeds, spread.per_device if spread else num_seeds)
             return f(*views, *arguments, **named)
 

@@ -32,7 +32,7 @@ from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.harness.system.errors import UserError, flag, require
 
 AS_THEY_ARE = [
-    *("script.py", "__main__.py", "cleanrl_utils/__init__.py", "cleanrl_utils/harness/**/*.py"),
+    *("__main__.py", "cleanrl_utils/__init__.py", "cleanrl_utils/harness/**/*.py"),
     *("spaces.json", "videos/*.mp4", "checkpoints/best.msgpack", "checkpoints/step-*.msgpack"),
 ]
 # An earlier upload's logs and checkpoints would be taken for this one's. They stay in the Hub's history.
@@ -61,10 +61,10 @@ def check_token(args: Any) -> None:
     require(can_write, f"the Hugging Face token cannot write to the repositories of {owner}: {fix}")
 
 
-def check_code(path: Path, source: bytes) -> None:
-    for line in private_lines(source):
-        fix = "take it from a flag or an environment variable, or drop --upload-model"
-        raise UserError(f"{path}, line {line}, has a credential or a local path, which an upload would show: {fix}")
+def check_code(sources: dict[Path, bytes]) -> None:
+    lines = [f"{path}, line {line}" for path, source in sources.items() for line in private_lines(source)]
+    fix = "take it from a flag or an environment variable, or drop --upload-model"
+    require(not lines, f"an upload would show a credential or a local path in {'; '.join(lines)}: {fix}")
 
 
 def repository_name(args: Any, ending: str = "") -> str:
@@ -84,18 +84,20 @@ def copy_to_share(folder: RunFolder, agent: Any, copy: Path) -> str:
     """With `agent` as its latest checkpoint. Returns the places that something was left out of."""
     path = folder.path
     config = read_config(path)
-    for name in ["script.py", *config["modules"]]:
-        check_code(path / name, (path / name).read_bytes())
+    result = read_json(path / "result.json")
+    require(result["steps"] == folder.saved["step"], "it has no checkpoint of its final agent")
+    code = [path / name for name in ("script.py", *config["modules"])]
+    check_code({file: file.read_bytes() for file in code})
     for record in [config, config["script"], *config["modules"].values()]:
         record.pop("origin", None)
     places: set[str] = set()
     # The experiment is derived again, and the sizes of an earlier budget's logs are not those of the copies.
     rest = {name: value for name, value in config.items() if name not in ("versions", "experiment", "last_finish")}
     config = {"versions": config["versions"]} | redact_json(rest, places)
-    write_json(copy / "result.json", redact_json(read_json(path / "result.json"), places))
+    write_json(copy / "result.json", redact_json(result, places))
     for file in [
         *(file for pattern in AS_THEY_ARE for file in path.glob(pattern)),
-        *map(path.joinpath, config["modules"]),
+        *code,
     ]:
         write_atomically(copy / file.relative_to(path), file.read_bytes())
     for name in log_sizes(path):

@@ -61,7 +61,7 @@ class Writer:
             return not_finite(self.own(logger, agent_fields(state))) - self.first_not_finite
 
         def write(logger: Logger) -> None:
-            own = structure.unflatten([x[logger.index] for x in rows])
+            own = jax.tree.unflatten(structure, [x[logger.index] for x in rows])
             logger.record(steps, episodes.over.shape[-1], own, by_seed[logger.index], has_diverged)
 
         leaves, structure = jax.tree.flatten(episodes)

@@ -1,6 +1,5 @@
 """From an edited script to a verdict and a video, with the real script and the real tools."""
 
-import csv
 import re
 import shlex
 import sys
@@ -8,11 +7,12 @@ import sys
 import imageio.v2 as imageio
 import pytest
 from launches import tool
+from logs import read_csv
 from scripts import ROOT, contents, curves, finish, quick, wait_for
 
 from cleanrl import ppo
 from cleanrl_utils import enjoy
-from cleanrl_utils.harness.errors import UserError
+from cleanrl_utils.harness.system.errors import UserError
 
 
 @pytest.mark.slow
@@ -38,8 +38,7 @@ def test_edit_launch_kill_resume_compare_and_replay(tmp_path):
 
     output = finish(tool("plot", "runs", "--out", "out", "--baseline", ROOT / "cleanrl/ppo.py", cwd=tmp_path))
     assert re.search(r"ppo \(script=\w+\) scores lower than ppo \(script=\w+\): the difference is -", output)
-    with open(tmp_path / "out/runs.csv") as file:
-        assert len(list(csv.DictReader(file))) == 8
+    assert len(read_csv(tmp_path / "out/runs.csv")) == 8
 
     best = re.search("Highest in CartPole-v1: (.*)", output)[1]
     before = contents(tmp_path / best)
@@ -53,7 +52,7 @@ def test_edit_launch_kill_resume_compare_and_replay(tmp_path):
 def test_enjoy_runs_the_saved_script_and_names_a_bad_checkpoint(tmp_path):
     folder = tmp_path / "a $b's"
     ppo.train(quick(ppo, folder, env_id="Acrobot-v1", eval_max_steps=7))
-    stored = folder / "cleanrl_utils/harness/training/logger.py"
+    stored = folder / "cleanrl_utils/harness/training/reports.py"
     stored.write_text(stored.read_text().replace("evaluation at", "saved script at"))
     assert "saved script at step 128: mean -7.00" in finish(tool("enjoy", folder, cwd=tmp_path))
 

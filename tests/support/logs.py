@@ -46,6 +46,11 @@ def add_run(root, score, seed=1, env_id="A", name="ppo", script="text", finished
     return folder
 
 
+def edit_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
 def read_csv(path):
     with open(path, newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))

@@ -4,11 +4,12 @@ import json
 from math import nan
 
 import pytest
-from logs import TAG, cut_events, write_events
+from logs import TAG, cut_events, edit_config, write_events
 from scipy.stats import ttest_ind
 from tensorboard.plugins.text.summary_v2 import text_pb
 
 from cleanrl_utils.analysis import experiments
+from cleanrl_utils.harness.storage.source import code_hash
 from cleanrl_utils.harness.system.errors import UserError
 
 
@@ -125,6 +126,25 @@ def test_other_settings_or_other_code_make_another_experiment(add, compare, resu
     found = results("score seeds difference")
     assert sorted(found.values()) == [[1, 2, -2], [2, 1, -1], [3, 1, ""]]
     assert min(found).startswith("ppo (gamma=0.9, script=")
+
+
+@pytest.mark.parametrize(
+    ("second", "seeds"),
+    [
+        ({"nets.py": "a"}, {"ppo": [3]}),
+        ({"nets.py": "b"}, {"ppo": [1], "ppo (nets.py=a)": [1], "ppo (nets.py=b)": [1]}),
+        ({"nets.py": "a", "more.py": "c"}, {"ppo": [2], "ppo (more.py=c)": [1]}),
+    ],
+)
+def test_only_modules_that_set_runs_of_one_environment_apart_split_them(add, compare, results, second, seeds):
+    add(1, seed=3)  # Its format records no modules.
+    modules = {add(1): {"nets.py": "a"}, add(1, seed=2): second, add(1, envs="B"): {"nets.py": "a", "task.py": "t"}}
+    for folder, hashes in modules.items():
+        records = {name: {"hash": own} for name, own in hashes.items()}
+        edit_config(folder, format=3, script={"hash": code_hash(b"text")}, modules=records)
+    compare()
+    assert results("seeds") == seeds
+    assert set(results("seeds", "B")) <= set(seeds)
 
 
 def test_every_run_that_is_left_out_is_named(add, compare, results, tmp_path, capsys):

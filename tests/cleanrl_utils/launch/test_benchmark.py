@@ -15,13 +15,15 @@ from scripts import finish, start, wait_for
 from cleanrl_utils.harness.system.errors import UserError
 from cleanrl_utils.launch.local import share
 
+ODD = ["a b", "a/b", "../..", "$(touch x);", """{"it's":1,"b":[2,3]}""", "é" * 300]
+
 
 def edit(folder, ending):
     with open(folder / "ours.py", "a") as script:
         script.write(ending)
 
 
-def test_no_workers_prints_the_commands_with_seeds_outermost(do, tmp_path):
+def test_no_workers_prints_the_commands_with_seeds_outermost(do):
     output = do("--workers 0 --command 'other -x' --num_seeds=2 --start-seed 7", "train", "AB")
     expected = [f"{c} --env-id {e} --seed {s}" for s in (7, 8) for e in "AB" for c in ("train", "other -x")]
     assert [line.split(" ", 1)[1] for line in output.splitlines()] == expected
@@ -63,7 +65,9 @@ def test_a_failure_is_shown_spares_the_others_and_is_tried_again(do, tmp_path):
 
 
 @pytest.mark.parametrize("number", [SIGINT, SIGTERM, SIGKILL])
-@pytest.mark.parametrize("command", [f"{GATED} --stop-status 0", f"sh -c {shlex.quote(GATED + ' $@; true')} sh"])
+@pytest.mark.parametrize(
+    "command", [f"{GATED} --stop-status 0", f"sh -c {shlex.quote(GATED + ' $@; true')} sh"], ids=["bare", "sh"]
+)
 def test_children_checkpoint_and_end_with_the_launcher(do, tmp_path, gate, number, command):
     launcher = started(launch(tmp_path, command=command), tmp_path, 2)
     launcher.send_signal(number)
@@ -100,14 +104,11 @@ def test_a_sweep_runs_its_grid_in_folders_that_show_the_values(do, tmp_path):
     assert starts(tmp_path, "others") == [[f"--{a}", f"--{b}"] for a, b in points]
 
 
-def test_odd_names_and_swept_values_stay_text(do, tmp_path):
-    texts = ["a b", "a/b", "../..", "$(touch x);", """{"it's":1,"b":[2,3]}""", "é" * 300]
-    do(
-        shlex.join(["--runs-dir", "my $HOME's runs", "--num-seeds", "1", "--sweep", "x=" + ",".join(texts)]),
-        env_ids=texts,
-    )
+@pytest.mark.parametrize(("env_ids", "values"), [(ODD, ["1"]), (ODD[-1:], ODD)])
+def test_odd_names_and_swept_values_stay_text(do, tmp_path, env_ids, values):
+    do(f"""--runs-dir "my $HOME's runs" --num-seeds 1 --sweep x={shlex.quote(",".join(values))}""", env_ids=env_ids)
     given = {(record["env_id"], *record["others"]) for record in starts(tmp_path)}
-    assert given == {(env_id, f"--x={value}") for env_id in texts for value in texts}
+    assert given == {(env_id, f"--x={value}") for env_id in env_ids for value in values}
     assert os.listdir() == ["my $HOME's runs"]
     assert len(list(tmp_path.glob("*/*/log.txt"))) == len(given)
 

@@ -1,7 +1,6 @@
 """The tuner, with a real study and real processes, on a score whose best flags are known."""
 
 import io
-import json
 import shlex
 import shutil
 import statistics
@@ -12,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from launches import HILL, groups, starts, survivors, tool
-from logs import read_csv
+from logs import edit_config, read_csv
 from optuna.distributions import FloatDistribution
 from scripts import ROOT, finish, wait_for
 
@@ -123,11 +122,10 @@ def test_an_edit_during_the_search_stops_it(tmp_path):
     assert "hill.py changed during the search" in finish(search, 1)
 
 
-def test_so_does_an_edit_to_a_module_that_only_the_runs_know_of(tmp_path):
+def test_so_does_an_edit_to_a_file_that_only_the_runs_know_of(tmp_path):
     search = held_search(tmp_path, "--search width=3,4", f"{HILL} --slow-width 3")
-    path = next(tmp_path.rglob("A__hill__1__*/config.json"))
-    modules = {"nets.py": {"hash": "other", "origin": __file__}}
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3, "origin": "/", "modules": modules}))
+    script = {"hash": "other", "origin": __file__}
+    edit_config(next(tmp_path.rglob("A__hill__1__*")), format=3, origin="/", script=script, modules={})
     assert "a module or the parent changed during the search" in finish(search, 1)
 
 

@@ -15,7 +15,7 @@ from cleanrl_utils.harness.storage.experiment import read_config, read_experimen
 from cleanrl_utils.harness.storage.flag_files import EVAL_FLAGS
 from cleanrl_utils.harness.storage.paths import SET_ASIDE, read_json
 from cleanrl_utils.harness.storage.source import digest
-from cleanrl_utils.harness.system.errors import UserError, require
+from cleanrl_utils.harness.system.errors import UserError, refusing, require
 
 RUN_NAME = re.compile(r"(?P<env_id>.+?)__(?P<exp_name>.+)__(?P<seed>\d+)__\w+")
 CLEANRL_SETTING = re.compile(  # a row of CleanRL's table, but for its header and the flags that do not shape training
@@ -125,6 +125,7 @@ def evaluation_settings(config: dict[str, Any]) -> dict[str, Any]:
     return first | {"evaluated_later": later} if later else first
 
 
+@refusing("its config.json is damaged, and lacks the key", KeyError)
 def our_run(folder: Path, log: Log, tag: str) -> Run:
     config = read_config(folder)
     experiment = read_experiment(folder)

@@ -156,10 +156,12 @@ def test_every_run_that_is_left_out_is_named(add, compare, results, tmp_path, ca
         add(9, seed=4, tag="other"): f"it has no {TAG} by step 120. Its tags are: other",
         add(nan, seed=5): f"{TAG} is not finite at step 21",
         (damaged := add(9, seed=6)): f"{damaged}/config.json is missing or damaged",
+        (lacking := add(9, seed=9)): "its config.json is damaged, and lacks the key: 'script'",
         (short := add(9, seed=8)): "it trained for 500 steps, but its log ends at step 120",
         launched(tmp_path / "runs/A__ppo__7__abc"): "it has logged nothing",
     }
     cut_events(cut)
+    edit_config(lacking, format=3)
     (damaged / "config.json").write_text("{")
     (short / "result.json").write_text('{"steps": 500}')
     for text in compare(folder="runs/0"), capsys.readouterr().out:

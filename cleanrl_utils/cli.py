@@ -11,7 +11,7 @@ import tyro
 from cleanrl_utils.harness.storage.flag_files import respell_flags
 from cleanrl_utils.harness.system.errors import UserError, flag
 
-Args = TypeVar("Args")
+Args = TypeVar("Args", bound=Any)
 
 
 def join_repeats(words: list[str], list_flags: Container[str]) -> list[str]:
@@ -20,21 +20,26 @@ def join_repeats(words: list[str], list_flags: Container[str]) -> list[str]:
     lists: dict[str, list[str]] = {}
     target = others
     for word in words:
-        name, equals, value = word.partition("=")
+        name, *value = word.split("=", 1)
         if name in list_flags:
             target = lists.setdefault(name, [name])
-            target += [value] if equals else []
+            target += value
         else:
             target = others if word.startswith("--") else target
             target.append(word)
     return sum(lists.values(), others)
 
 
-def call_tyro(args_class: Any, argv: list[str], **options: Any) -> Any:
+def parse(args_class: type[Args], argv: list[str], **options: Any) -> Args:
+    """Also accepts what the scripts accept: `--env_ids`, `--auto-tag False`, and `1e3` for a count.
+
+    The help takes the program's name and its description from the module that defines `args_class`.
+    """
+
     def flags_of(*types: Any) -> list[str]:
         return [flag(field.name) for field in dataclasses.fields(args_class) if field.type in types]
 
-    words = respell_flags(argv, flags_of(bool, bool | None), flags_of(int, int | None))
+    words = respell_flags(argv, flags_of(bool), flags_of(int, int | None))
     module = sys.modules[args_class.__module__]
     return tyro.cli(
         args_class,
@@ -46,17 +51,9 @@ def call_tyro(args_class: Any, argv: list[str], **options: Any) -> Any:
     )
 
 
-def parse(args_class: type[Args], argv: list[str]) -> Args:
-    """Also accepts what the scripts accept: `--env_ids`, `--auto-tag False`, and `1e3` for a count.
-
-    The help takes the program's name and its description from the module that defines `args_class`.
-    """
-    return call_tyro(args_class, argv)
-
-
 def parse_known(args_class: type[Args], argv: list[str]) -> tuple[Args, list[str]]:
     """Like `parse`, and the words that are none of these flags, in their order."""
-    return call_tyro(args_class, argv, return_unknown_args=True)
+    return parse(args_class, argv, return_unknown_args=True)  # type: ignore[return-value]
 
 
 def run(main: Callable[[list[str]], int]) -> None:

@@ -12,7 +12,7 @@ from tyro.conf import Positional, arg
 from cleanrl_utils import cli
 from cleanrl_utils.analysis.comparison import Comparison, Normalisation
 from cleanrl_utils.analysis.drawing import Style, TextPairs
-from cleanrl_utils.analysis.experiments import RunSet, ScoreArgs, pick, read_experiments, rename
+from cleanrl_utils.analysis.experiments import ScoreArgs, pick, read_experiments, rename
 from cleanrl_utils.analysis.report import write_report
 from cleanrl_utils.analysis.runs import find_folders, is_offline
 from cleanrl_utils.harness.system.errors import require
@@ -36,7 +36,8 @@ def main(argv: list[str]) -> int:
     notes: list[str] = []
     experiments = read_experiments(folders, metric, args.unfinished, notes)
     require(experiments, "\n".join([f"found no run to use in {', '.join(map(str, args.folders))}", *notes]))
-    baseline = pick(experiments, args.baseline, "--baseline") if args.baseline else max(experiments, key=RunSet.size)
+    largest = max(experiments, key=lambda experiment: len(experiment.all_runs))
+    baseline = pick(experiments, args.baseline, "--baseline") if args.baseline else largest
     rename(experiments, args.label)
     comparison = Comparison(experiments, baseline, metric, args.normalise)
     env_ids = comparison.env_ids

@@ -8,7 +8,6 @@ Any --slurm flag sends the runs to Slurm.
 """
 
 import dataclasses
-import shlex
 from math import inf
 from pathlib import Path
 
@@ -16,11 +15,8 @@ import filelock
 
 from cleanrl_utils import cli
 from cleanrl_utils.analysis.experiments import ScoreArgs
-from cleanrl_utils.harness.storage.catalogue import is_dataset
 from cleanrl_utils.harness.system.errors import check_range, import_extra, refusing, require
-from cleanrl_utils.launch.commands import as_words, read_lists, split_command
 from cleanrl_utils.launch.launcher import MAX_RUNS, LaunchArgs
-from cleanrl_utils.tuning.objective import read_targets
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,23 +41,14 @@ class Args(ScoreArgs, LaunchArgs):
 
 def main(argv: list[str]) -> int:
     args = cli.parse(Args, argv)
-    metric = args.metric(any(map(is_dataset, args.env_ids)))
     import_extra("optuna", "tune", "optuna")
     from cleanrl_utils.tuning.search import Search
-    from cleanrl_utils.tuning.study import Study, read_distribution
 
-    words = split_command(args.command)
-    lists = read_lists("--search", args.search, [words])
-    space = {flag: read_distribution(flag, values) for flag, values in lists.items()}
-    targets = read_targets(args.target_scores, args.env_ids)
-    search = Search(args, words, metric, args.out)
-    with refusing(f"another search is using {args.out}", filelock.Timeout):
-        with filelock.FileLock(args.out / ".lock", blocking=False):
-            study = Study(args.storage, args.out, search.study_name(space, targets), space)
-            objective = search.run_defaults(space, targets)
-            flags = search.find_best(study, objective, args.num_trials, args.prune)
-            search.confirm(flags, args.confirm_seeds)
-    print(shlex.join(words + as_words(flags)))
+    search = Search(args)
+    lock = filelock.FileLock(args.out / ".lock", blocking=False)
+    with refusing(f"another search is using {args.out}", filelock.Timeout), lock:
+        search.run_defaults()
+        search.confirm(search.find_best())
     return 0
 
 

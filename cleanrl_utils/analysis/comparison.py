@@ -79,8 +79,8 @@ def unfairness(ours: RunSet, theirs: RunSet, env_ids: list[str]) -> Iterator[str
             yield f"only {side.label} began from a trained agent"
         if side.settings.get("extended") not in (None, other.settings.get("extended")):
             yield f"the budget of {side.label} was raised in mid-run"
-        if count := sum(side.left_out[env_id] for env_id in ours.runs | theirs.runs):
-            yield f"it leaves out {counted(count, 'run')} of {side.label}"
+        if side.left_out:
+            yield f"it leaves out {counted(side.left_out, 'run')} of {side.label}"
 
 
 class Comparison:
@@ -99,7 +99,7 @@ class Comparison:
         self.comparisons = len(self.shared) - 1
         self.alpha = stats.ALPHA / max(self.comparisons, 1)  # Bonferroni's correction
         self.within = [self.row_within(env_id, e) for env_id in self.env_ids for e in experiments if env_id in e.runs]
-        self.across = list(map(self.row_across, self.shared))
+        self.across = [self.row_across(e, shared) for e, shared in self.shared.items() if len(shared) > 1]
 
     def normalised(self, experiment: RunSet, env_ids: list[str]) -> list[np.ndarray]:
         return [self.scales[env_id].normalise(experiment.scores[env_id]) for env_id in env_ids]
@@ -112,8 +112,7 @@ class Comparison:
             return row
         return self.with_difference(row, stats.mean, [ours], [self.baseline.scores[env_id]])
 
-    def row_across(self, experiment: RunSet) -> Row:
-        shared = self.shared[experiment]
+    def row_across(self, experiment: RunSet, shared: list[str]) -> Row:
         ours = self.normalised(experiment, shared)
         statistic = f"interquartile mean of {', '.join(shared)}"
         row = Row("all", experiment.label, statistic, min(map(len, ours)), stats.estimate(stats.iqm, ours), nan)

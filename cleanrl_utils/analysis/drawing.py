@@ -67,12 +67,8 @@ class Line(NamedTuple):
     seeds: Sequence[tuple[np.ndarray, np.ndarray]] = ()  # the points of single runs, drawn faintly behind it
 
     @property
-    def colour(self) -> str:
-        return COLOURS[self.number % len(COLOURS)]
-
-    @property
     def look(self) -> dict[str, Any]:
-        return {"color": self.colour, "linestyle": DASHES[self.number % len(DASHES)]}
+        return {"color": COLOURS[self.number % len(COLOURS)], "linestyle": DASHES[self.number % len(DASHES)]}
 
 
 class ErrorBars(NamedTuple):
@@ -96,7 +92,7 @@ def add_bands(axes: Axes, lines: list[Line], style: Style) -> list[Any]:
     low, high = axes.get_ylim()
     alpha = 0.2 if len(lines) <= 3 else 0.1
     for line in lines:
-        axes.fill_between(line.x, line.y.low, line.y.high, color=line.colour, alpha=alpha, linewidth=0)
+        axes.fill_between(line.x, line.y.low, line.y.high, color=line.look["color"], alpha=alpha, linewidth=0)
     margin = 0.25 * (high - low)  # The band of two or three seeds can be so wide that it would flatten the curves.
     axes.set_ylim(*np.clip(axes.get_ylim(), low - margin, high + margin))
     if max(lines[0].x) >= 10_000:

@@ -49,18 +49,13 @@ class ScoreArgs:
 class RunSet:
     """The runs of one experiment that have a score."""
 
-    def __init__(self, runs: list[Run], last: int, left_out: Counter[str]) -> None:
+    def __init__(self, runs: list[Run], left_out: int) -> None:
         self.all_runs = runs
         self.runs = group_by(runs, lambda run: run.env_id)
-        self.scores = {
-            env_id: np.array([run.log.values[-last:].mean() for run in own]) for env_id, own in self.runs.items()
-        }
-        self.left_out = left_out  # how many more seeds were started in each environment
+        self.scores = {env_id: np.array([run.score for run in own]) for env_id, own in self.runs.items()}
+        self.left_out = left_out  # how many more were started
         self.name = self.label = runs[0].name
         self.settings = runs[0].settings
-
-    def size(self) -> int:
-        return len(self.all_runs)
 
     def levels(self, env_id: str) -> np.ndarray:
         """The points of all its smoothed curves there."""
@@ -96,7 +91,7 @@ def identity(run: Run) -> tuple[str, str]:
     return run.name, json.dumps(run.settings, sort_keys=True)
 
 
-def with_inputs(runs: list[Run], notes: list[str]) -> Iterator[Run]:
+def with_inputs(runs: list[Run]) -> Iterator[Run]:
     """Each run, with the inputs that set it apart among its settings.
 
     To take all its inputs would split an experiment if a module is imported by only some of its environments.
@@ -108,25 +103,24 @@ def with_inputs(runs: list[Run], notes: list[str]) -> Iterator[Run]:
         for first, *others in group_by((run for run in alike if run.is_complete), lambda run: run.env_id).values():
             names.update(*(first.inputs.keys() ^ run.inputs for run in others))
         for run in alike:
-            if any(inputs) and not (names or run.inputs or run.is_complete):
-                notes.append(f"Included {run.folder}: it records no modules or parent, so they are taken to be alike")
             yield run._replace(settings=run.settings | {k: v for k, v in run.inputs.items() if k in names})
 
 
 def select(runs: list[Run], metric: Metric, unfinished: bool, notes: list[str]) -> list[Run]:
-    """Of one experiment's runs in one environment, one for each seed."""
-    furthest = max(run.log.last_step for run in runs)
-    chosen: dict[int, Run] = {}
-    for run in sorted(runs, key=lambda run: (run.seed, not run.finished, -run.log.last_step)):
-        finished = nearly_reaches(run.log.last_step, furthest) if run.finished is None else run.finished
+    """Of one experiment's runs, one for each environment and seed, with its score."""
+    chosen: dict[tuple[str, int], Run] = {}
+    for run in sorted(runs, key=lambda run: (run.place, not run.finished, -run.log.last_step)):
+        finished = run.finished
+        if finished is None:
+            finished = all(nearly_reaches(run.log.last_step, o.log.last_step) for o in runs if o.env_id == run.env_id)
         progress = [] if finished else [f"unfinished, at step {run.log.last_step:,}"]
         reasons = [*flaws(run, metric.tag), *([] if unfinished else progress)]
-        if run.seed in chosen:  # It is no new evidence, and would narrow the interval.
-            reasons.append(f"it repeats the seed of {chosen[run.seed].folder}")
+        if run.place in chosen:  # It is no new evidence, and would narrow the interval.
+            reasons.append(f"it repeats the seed of {chosen[run.place].folder}")
         if reasons:
             notes.append(f"Left out {run.folder}: {reasons[0]}")
         else:
-            chosen[run.seed] = run
+            chosen[run.place] = run._replace(score=run.log.values[-metric.last :].mean())
             notes += [f"Included {run.folder}: {remark}" for remark in [*progress, *remarks(run, metric.last)]]
     return list(chosen.values())
 
@@ -154,16 +148,10 @@ def read_experiments(folders: list[Path], metric: Metric, unfinished: bool, note
             notes.append(f"Left out {folder}: {run}")
             unreadable[without_seed(folder)] += 1
     experiments = []
-    for _, alike in sorted(group_by(with_inputs(runs, notes), identity).items()):
-        used = []
-        left_out: Counter[str] = Counter()
-        for env_id, own in sorted(group_by(alike, lambda run: run.env_id).items()):
-            chosen = select(own, metric, unfinished, notes)
-            used += chosen
-            lost = sum(unreadable[name] for name in {without_seed(run.folder) for run in own})
-            left_out[env_id] = lost + len({run.seed for run in own}) - len(chosen)
-        if used:
-            experiments.append(RunSet(used, metric.last, left_out))
+    for _, alike in sorted(group_by(with_inputs(runs), identity).items()):
+        if used := select(alike, metric, unfinished, notes):
+            lost = sum(unreadable[name] for name in {without_seed(run.folder) for run in alike})
+            experiments.append(RunSet(used, left_out=lost + len({run.place for run in alike}) - len(used)))
     add_details(experiments)
     for experiment in experiments:
         for library, versions in differing(run.versions for run in experiment.all_runs).items():

@@ -1,9 +1,7 @@
 """Which figures a comparison gets, and what is in each."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import product
-from math import inf, nan
+from collections.abc import Callable
+from math import inf
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ from cleanrl_utils.analysis.runs import Run
 from cleanrl_utils.analysis.stats import Estimate, Series
 from cleanrl_utils.analysis.tables import format_range, write_csv
 from cleanrl_utils.harness.storage.paths import file_name
+from cleanrl_utils.harness.system.errors import require
 
 MAX_SEEDS_DRAWN = 5  # With more, the single curves would hide the means.
 MAX_TICKS = 8  # More values of a flag than this, as a search gives, go on an axis of numbers.
@@ -37,42 +36,27 @@ def as_series(runs: list[Run], unit: str) -> list[Series]:
     return [Series(run.log.seconds / SECONDS[unit], run.log.values, hold_first=True, hold_last=True) for run in whole]
 
 
-def seed_curve(run: Series, window: float) -> tuple[np.ndarray, np.ndarray]:
-    """One run, smoothed as the mean is, and broken where its log has a gap."""
-    x, y = stats.smooth(run.x, run.y, window)
-    middles = list(map(np.mean, run.gaps))
-    places = x.searchsorted(middles)
-    return np.insert(x, places, middles), np.insert(y, places, nan)
-
-
 def curve_line(number: int, label: str, runs: list[Run], unit: str, style: Style) -> Line:
     """The mean of the runs, and each of them if they are few. A single run is its own mean."""
     series = as_series(runs, unit)
     window = style.smooth / 100
-    seeds = [seed_curve(run, window) for run in series] if 1 < len(series) <= MAX_SEEDS_DRAWN else []
+    seeds = [stats.smooth(run.x, run.y, window) for run in series] if 1 < len(series) <= MAX_SEEDS_DRAWN else []
     return Line(number, legend_label(label, runs), *stats.curve(series, window), seeds)
-
-
-def file_names(env_ids: list[str]) -> Iterator[tuple[str, str]]:
-    """Each with a name of its own, even where the file system ignores case."""
-    seen: Counter[str] = Counter()
-    for env_id in env_ids:
-        name = file_name(env_id)
-        yield env_id, name + "+" * seen[name.lower()]
-        seen[name.lower()] += 1
 
 
 def write_curves(comparison: Comparison, out: Path, style: Style, y_label: str) -> None:
     """Each environment against steps and against time, the grid of them all, and the numbers that they show."""
     grid = {}
     rows = []
-    for env_id, name in file_names(comparison.env_ids):
+    names = {file_name(env_id).lower() for env_id in comparison.env_ids}  # Some file systems ignore case.
+    require(len(names) == len(comparison.env_ids), "the ids of two environments give one file name: plot them apart")
+    for env_id in comparison.env_ids:
         present = {e: number for number, e in enumerate(comparison.experiments) if env_id in e.runs}
         longest = max(run.log.seconds[-1] for experiment in present for run in experiment.runs[env_id])
         time_unit = "hours" if longest > 3 * 3600 else "minutes" if longest > 3 * 60 else "seconds"
         for axis, unit, x_label in [("steps", "steps", style.x_label), ("time", time_unit, time_unit)]:
             lines = {e: curve_line(present[e], e.label, e.runs[env_id], unit, style) for e in present}
-            draw_panels({env_id: list(lines.values())}, x_label, y_label, out / f"{name}-{axis}", style)
+            draw_panels({env_id: list(lines.values())}, x_label, y_label, out / f"{file_name(env_id)}-{axis}", style)
             for e, line in lines.items():
                 rows += [[env_id, e.label, unit, *point] for point in zip(line.x, *line.y, strict=True)]
             if axis == "steps":
@@ -135,16 +119,10 @@ def write_sweep(comparison: Comparison, flag: str, out: Path, style: Style, y_la
     draw_panels(panels, name, f"final {y_label}", out / f"sweep-{file_name(name)}", style, bars)
 
 
-def write_figures(comparison: Comparison, out: Path, style: Style, notes: list[str]) -> None:
-    # This comparison may have none of these, and an earlier one's would pass for its own.
-    for name, extension in product(["profiles", "grid"], ["png", "pdf", "svg"]):
-        (out / f"{name}.{extension}").unlink(missing_ok=True)
+def write_figures(comparison: Comparison, out: Path, style: Style) -> None:
     y_label = style.y_label or comparison.quantity
     write_curves(comparison, out, style, y_label)
-    common = [env_id for env_id in comparison.env_ids if all(env_id in e.runs for e in comparison.experiments)]
-    if common != comparison.env_ids:
-        notes.append(f"The profiles pool only where every experiment has runs: {', '.join(common) or 'nowhere'}")
-    if common:
+    if common := [env_id for env_id in comparison.env_ids if all(env_id in e.runs for e in comparison.experiments)]:
         write_profiles(comparison, common, out, style)
     for flag in {flag for experiment in comparison.experiments for flag in experiment.settings}:
         write_sweep(comparison, flag, out, style, y_label)

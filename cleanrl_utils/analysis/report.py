@@ -27,8 +27,7 @@ class RunScore(NamedTuple):
 
 
 def csv_cells(row: Row) -> list[Any]:
-    names = [row.environment, row.experiment, row.statistic]
-    return [*names, row.seeds, *row.score, row.std, *row.difference, *row.probability_of_improvement]
+    return [part for cell in row for part in (cell if isinstance(cell, Estimate) else [cell])]
 
 
 def as_text(cell: Any) -> Any:
@@ -38,48 +37,43 @@ def as_text(cell: Any) -> Any:
 
 
 def table(rows: list[Any]) -> str:
-    """Of named tuples, without the columns that would be empty."""
-    columns = zip(rows[0]._fields, *(map(as_text, row) for row in rows), strict=True)
-    filled = {name.replace("_", " ").capitalize(): cells for name, *cells in columns if set(cells) != {""}}
-    return markdown_table(list(filled), zip(*filled.values(), strict=True))
-
-
-def describe_method(comparison: Comparison) -> str:
-    text = f"A run's score is the mean of its last {comparison.metric.last} values of {comparison.metric.tag}."
-    text += f" Brackets hold 95% intervals over seeds. The baseline is {comparison.baseline.label}."
-    if comparison.comparisons > 1:
-        text += f" The intervals of differences are corrected for {comparison.comparisons} comparisons."
-    return text
+    """Of named tuples."""
+    header = [name.replace("_", " ").capitalize() for name in rows[0]._fields]
+    return markdown_table(header, [map(as_text, row) for row in rows])
 
 
 def write_report(comparison: Comparison, out: Path, notes: list[str], style: Style) -> None:
     experiments = comparison.experiments
     runs = [
-        RunScore(env_id, experiment.label, run.seed, run.log.last_step, score, run.folder)
+        RunScore(run.env_id, experiment.label, run.seed, run.log.last_step, run.score, run.folder)
         for experiment in experiments
-        for env_id, own in experiment.runs.items()
-        for run, score in zip(own, experiment.scores[env_id], strict=True)
+        for run in experiment.all_runs
     ]
     best = sorted({run.environment: run for run in sorted(runs, key=lambda run: run.score)}.values())
-    pooled = [row for row, shared in zip(comparison.across, comparison.shared.values(), strict=True) if len(shared) > 1]
+    rows = comparison.within + comparison.across
     verdicts = [comparison.verdict(experiment) for experiment in experiments if experiment is not comparison.baseline]
 
     out.mkdir(parents=True, exist_ok=True)
-    write_figures(comparison, out, style, notes)
-    write_csv(out / "results.csv", CSV_HEADER, map(csv_cells, comparison.within + comparison.across))
+    write_figures(comparison, out, style)
+    write_csv(out / "results.csv", CSV_HEADER, map(csv_cells, rows))
     write_csv(out / "runs.csv", RunScore._fields, runs)
 
-    parts = ["# Results", *map(escape, [*verdicts, describe_method(comparison)]), table(comparison.within)]
-    if pooled:
-        pooling = (
-            f"Where the baseline has runs too, {UNITS[comparison.normalisation]} are pooled. "
-            "A verdict on several environments widens its intervals, so that all its claims hold together."
-        )
-        parts += ["## Across environments", pooling, table(pooled)]
-    if len(experiments) > 1:
-        cells = [[e.label, ", ".join(e.differences(experiments)), e.all_runs[0].folder] for e in experiments]
-        parts += ["## What differs", markdown_table(["Experiment", "Settings", "One of its runs"], cells)]
-    parts += ["## Highest scores", table(best)]
+    method = (
+        f"A run's score is the mean of its last {comparison.metric.last} values of {comparison.metric.tag}. "
+        f"The baseline is {comparison.baseline.label}. Brackets hold 95% intervals over seeds. Those of differences "
+        "are corrected for the number of experiments, and in a verdict also for the number of its claims. "
+        f"Rows for all environments pool {UNITS[comparison.normalisation]}, where the baseline has runs too."
+    )
+    settings = [[e.label, ", ".join(e.differences(experiments)), e.all_runs[0].folder] for e in experiments]
+    parts = [
+        "# Results",
+        *map(escape, [*verdicts, method]),
+        table(rows),
+        "## What differs",
+        markdown_table(["Experiment", "Settings", "One of its runs"], settings),
+        "## Highest scores",
+        table(best),
+    ]
     if notes:
         parts += ["## Notes", "\n".join(f"- {escape(note)}" for note in notes)]
     (out / "results.md").write_text("\n\n".join(parts) + "\n", "utf-8", errors="replace")
@@ -87,7 +81,7 @@ def write_report(comparison: Comparison, out: Path, notes: list[str], style: Sty
     print(
         *notes,
         *(f"{row.environment}, {row.experiment}: {format_estimate(row.score)}" for row in comparison.within),
-        *(f"Pooled, {row.experiment}: {format_estimate(row.score)}" for row in pooled),
+        *(f"Pooled, {row.experiment}: {format_estimate(row.score)}" for row in comparison.across),
         *(f"Highest in {run.environment}: {shlex.quote(str(run.folder))}" for run in best),
         *verdicts,
         f"The figures and results.md are in {out}",

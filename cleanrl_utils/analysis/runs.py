@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from math import inf
+from math import inf, nan
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,28 +50,27 @@ class Run(NamedTuple):
     inputs: Mapping[str, str] = {}  # the hashes of its modules, its parent and its data
     is_complete: bool = False  # whether it records all of those
     versions: Mapping[str, str] = {}  # of the libraries
+    score: float = nan  # once it is known to have one
+
+    @property
+    def place(self) -> tuple[str, int]:
+        """In its experiment."""
+        return self.env_id, self.seed
 
 
 def is_ours(folder: Path) -> bool:
     return (folder / "script.py").exists() and (folder / "config.json").exists()
 
 
-def is_run(folder: Path) -> bool:
-    """Ours, a launched one even if it wrote nothing, or any other with event files."""
-    if is_ours(folder) or (RUN_NAME.fullmatch(folder.name) and (folder / "log.txt").exists()):
-        return True
-    # A user's TensorBoard writer makes subfolders in a run's folder, as for `add_scalars`.
-    return any(folder.glob(EVENTS)) and not any(map(is_ours, folder.resolve().parents))
-
-
 def find_folders(roots: Sequence[Path]) -> list[Path]:
-    """Every run folder in or under `roots`, once."""
+    """Each in or under `roots`, once. One that is named like a run counts even if it has written nothing."""
     found: dict[Path, Path] = {}
     for root in roots:
         require(root.is_dir(), f"{root} is not a folder")
         for parent, subfolders, _ in os.walk(root, followlinks=True):
             subfolders[:] = sorted(name for name in subfolders if name != "wandb" and not name.startswith(SET_ASIDE))
-            if is_run(folder := Path(parent)):
+            folder = Path(parent)
+            if is_ours(folder) or RUN_NAME.fullmatch(folder.name) or any(folder.glob(EVENTS)):
                 found.setdefault(folder.resolve(), folder)
     return list(found.values())
 
@@ -91,20 +90,16 @@ def read_log(folder: Path, tag: str) -> Log:
     points = np.hstack([np.empty((3, 0)), *(file.scalars[tag] for file in files.values() if tag in file.scalars)])
     steps, wall_times, values = points[:, points[0].argsort(stable=True)]
     logged = [np.unique(np.hstack([own.steps for own in file.scalars.values()])) for file in starts if file.scalars]
+    ends = [0, *(int(own[-1]) for own in logged)]
     longest_pause = max((np.diff(own).max(initial=0) for own in logged), default=0)
-    gaps = []
-    reached = 0
-    for own in logged:
-        if own[0] - reached > max(2 * longest_pause or inf, 0.01 * logged[-1][-1]):
-            gaps.append((reached, int(own[0])))
-        reached = max(reached, int(own[-1]))
+    too_long = max(2 * longest_pause or inf, 0.01 * ends[-1])  # between the end of one start and the next one's points
     return Log(
         steps=steps,
         seconds=sum(wall_times.clip(file.opened, file.closed) - file.opened for file in starts),
         values=values,
-        last_step=reached,
+        last_step=max(ends),
         longest_pause=longest_pause,
-        gaps=gaps,
+        gaps=[(end, own[0]) for end, own in zip(ends, logged, strict=False) if own[0] - end > too_long],
         tags={name for file in files.values() for name in file.scalars},
         hyperparameters="\n".join(file.hyperparameters for file in starts),
         is_damaged=any(file.damaged_after is not None for file in starts[-1:]),
@@ -154,12 +149,11 @@ def our_run(folder: Path, log: Log, tag: str) -> Run:
     )
 
 
+@refusing("it has no config.json, and is not named ENV__EXPERIMENT__SEED__TIME, so it lacks", KeyError)
 def cleanrl_run(folder: Path, log: Log) -> Run:
     require(log.tags, "it has logged nothing")
     named = RUN_NAME.fullmatch(folder.resolve().name)
     settings = (named.groupdict() if named else {}) | dict(CLEANRL_SETTING.findall(log.hyperparameters))
-    is_known = {"env_id", "exp_name", "seed"} <= set(settings)
-    require(is_known, "it has no config.json, and is not named ENV__EXPERIMENT__SEED__TIME")
     finished = None
     if budget := float(settings.get("total_timesteps", 0)):  # CleanRL rounds it down to whole batches.
         finished = nearly_reaches(log.last_step, budget) or budget - log.last_step < int(settings.get("batch_size", 0))
@@ -194,9 +188,7 @@ def remarks(run: Run, last: int) -> Iterator[str]:
     """What a reader should know of a run that has a score."""
     if run.stopped_early:
         yield f"it stopped early, at step {run.steps:,}. From there on, its last level counts in the mean curve"
-    if not run.settings:
-        yield "it records no settings, so only its length shows whether it has finished"
     if len(run.log.values) < last:
         yield f"its score spans all its training, just {len(run.log.values)} values"
     for start, end in run.log.gaps:
-        yield f"its log has a gap from step {start:,} to {end:,}"
+        yield f"its log has a gap from step {start:,} to {end:,.0f}"

@@ -35,11 +35,6 @@ def escape(text: str) -> str:
     return re.sub(r"[&<>$~]", lambda match: f"&#{ord(match[0])};", text)
 
 
-def cell_text(cell: Any) -> str:
-    """A plain path goes in a code span, from which it can be copied without escapes."""
-    return f"`{cell}`" if isinstance(cell, Path) and re.fullmatch(r"[\w./-]+", str(cell)) else escape(str(cell))
-
-
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
@@ -49,8 +44,8 @@ def raw_markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> 
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    return raw_markdown_table(header, ([cell_text(cell) for cell in row] for row in rows))
+def markdown_table(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
+    return raw_markdown_table(header, ([escape(str(cell)) for cell in row] for row in rows))
 
 
 def csv_cell(cell: Any) -> Any:

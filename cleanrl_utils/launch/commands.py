@@ -40,8 +40,7 @@ def split_command(command: str) -> list[str]:
     require(words, "--command is empty")
     for word in words:
         refuse_launchers_flag(word, "--command")
-        is_argument = not SHELL_OPERATOR.fullmatch(word)
-        require(is_argument, f"--command is not run by a shell, so {word} would be an argument: use a shell script")
+        require(not SHELL_OPERATOR.fullmatch(word), f"--command is not run by a shell: for {word}, write a script")
     return list(map(os.path.expanduser, words))
 
 
@@ -90,8 +89,7 @@ def shebang(path: str | Path) -> bytes:
 
 def python_path(words: Sequence[str]) -> list[str]:
     """The folders that a command gives in `env PYTHONPATH=...`."""
-    given = [word.removeprefix("PYTHONPATH=") for word in words if word.startswith("PYTHONPATH=")]
-    return given[-1].split(":") if given else []
+    return [folder for word in words if word.startswith("PYTHONPATH=") for folder in re.split("[=:]", word)[1:]]
 
 
 def modules_in(words: Iterable[str]) -> list[str]:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import shlex
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
 from itertools import chain, count, product
@@ -66,13 +66,12 @@ class Job(NamedTuple):
         return self._replace(seeds=range(earlier.seeds.start, self.seeds.stop))
 
     def edited_files(self) -> list[Path]:
-        _, now = read_files(self.words, self.env_id)
+        _, now = read_files(list(self.words), self.env_id)
         return [path for path, at_launch in self.files if (path, at_launch) not in now]
 
     def last_lines(self, count: int) -> str:
         self.log.touch()  # A job that Slurm never started has none.
-        with open(self.log, errors="replace") as log:
-            return "".join(deque(log, count))
+        return "\n".join(self.log.read_text(errors="replace").splitlines()[-count:])
 
 
 def is_finished(folder: Path) -> bool:
@@ -98,12 +97,12 @@ def normal(value: Any) -> Any:
     return value
 
 
-def read_files(words: Sequence[str], env_id: str) -> tuple[Sequence[str], Files]:
+def read_files(words: list[str], env_id: str) -> tuple[Sequence[str], Files]:
     """What decides a command's runs: its words but for `--config FILE`, and its scripts, modules and flag file."""
     try:
-        flag_file, typed = take_flag_file(list(words))
+        flag_file, typed = take_flag_file(words)
     except UserError:  # Another program's --config may be anything, and is then a word like any.
-        flag_file, typed = None, list(words)
+        flag_file, typed = None, words
     flags = flag_file.not_overridden([*typed, "--env-id", "--seed"]) if flag_file else {}
     wrappers = flags.get("env_wrappers") or []
     named = [env_id, *words, *(wrappers.split() if isinstance(wrappers, str) else wrappers)]

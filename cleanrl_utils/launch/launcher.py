@@ -9,9 +9,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from itertools import repeat
 from math import ceil, inf
 from pathlib import Path
 from typing import Any
@@ -21,6 +18,7 @@ from cleanrl_utils.harness.system.errors import check_range, require
 from cleanrl_utils.launch import local, slurm
 from cleanrl_utils.launch.commands import named_scripts
 from cleanrl_utils.launch.jobs import Job
+from cleanrl_utils.launch.local import output_of, share
 from cleanrl_utils.launch.status import Poll, Status
 
 MAX_RUNS = 100_000
@@ -67,9 +65,9 @@ class LaunchArgs:
 
 def git_tag() -> str:
     """The commit that the current folder is at, or nothing outside a git checkout."""
-    if not (commit := local.output_of("git rev-parse --short HEAD")):
+    if not (commit := output_of("git rev-parse --short HEAD")):
         return ""
-    return local.output_of("git describe --tags") or f"no-tag-{local.output_of('git rev-list --count HEAD')}-g{commit}"
+    return output_of("git describe --tags") or f"no-tag-{output_of('git rev-list --count HEAD')}-g{commit}"
 
 
 def consecutive_seeds(runs: list[Job]) -> list[Job]:
@@ -87,13 +85,13 @@ def balance(counts: dict[Job, int], workers: int) -> None:
         counts[largest] = min(counts[largest] + 1, len(largest.seeds))
 
 
-def split(job: Job, count: int) -> list[Job]:
-    return [job._replace(seeds=local.share(job.seeds, count, part)) for part in range(count)]
-
-
-def size_key(job: Job) -> tuple[str, ...]:
-    """What commands have in common if they differ only in such things as a learning rate, and so have one size."""
-    return job.env_id, *(FRACTION.sub(r"\1", word) for word in job.words)
+def describe(job: Job) -> dict[str, int]:
+    """What a script says of its seeds, instead of training them."""
+    with tempfile.TemporaryDirectory() as folder:  # The script may write to `run.dir` before it calls `run.start`.
+        variables = os.environ | {"CLEANRL_DESCRIBE": "1", "CLEANRL_RUN_DIR": folder, "JAX_PLATFORMS": "cpu"}
+        words = job._replace(seeds=job.seeds[:2]).command
+        output = subprocess.check_output(words, input=b"", stderr=subprocess.PIPE, env=variables, timeout=TIMEOUT)
+    return json.loads(output.splitlines()[-1])
 
 
 class Launcher:
@@ -101,8 +99,6 @@ class Launcher:
 
     def __init__(self, args: LaunchArgs, commands: list[list[str]], slurm_logs: Path) -> None:
         require(sys.platform != "win32", "starting runs needs Linux or macOS, for their signals and locks: use WSL")
-        if args.slurm_options:
-            require(shutil.which("sbatch"), "the --slurm flags need Slurm, and sbatch is not on this machine's PATH")
         for words in commands:
             fix = "Put each command in quotes, and write variables as: env NAME=1 ..."
             shown = redact_command(words)
@@ -112,49 +108,43 @@ class Launcher:
         if args.auto_tag and (tag := git_tag()):
             os.environ["WANDB_TAGS"] = f"{os.getenv('WANDB_TAGS', '')},{tag}".lstrip(",")
         self.args = args
-        self.slurm_logs = slurm_logs
-        self.most_seeds: dict[tuple[str, ...], int] = {}  # in one process, by `size_key`
+        self.slurm_logs = slurm_logs.absolute()
+        self.answers: dict[tuple, dict] = {}  # Commands that differ only in such things as a learning rate share one.
 
     def run(self, runs: list[Job], poll: Poll | None = None, quiet: bool = False) -> Status:
         args = self.args
         with Status(runs, poll, quiet) as status:
             if status.todo and args.slurm_options:
-                slurm.run(status, self.group, args.workers, self.slurm_logs, args.slurm_options)
+                slurm.run(status, self.group, self.slurm_logs, args.slurm_options | {"array_parallelism": args.workers})
             else:
                 local.run(status, self.group(status.todo, status), args.workers)
         return status
 
-    def ask_script(self, job: Job, status: Status) -> None:
-        """Whether it can train seeds together, and how many. If the command is at fault, its runs will show why."""
+    def most_seeds(self, job: Job) -> int:
+        """That one process of its command should train. If the command is at fault, its runs will show why."""
         # Any other program would ignore $CLEANRL_DESCRIBE, and start to train.
-        if status.signals or not any(b"cleanrl_utils.harness" in path.read_bytes() for path, _ in job.files):
-            return
-        words = job._replace(seeds=job.seeds[:2]).command
-        faults = subprocess.SubprocessError, OSError, ValueError, LookupError, TypeError
-        with tempfile.TemporaryDirectory() as folder, suppress(*faults):  # The script may write to `run.dir`.
-            variables = os.environ | {"CLEANRL_DESCRIBE": "1", "CLEANRL_RUN_DIR": folder, "JAX_PLATFORMS": "cpu"}
-            output = subprocess.check_output(words, input=b"", stderr=subprocess.PIPE, env=variables, timeout=TIMEOUT)
-            answer = json.loads(output.splitlines()[-1])
-            wanted = self.args.seeds_per_process or min(MAX_BYTES // max(answer["bytes_per_seed"], 1), MAX_SEEDS)
-            self.most_seeds[size_key(job)] = max(1, min(wanted, answer["most_seeds"]))
+        if not job.is_group or not any(b"cleanrl_utils.harness" in path.read_bytes() for path, _ in job.files):
+            return 1
+        size = job.env_id, *(FRACTION.sub(r"\1", word) for word in job.words)
+        try:
+            answer = self.answers[size] = self.answers.get(size) or describe(job)
+            wanted = self.args.seeds_per_process or min(MAX_BYTES // (answer["bytes_per_seed"] or 1), MAX_SEEDS)
+            return min(wanted, answer["most_seeds"]) or 1
+        except (subprocess.SubprocessError, OSError, ValueError, LookupError, TypeError):
+            return 1
 
     def group(self, runs: list[Job], status: Status) -> list[Job]:
         """Into groups of --seeds-per-process, or without that, of as many as suit the limits and the workers."""
         wanted = self.args.seeds_per_process
-        workers = self.args.workers
-        if wanted == 1 or (not wanted and len(runs) <= workers):
+        if wanted == 1 or (not wanted and len(runs) <= self.args.workers):
             return runs
-        jobs = consecutive_seeds(runs)
-        unknown = {size_key(job): job for job in jobs if job.is_group and size_key(job) not in self.most_seeds}
-        with ThreadPoolExecutor(min(workers, os.cpu_count() or 1, 8)) as pool:
-            list(pool.map(self.ask_script, unknown.values(), repeat(status)))
-        counts = {job: ceil(len(job.seeds) / self.most_seeds.get(size_key(job), 1)) for job in jobs}
+        counts = {
+            job: ceil(len(job.seeds) / self.most_seeds(job)) for job in consecutive_seeds(runs) if not status.signals
+        }
         if not wanted:
-            balance(counts, workers)
-        elif any(counts[job] > ceil(len(job.seeds) / wanted) for job in jobs):
-            status.report("--seeds-per-process: some groups are smaller, since their script takes fewer seeds")
-        groups = [group for job in jobs for group in split(job, counts[job])]
-        if len(groups) < len(runs):
-            status.report(f"Seeds train together. Processes to start: {len(groups)}")
-        position = {run: index for index, run in enumerate(runs)}
-        return sorted(groups, key=lambda job: (-len(job.seeds), position[job.runs[0]]))  # The small ones fill the gaps.
+            balance(counts, self.args.workers)
+        groups = [job._replace(seeds=share(job.seeds, count, i)) for job, count in counts.items() for i in range(count)]
+        if len(groups) == len(runs):
+            return runs
+        status.report(f"Seeds train together. Processes to start: {len(groups)}")
+        return sorted(groups, key=lambda job: -len(job.seeds))  # The small ones fill the gaps at the end.

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import deque
 from contextlib import ExitStack, suppress
+from functools import cache
 from math import inf
 from typing import TextIO, TypeVar
 
@@ -124,14 +125,12 @@ def start(job: Job, gpus: list[str], workers: int, worker: int) -> Supervisor:
 
 def run(status: Status, jobs: list[Job], workers: int) -> None:
     allow_open_files()
-    visible = os.getenv("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        visible = output_of("uuids=$(nvidia-smi --query-gpu=uuid --format=csv,noheader) && echo $uuids")
-    gpus = visible.replace(",", " ").split()
+    listed = output_of("uuids=$(nvidia-smi --query-gpu=uuid --format=csv,noheader) && echo $uuids")
+    gpus = os.getenv("CUDA_VISIBLE_DEVICES", listed).replace(",", " ").split()
     queue = deque(jobs)
     workers = min(workers, len(jobs))
     running: dict[int, Supervisor] = {}
-    awaited: set[Job] = set()
+    say_once = cache(say)
     while running or (queue and not status.signals):
         for worker in range(workers):
             if worker not in running and queue and not status.is_stopped(job := queue.popleft()):
@@ -139,12 +138,10 @@ def run(status: Status, jobs: list[Job], workers: int) -> None:
                     running[worker] = start(job, gpus, workers, worker)
                 except BlockingIOError:
                     queue.append(job)
-                    if job not in awaited:
-                        say(f"waiting for {job.folder}, which another launch is running")
-                        awaited.add(job)
+                    say_once(f"waiting for {job.folder}, which another launch is running")
         time.sleep(0.05)
         for worker, supervisor in list(running.items()):
             if supervisor.has_ended(status):
                 del running[worker]
                 status.record_end(supervisor.job, f"exit status {supervisor.child.returncode}")
-        status.refresh(sum(len(supervisor.job.seeds) for supervisor in running.values()))
+        status.refresh()

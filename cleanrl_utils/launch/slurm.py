@@ -6,12 +6,14 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError
 
+from cleanrl_utils.harness.storage.paths import write_atomically
 from cleanrl_utils.harness.storage.redaction import redact_command
 from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.harness.system.errors import UserError, refusing, require
@@ -31,25 +33,25 @@ class Task(submitit.helpers.Checkpointable):
         job = job._replace(words=tuple(os.environ[word] if word.startswith(HIDDEN) else word for word in job.words))
         with Status(job.runs) as status:
             local.run(status, [job], workers=1)
-        if signal.SIGUSR2 in status.signals and not job.finished:
+        if job.finished:
+            return
+        if signal.SIGUSR2 in status.signals:
             signal.raise_signal(signal.SIGUSR2)  # On this warning, submitit requeues the task.
-        while status.signals and not job.finished:
+        while status.signals:
             signal.pause()  # Slurm will requeue or kill us. To exit now would tell it that the job is over.
-        require(job.finished, f"the run failed: see {job.log}")
+        raise UserError(f"the run failed: see {job.log}")
 
 
-def queue_states() -> dict[str, str]:
-    """The user's pending and running jobs, by id."""
-    words = ["squeue", "--me", "--array", "--noheader", "--format=%i %T"]
-    squeue = subprocess.run(words, capture_output=True, text=True)
-    require(not squeue.returncode, f"squeue failed: {squeue.stderr.strip()}")
-    return dict(map(str.split, squeue.stdout.splitlines()))
+@refusing("the --slurm flags need Slurm, and squeue failed", subprocess.CalledProcessError, FileNotFoundError)
+def queued_ids() -> set[str]:
+    """Those of the user's pending and running jobs."""
+    return set(subprocess.check_output("squeue --me --array --noheader --format=%i".split(), text=True).split())
 
 
-def submit(jobs: list[Job], folder: Path, workers: int, options: dict[str, Any]) -> dict[str, Job]:
+def submit(jobs: list[Job], folder: Path, options: dict[str, Any]) -> dict[str, Job]:
     """The jobs by their ids."""
-    is_plain = not re.search(r"[%\\\n]", str(folder.absolute()))
-    require(is_plain, f"Slurm reads % and \\ in {folder.absolute()} as a pattern: choose another --runs-dir")
+    is_plain = not re.search(r"[%\\\n]", str(folder))
+    require(is_plain, f"Slurm reads % and \\ in {folder} as a pattern: choose another --runs-dir")
     secrets = {word for job in jobs for word in set(job.words).difference(redact_command(job.words))}
     variables = {word: f"{HIDDEN}{number}" for number, word in enumerate(secrets)}
     os.environ.update(zip(variables.values(), variables, strict=True))
@@ -58,7 +60,6 @@ def submit(jobs: list[Job], folder: Path, workers: int, options: dict[str, Any])
     executor = submitit.SlurmExecutor(folder, max_num_timeout=MAX_TIMEOUTS)
     executor.update_parameters(
         job_name="cleanrl",
-        array_parallelism=workers,
         ntasks_per_node=1,
         signal_delay_s=local.GRACE + 10,
         stderr_to_stdout=True,
@@ -70,25 +71,24 @@ def submit(jobs: list[Job], folder: Path, workers: int, options: dict[str, Any])
         by_id = {task.job_id: job for task, job in zip(executor.map_array(Task(), tasks), jobs, strict=True)}
     for slurm_id, job in by_id.items():
         for run in job.runs:
-            run.folder.mkdir(parents=True, exist_ok=True)
-            (run.folder / SLURM_ID).write_text(slurm_id)
+            write_atomically(run.folder / SLURM_ID, slurm_id.encode())
     return by_id
 
 
-def run(status: Status, group: Callable, workers: int, folder: Path, options: dict[str, Any]) -> None:
+def run(status: Status, group: Callable, folder: Path, options: dict[str, Any]) -> None:
     """Group and submit the runs that Slurm does not have already, and wait for all. Its own logs go to `folder`."""
-    states = queue_states()
+    queued = queued_ids()
     watched: dict[str, Job] = {}
     missing = []
     for run in status.todo:
         mark = run.folder / SLURM_ID
-        if mark.exists() and (slurm_id := mark.read_text()) in states:
+        if mark.exists() and (slurm_id := mark.read_text()) in queued:
             watched[slurm_id] = run.after(watched.get(slurm_id, run))
         else:
             missing.append(run)
     new = group(missing, status)
     if new and not status.signals:
-        watched |= submit(new, folder, workers, options)
+        watched |= submit(new, folder, options)
     say(f"Slurm has {len(watched)} jobs, {len(new)} of them new. Ctrl-C cancels them. Its logs are in {folder}")
     watch(watched, status)
 
@@ -102,11 +102,7 @@ def watch(watched: dict[str, Job], status: Status) -> None:
         if status.is_urgent:
             return
         time.sleep(pause := min(1.03 * pause, 5))  # Short jobs are seen soon, long ones cheaply.
-        try:
-            states = queue_states()
-        except UserError as error:  # A busy controller is no reason to give up on jobs that run for days.
-            say(f"warning: {error}")
-            continue
-        for slurm_id in sorted(watched.keys() - states):
-            status.record_end(watched.pop(slurm_id), f"Slurm job {slurm_id}")
-        status.refresh(sum(len(job.seeds) for slurm_id, job in watched.items() if states[slurm_id] == "RUNNING"))
+        with suppress(UserError):  # A busy controller is no reason to give up on jobs that run for days.
+            for slurm_id in sorted(watched.keys() - queued_ids()):
+                status.record_end(watched.pop(slurm_id), f"Slurm job {slurm_id}")
+        status.refresh()

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from textwrap import indent
 
-from tqdm import tqdm
-
 from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.launch.jobs import Job
 
@@ -28,8 +26,6 @@ class Status(ExitStack):
         self.signals: list[int] = []
         self.done = len(runs) - len(self.todo)
         self.report(f"{len(runs)} runs: {self.done} finished already, {len(self.todo)} to do")
-        bar = tqdm(total=len(runs), initial=self.done, unit="run", smoothing=0, disable=None, leave=not quiet)
-        self.bar = self.enter_context(bar)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):  # The last is Slurm's warning of the end.
             previous = signal.signal(number, lambda received, _: self.signals.append(received))
             self.callback(signal.signal, number, previous)
@@ -46,8 +42,7 @@ class Status(ExitStack):
         if not self.quiet:
             say(text)
 
-    def refresh(self, running: int) -> None:
-        self.bar.set_postfix_str("stopping" if self.signals else f"{running} running, {len(self.failed)} failed")
+    def refresh(self) -> None:
         began = time.monotonic()
         if self.poll and not self.signals and began >= self.next_poll:
             self.poll(self)
@@ -60,20 +55,17 @@ class Status(ExitStack):
                 self.report(f"stopped {run.folder}")
                 continue
             self.done += 1
-            self.bar.update()
             outcome = f"finished {run.folder}"
             if not run.finished:
                 self.failed[run] = job
                 outcome = f"FAILED {run.folder} ({how})"
             self.report(f"[{self.done}/{len(self.runs)}] {outcome}")
         if job in self.failed.values():
-            self.report(indent(job.last_lines(15).rstrip(), "    "))
+            self.report(indent(job.last_lines(15), "    "))
 
     def summarise(self) -> int:
         """Print how many runs have finished, and return the exit status."""
-        finished = sum(run.finished for run in self.runs)
-        advice = " Repeat the command to resume the rest." if finished < len(self.runs) else ""
-        print(f"{finished} of {len(self.runs)} runs have finished.{advice}")
-        for run in self.failed:
-            print(f"failed: {run.log}")
-        return 128 + self.signals[0] if self.signals else int(finished < len(self.runs))
+        left = sum(not run.finished for run in self.runs)
+        advice = " Repeat the command to resume the rest." if left else ""
+        print(f"{len(self.runs) - left} of {len(self.runs)} runs have finished.{advice}")
+        return 128 + self.signals[0] if self.signals else min(left, 1)

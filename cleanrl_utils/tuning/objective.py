@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import inf, isfinite, nan
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from cleanrl_utils.harness.storage.experiment import read_config
 from cleanrl_utils.harness.system.errors import refusing, require
 from cleanrl_utils.launch.jobs import Job
 
-STAGES = [0.25, 0.5, 0.75, inf]  # the shares of a run's budget at which a trial can be pruned
+STAGES = np.array([0.25, 0.5, 0.75, inf])  # the shares of a run's budget at which a trial can be pruned
 
 
 def read_targets(words: Sequence[str], env_ids: Sequence[str]) -> dict[str, Scale]:
@@ -34,30 +33,27 @@ def scale_from(defaults: RunSet, env_id: str) -> Scale:
     return Scale(defaults.scores[env_id].mean(), max(abs(defaults.levels(env_id))) or 1)
 
 
-class Objective(NamedTuple):
-    metric: Metric
-    scales: dict[str, Scale]  # by environment, in the order in which they are run
+def run_scores(run: Job, metric: Metric) -> list[float]:
+    """At each stage that the run has passed, or NaN where it had logged no value yet.
 
-    def run_scores(self, run: Job) -> list[float]:
-        """At each stage that the run has passed, or NaN where it had logged no value yet.
+    A finished run has passed them all. If it stopped early, its last values stand for the later stages.
+    """
+    finished = run.finished  # Asked first, so that the log that is read is not older than the answer.
+    log = read_log(run.folder, metric.tag)
+    budget = read_config(run.folder)["flags"]["total_timesteps"] if log.tags else inf
+    passed = [log.values[log.steps <= end] for end in STAGES * budget if finished or end <= log.last_step]
+    return [values[-metric.last :].mean() if len(values) else nan for values in passed]
 
-        A finished run has passed them all. If it stopped early, its last values stand for the later stages.
-        """
-        finished = run.finished  # Asked first, so that the log that is read is not older than the answer.
-        log = read_log(run.folder, self.metric.tag)
-        budget = read_config(run.folder)["flags"]["total_timesteps"] if log.tags else inf
-        passed = [log.values[log.steps <= s * budget] for s in STAGES if finished or s * budget <= log.last_step]
-        return [values[-self.metric.last :].mean() if len(values) else nan for values in passed]
 
-    def scores(self, runs: list[Job]) -> list[float]:
-        """The trial's score at each stage, through one environment after another: the mean over those so far."""
-        found: list[float] = []
-        finals: list[float] = []
-        for env_id, scale in self.scales.items():
-            by_seed = [self.run_scores(run) for run in runs if run.env_id == env_id]
-            scaled = [scale.normalise(np.mean(stage)) for stage in zip(*by_seed, strict=False)]  # that all have passed
-            found += [np.mean([*finals, score]) for score in scaled]
-            if len(scaled) < len(STAGES):
-                break
-            finals.append(scaled[-1])
-        return found
+def trial_scores(runs: list[Job], metric: Metric, scales: dict[str, Scale]) -> list[float]:
+    """At each stage, through one environment after another in the order of `scales`: the mean over those so far."""
+    found: list[float] = []
+    finals: list[float] = []
+    for env_id, scale in scales.items():
+        by_seed = [run_scores(run, metric) for run in runs if run.env_id == env_id]
+        scaled = [scale.normalise(np.mean(stage)) for stage in zip(*by_seed, strict=False)]  # that all have passed
+        found += [np.mean([*finals, score]) for score in scaled]
+        if len(scaled) < len(STAGES):
+            break
+        finals.append(scaled[-1])
+    return found

@@ -1,27 +1,27 @@
 """A search from start to end: the defaults, rounds of trials, and the winner against the defaults on fresh seeds."""
 
 import re
+import shlex
 import sys
 from collections.abc import Iterable
 from itertools import chain
-from pathlib import Path
+from typing import Any
 
 from optuna.trial import Trial, TrialState
 
 from cleanrl_utils.analysis.comparison import Comparison
 from cleanrl_utils.analysis.drawing import Style
-from cleanrl_utils.analysis.experiments import Metric, RunSet, read_experiments
+from cleanrl_utils.analysis.experiments import RunSet, read_experiments
 from cleanrl_utils.analysis.report import write_report
-from cleanrl_utils.analysis.stats import Scale
 from cleanrl_utils.analysis.tables import format_number
-from cleanrl_utils.harness.storage.experiment import is_outdated, read_config
+from cleanrl_utils.harness.storage.catalogue import is_dataset
 from cleanrl_utils.harness.system.errors import require
-from cleanrl_utils.launch import jobs
-from cleanrl_utils.launch.jobs import Job
-from cleanrl_utils.launch.launcher import LaunchArgs, Launcher
-from cleanrl_utils.launch.status import Poll, Status
-from cleanrl_utils.tuning.objective import Objective, scale_from
-from cleanrl_utils.tuning.study import Space, Study
+from cleanrl_utils.launch.commands import as_words, read_lists, split_command
+from cleanrl_utils.launch.jobs import Job, name_hash, plan
+from cleanrl_utils.launch.launcher import Launcher
+from cleanrl_utils.launch.status import Status
+from cleanrl_utils.tuning.objective import read_targets, scale_from, trial_scores
+from cleanrl_utils.tuning.study import Study, read_distribution
 
 
 def diagnose(run: Job, job: Job) -> tuple[str, str]:
@@ -38,98 +38,81 @@ def diagnose(run: Job, job: Job) -> tuple[str, str]:
 
 
 class Search:
-    def __init__(self, args: LaunchArgs, words: list[str], metric: Metric, out: Path) -> None:
+    def __init__(self, args: Any) -> None:
+        """`args` are the tuner's flags."""
         self.args = args
-        self.words = words
-        self.metric = metric
-        self.out = out
-        self.launcher = Launcher(args, [words], out / "slurm")
-        self.defaults = self.by_environment(self.plan({}, args.seeds, "trials"))
+        self.metric = args.metric(any(map(is_dataset, args.env_ids)))
+        self.words = split_command(args.command)
+        lists = read_lists("--search", args.search, [self.words])
+        space = {flag: read_distribution(flag, values) for flag, values in lists.items()}
+        self.scales = read_targets(args.target_scores, args.env_ids)
+        self.launcher = Launcher(args, [self.words], args.out / "slurm")
+        self.defaults = self.plan({})
+        self.undecided: dict[Trial, list[Job]] = {}
+        # Whatever changes the meaning of a trial's score starts another study.
+        settings = [sorted(space.items()), *self.metric, sorted(self.scales.items()), ""]
+        name = name_hash(*map(str, settings), *(run.folder.name for run in self.by_environment(self.defaults)))
+        self.study = Study(args.storage, args.out, name, space)
 
-    def plan(self, flags: dict[str, str], seeds: range, folder: str) -> list[Job]:
-        return jobs.plan([self.words], self.args.env_ids, seeds, self.out / folder, [flags])
+    def plan(self, flags: dict[str, str], seeds: range | None = None, folder: str = "trials") -> list[Job]:
+        return plan([self.words], self.args.env_ids, seeds or self.args.seeds, self.args.out / folder, [flags])
 
     def by_environment(self, runs: Iterable[Job]) -> list[Job]:
         """In this order, a trial that is poor in the first environment is spared the others."""
         return sorted(dict.fromkeys(runs), key=lambda run: self.args.env_ids.index(run.env_id))
 
-    def launch(self, runs: Iterable[Job], poll: Poll | None = None, quiet: bool = False) -> None:
-        def check_and_poll(status: Status) -> None:
-            edited = ", ".join(map(str, self.defaults[0].edited_files()))
-            is_same = not edited and not any(is_outdated(run.folder) for run in self.defaults)
-            what = edited or "the data, a module or the parent"
-            require(is_same, f"{what} changed during the search: undo that to go on, or start a new search")
-            if poll:
-                poll(status)
-
-        status = self.launcher.run(self.by_environment(runs), check_and_poll, quiet)
+    def launch(self, runs: Iterable[Job], quiet: bool = False) -> None:
+        status = self.launcher.run(self.by_environment(runs), self.poll, quiet)
         if status.signals:
             print("Stopped. Repeat the command to go on.")
             sys.exit(128 + status.signals[0])
-        check_and_poll(status)
+        self.poll(status)
+
+    def poll(self, status: Status) -> None:
+        """End the trials that have failed, are complete or should be pruned."""
+        what = "the code, its --config file, the data or the parent"
+        require(self.plan({}) == self.defaults, f"{what} changed during the search: undo that, or start a new search")
+        for trial, runs in list(self.undecided.items()):
+            is_complete = all(run.finished for run in runs)
+            if failed := [run for run in runs if run in status.failed]:
+                self.study.finish(trial, TrialState.FAIL, *diagnose(failed[0], status.failed[failed[0]]))
+            elif not (self.args.prune or is_complete):
+                continue
+            elif not self.study.judge(trial, trial_scores(runs, self.metric, self.scales), is_complete):
+                continue
+            status.cancelled.update(self.undecided.pop(trial))
 
     def experiment(self, label: str, runs: list[Job], notes: list[str]) -> RunSet:
-        experiments = read_experiments([run.folder for run in runs], self.metric, False, notes)
-        require(experiments, "\n".join([f"no run of the {label} has a score", *notes]))
-        experiment, *others = experiments
-        require(not others, f"the runs of the {label} differ in more than their environment and seed")
-        experiment.label = label
-        return experiment
+        experiments = read_experiments([run.folder for run in runs], self.metric, unfinished=False, notes=notes)
+        fault = f"the runs of the {label} have no score, or differ in more than their environment and seed"
+        require(len(experiments) == 1, "\n".join([fault, *notes]))
+        experiments[0].label = label
+        return experiments[0]
 
-    def study_name(self, space: Space, targets: dict[str, Scale]) -> str:
-        """Whatever changes the meaning of a trial's score starts another study."""
-        settings = [sorted(space.items()), *self.metric, sorted(targets.items()), ""]
-        return jobs.name_hash(*map(str, settings), *(run.folder.name for run in self.defaults))
-
-    def run_defaults(self, space: Space, targets: dict[str, Scale]) -> Objective:
-        folder = self.defaults[0].folder
-
-        def check_flags(_: Status) -> None:
-            """Refuse a search over a flag that the script lacks, as soon as a run lists its flags."""
-            if (folder / "config.json").exists():
-                known = [name.replace("_", "-") for name in read_config(folder)["flags"]]
-                for flag in space:
-                    require(flag in known, f"--search {flag}: the script has no such flag, only {', '.join(known)}")
-
+    def run_defaults(self) -> None:
         print("First the defaults, which set the scale of the scores.")
-        self.launch(self.defaults, check_flags)
+        self.launch(self.defaults)
         defaults = self.experiment("defaults", self.defaults, [])
-        scales = {env_id: targets.get(env_id) or scale_from(defaults, env_id) for env_id in self.args.env_ids}
-        for env_id, (zero, unit) in scales.items():
+        self.scales = {env_id: self.scales.get(env_id) or scale_from(defaults, env_id) for env_id in self.args.env_ids}
+        for env_id, (zero, unit) in self.scales.items():
             print(f"In {env_id}, {format_number(zero)} counts as 0 and {format_number(zero + unit)} as 1.")
-        return Objective(self.metric, scales)
 
-    def run_round(self, study: Study, objective: Objective, trials: list[Trial], prune: bool) -> None:
-        undecided = {trial: self.plan(study.flags(trial), self.args.seeds, "trials") for trial in trials}
-
-        def end_trials(status: Status) -> None:
-            """Those that have failed, are complete or should be pruned."""
-            for trial, runs in list(undecided.items()):
-                is_complete = all(run.finished for run in runs)
-                if failed := [run for run in runs if run in status.failed]:
-                    study.finish(trial, TrialState.FAIL, *diagnose(failed[0], status.failed[failed[0]]))
-                elif not ((prune or is_complete) and study.judge(trial, objective.scores(runs), is_complete)):
-                    continue
-                status.cancelled.update(undecided.pop(trial))
-
-        self.launch(chain(*undecided.values()), end_trials, quiet=True)
-
-    def find_best(self, study: Study, objective: Objective, num_trials: int, prune: bool) -> dict[str, str]:
+    def find_best(self) -> dict[str, str]:
         """The flags of the best trial."""
-        total = study.count_trials(num_trials)
+        study = self.study
+        total = study.count_trials(self.args.num_trials)
         print(f"Study {study.study.study_name}: {len(study.finished_trials())} of {total} trials are done.")
         # Two trials for each worker keep them all busy. With one worker, the sampler sees each result before it draws.
         at_once = 1 if self.args.workers == 1 else 2 * self.args.workers
         while (left := total - len(study.finished_trials())) > 0:
-            self.run_round(study, objective, study.next_trials(min(left, at_once)), prune)
-        best = study.best()
-        print(f"Trial {best.number} has the best score, {best.value:.4g}. The best of many is overrated.")
-        return study.flags(best)
+            self.undecided = {trial: self.plan(study.flags(trial)) for trial in study.next_trials(min(left, at_once))}
+            self.launch(chain(*self.undecided.values()), quiet=True)
+        return study.best_flags()
 
-    def confirm(self, flags: dict[str, str], count: int) -> None:
-        """Compare these flags with the defaults on so many seeds that the search has not used."""
+    def confirm(self, flags: dict[str, str]) -> None:
+        """Compare these flags with the defaults on seeds that the search has not used."""
         first = self.args.seeds.stop
-        seeds = range(first, first + count)
+        seeds = range(first, first + self.args.confirm_seeds)
         print(f"Now it and the defaults, on the fresh seeds {first} to {seeds[-1]}.")
         default_runs = self.plan({}, seeds, "fresh")
         tuned_runs = self.plan(flags, seeds, "fresh")
@@ -137,4 +120,5 @@ class Search:
         notes: list[str] = []
         defaults = self.experiment("defaults", default_runs, notes)
         tuned = self.experiment("tuned", tuned_runs, notes)
-        write_report(Comparison([defaults, tuned], defaults, self.metric), self.out / "results", notes, Style())
+        write_report(Comparison([defaults, tuned], defaults, self.metric), self.args.out / "results", notes, Style())
+        print(shlex.join(self.words + as_words(flags)))

@@ -10,7 +10,6 @@ import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, Trial, TrialState
-from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
 from cleanrl_utils.analysis.tables import write_csv
@@ -34,15 +33,14 @@ def read_distribution(flag: str, values: list[str]) -> BaseDistribution:
     forms = f"{where}: write a list such as 32,64, or KIND:LOW:HIGH with uniform, log, int or logint and two numbers"
     require(RANGE.match(text), forms)
     kind, *ends = text.split(":")
-    with refusing(forms, ValueError):
-        low, high = map(float, ends)
-    require(isfinite(high - low) and low < high, f"{where}: LOW must be below HIGH, and both finite")
     log = kind.startswith("log")
-    require(low > 0 or not log, f"{where}: a logarithmic range must start above 0")
-    if not kind.endswith("int"):
-        return FloatDistribution(low, high, log)
-    require(low.is_integer() and high.is_integer(), f"{where}: LOW and HIGH must be whole numbers")
-    return IntDistribution(int(low), int(high), log)
+    with refusing(forms, ValueError):  # Optuna refuses a logarithmic range that reaches 0.
+        low, high = map(float, ends)
+        require(isfinite(high - low) and low < high, f"{where}: LOW must be below HIGH, and both finite")
+        if not kind.endswith("int"):
+            return FloatDistribution(low, high, log)
+        require(low.is_integer() and high.is_integer(), f"{where}: LOW and HIGH must be whole numbers")
+        return IntDistribution(int(low), int(high), log)
 
 
 def as_text(value: Any, distribution: BaseDistribution) -> str:
@@ -57,9 +55,9 @@ def as_text(value: Any, distribution: BaseDistribution) -> str:
 class Study:
     def __init__(self, url: str | None, out: Path, name: str, space: Space) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        default = URL.create("sqlite", database=str(out.absolute() / "study.db"))
+        out.mkdir(parents=True, exist_ok=True)
         with refusing("cannot open the study's --storage", SQLAlchemyError, ImportError, RuntimeError, ValueError):
-            storage = optuna.storages.RDBStorage(url or str(default))
+            storage = optuna.storages.RDBStorage(url or f"sqlite:///{out}/study.db")
         self.study = optuna.create_study(storage=storage, study_name=name, direction="maximize", load_if_exists=True)
         self.space = space
         self.table = out / "trials.csv"
@@ -69,11 +67,6 @@ class Study:
 
     def finished_trials(self) -> list[FrozenTrial]:
         return self.trials(TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)
-
-    def unfinished_trials(self) -> list[Trial]:
-        """Those that an interrupted search left running, unless a kill came between the draws of their flags."""
-        running = self.trials(TrialState.RUNNING)
-        return [Trial(self.study, trial._trial_id) for trial in running if len(trial.params) == len(self.space)]
 
     def flags(self, trial: Trial | FrozenTrial) -> dict[str, str]:
         return {flag: as_text(trial.params[flag], distribution) for flag, distribution in self.space.items()}
@@ -88,7 +81,9 @@ class Study:
         return len(self.study.trials)
 
     def next_trials(self, count: int) -> list[Trial]:
-        trials = self.unfinished_trials()[:count]
+        """Those that an interrupted search left running, unless a kill came between their draws, and then new ones."""
+        running = [trial for trial in self.trials(TrialState.RUNNING) if len(trial.params) == len(self.space)]
+        trials = [Trial(self.study, trial._trial_id) for trial in running[:count]]
         while len(trials) < count:
             # With one seed for all, a repeat after a kill would draw the first trials again.
             seed = len(self.finished_trials()) + len(trials)
@@ -142,7 +137,9 @@ class Study:
             rows.append([trial.number, attributes["outcome"], score, *self.flags(trial).values(), attributes["why"]])
         write_csv(self.table, ["trial", "outcome", "score", *self.space, "why"], rows)
 
-    def best(self) -> FrozenTrial:
+    def best_flags(self) -> dict[str, str]:
         self.write_table()  # Another study may have written it last.
         require(self.trials(TrialState.COMPLETE), "no trial has a score: trials.csv says why")
-        return self.study.best_trial
+        best = self.study.best_trial
+        print(f"Trial {best.number} has the best score, {best.value:.4g}. The best of many is overrated.")
+        return self.flags(best)

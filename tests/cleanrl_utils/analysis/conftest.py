@@ -26,7 +26,7 @@ def compare(tmp_path, monkeypatch):
         markdown = MarkdownIt("commonmark").enable(["table", "strikethrough"])
         blocks = markdown.parse((tmp_path / "out/results.md").read_text())
         tokens = [token for block in blocks for token in block.children or []]
-        assert {token.type for token in tokens} <= {"text", "code_inline"}
+        assert {token.type for token in tokens} == {"text"}
         return "\n".join(token.content for token in tokens)
 
     return compare

@@ -27,10 +27,6 @@ def legend(figure):
     return [text.get_text() for text in only.texts]
 
 
-def faint_lines(figure):
-    return [line for line in figure.axes[0].lines if line.get_alpha()]
-
-
 def mean_curve():
     """Against steps, as curves.csv has it."""
     return np.array([[row["x"], row["mean"]] for row in read_csv("out/curves.csv") if row["unit"] == "steps"], float).T
@@ -82,16 +78,15 @@ def test_the_csv_holds_the_curve_as_it_is_drawn(add, figures):
 def test_two_to_five_seeds_are_each_drawn_faintly(add, figures, seeds, levels):
     add(*range(seeds), envs="AB")
     for figure in map(figures().get, ["A-steps", "A-time", "grid"]):
-        assert [line.get_ydata()[-1] for line in faint_lines(figure)] == pytest.approx(levels)
+        assert [line.get_ydata()[-1] for line in figure.axes[0].lines if line.get_alpha()] == pytest.approx(levels)
         assert len(legend(figure)) == 1
 
 
-def test_a_gap_in_one_log_is_named_breaks_its_curve_and_leaves_the_mean_whole(add, figures, capsys):
+def test_a_gap_in_one_log_is_named_and_leaves_the_mean_whole(add, compare, capsys):
     damaged = add(1, 1, 4)
     cut_events(damaged, 2400)
     write_events(damaged, [4] * 40, first_step=81, clock=2000.0)
-    lines = faint_lines(figures()["A-steps"])
-    assert [list(line.get_xdata()[np.isnan(line.get_ydata())]) for line in lines] == [[], [], [60]]
+    compare()
     assert_levels([30, 60, 100], [2, 1, 2])
     assert f"Included {damaged}: its log has a gap from step 39 to 81" in capsys.readouterr().out
 

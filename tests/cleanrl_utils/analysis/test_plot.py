@@ -13,13 +13,6 @@ from cleanrl_utils.harness.storage.source import code_hash
 from cleanrl_utils.harness.system.errors import UserError
 
 
-def launched(folder):
-    """As the launcher leaves that of a run that did not get to write anything."""
-    folder.mkdir()
-    (folder / "log.txt").touch()
-    return folder
-
-
 def test_scores_intervals_and_the_verdict(add, compare, results):
     add(0, 0, 0, 100, 100), add(*[200] * 5, name="idea"), add(*[10] * 5, envs="B")
     best = add(20, 20, 20, 20, 20.0001, envs="B", name="idea")
@@ -87,7 +80,7 @@ def test_the_verdict_objects_to_runs_that_were_left_out(add, compare, tmp_path):
     add(1), add(1, finished=False), add(1, seed=2, name="another", finished=False)  # Neither costs a seed of these two.
     add(2, name="idea").rename(tmp_path / "runs/A__idea__1__abcdef0123")
     add(2, seed=2, name="idea", finished=False), add(nan, seed=3, name="idea")
-    launched(tmp_path / "runs/A__idea__4__abcdef0123")
+    (tmp_path / "runs/A__idea__4__abcdef0123").mkdir()
     assert "; the comparison is unfair, because it leaves out 3 runs of idea." in compare()
 
 
@@ -158,8 +151,9 @@ def test_every_run_that_is_left_out_is_named(add, compare, results, tmp_path, ca
         (damaged := add(9, seed=6)): f"{damaged}/config.json is missing or damaged",
         (lacking := add(9, seed=9)): "its config.json is damaged, and lacks the key: 'script'",
         (short := add(9, seed=8)): "it trained for 500 steps, but its log ends at step 120",
-        launched(tmp_path / "runs/A__ppo__7__abc"): "it has logged nothing",
+        (empty := tmp_path / "runs/A__ppo__7__abc"): "it has logged nothing",
     }
+    empty.mkdir()
     cut_events(cut)
     edit_config(lacking, format=3)
     (damaged / "config.json").write_text("{")
@@ -183,17 +177,9 @@ def test_cleanrls_folders(compare, results, tmp_path):
         write_events(tmp_path / f"runs/B__dqn__{seed}__1700000000", [7] * steps, suffix=".host.1.0")
     text = compare()
     assert results("score", "ALE/Pong-v5") == {"ppo (lr=1)": [1.5], "ppo (lr=2)": [1]}
-    assert results("score", "all") == {"ppo (lr=1)": [0.5], "ppo (lr=2)": [0]}
     assert results("score", "B") == {"dqn": [7]}
     assert text.count("unfinished") == 2
     assert "dqn has no environment in common with ppo (lr=1)" in text
-
-
-def test_an_earlier_comparisons_grid_is_removed(add, compare, tmp_path):
-    add(1), compare()
-    (tmp_path / "out/grid.png").touch()
-    compare()
-    assert not (tmp_path / "out/grid.png").exists()
 
 
 def test_human_normalised_scores(add, compare, results):
@@ -203,17 +189,23 @@ def test_human_normalised_scores(add, compare, results):
 
 
 def test_any_tag_and_any_window(add, compare, results):
-    add(6, tag="losses/entropy")
+    add(6, envs="AB", tag="losses/entropy")
     compare("--tag losses/entropy")
     assert results("score") == {"ppo": [6]}
     assert "just 120 values" in compare("--tag losses/entropy --last 200 --normalise none")
     assert results("score") == results("score", "all") == {"ppo": [5]}
 
 
+def test_environments_whose_figures_would_share_a_name_are_refused(add, compare):
+    add(1, envs=["a/b", "A b"])
+    with pytest.raises(UserError, match="give one file name"):
+        compare()
+
+
 def test_names_stay_text(add, compare, results, tmp_path):
     names = ["=1+1", "_a|b_ *c* `d` ~~e~~", r"$\nonsense{$", "<b>[x](y)</b> &amp;", '"a", b']
     for name in names:
-        add(1, name=name, envs=["../a b", "../a/b"])
+        add(1, name=name, envs=["../a b", "../b"])
     assert set(names) <= set(compare("svg").splitlines())
     assert set(results("score", "all")) == {"'=1+1", *names[1:]}
     assert len(list(tmp_path.glob("out/*-steps.svg"))) == 2

@@ -71,7 +71,6 @@ def test_a_users_points_are_merged_by_step_and_timed_by_our_clock(resumed):
     assert log.seconds[120:122].tolist() == [120.5, 121.5]
 
 
-@pytest.mark.parametrize("subfolder", ["mine/losses_actor", "earlier-start-1"])
-def test_event_files_inside_a_run_are_no_other_run(resumed, subfolder):
-    write_events(resumed / subfolder, [3])
+def test_an_earlier_start_is_no_other_run(resumed):
+    write_events(resumed / "earlier-start-1", [3])
     assert find_folders([resumed]) == [resumed]

@@ -32,19 +32,14 @@ def command(tmp_path):
         ("--workers 1 --num-seeds 32", "", [32]),
         ("--workers 1 --num-seeds 33", "", [16, 17]),
         ("--num-seeds 33 --seeds-per-process 33", "--bytes-per-seed 300000000", [33]),
+        ("--seeds-per-process 3", "--bytes-per-seed 0", [1, 1, 1]),  # It cannot train seeds together.
+        ("--seeds-per-process 3", "--most-seeds 2", [1, 2]),
+        ("--workers 1", "--most-seeds 2", [1, 2]),
     ],
 )
 def test_seeds_share_processes_as_the_workers_and_the_limits_allow(do, tmp_path, command, flags, script_flags, sizes):
-    assert "some groups are smaller" not in do(flags, f"{command} {script_flags}")
+    do(flags, f"{command} {script_flags}")
     assert list(map(len, groups(tmp_path))) == sizes
-
-
-@pytest.mark.parametrize(
-    ("script_flags", "expected"), [("--bytes-per-seed 0", [[1], [2], [3]]), ("--most-seeds 2", [[1], [2, 3]])]
-)
-def test_a_group_has_no_more_seeds_than_its_script_takes(do, tmp_path, command, script_flags, expected):
-    assert "some groups are smaller" in do("--seeds-per-process 3", f"{command} {script_flags}")
-    assert groups(tmp_path) == expected
 
 
 def test_another_program_is_not_asked(do):

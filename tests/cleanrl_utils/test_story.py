@@ -6,11 +6,11 @@ import sys
 
 import imageio.v2 as imageio
 import pytest
+import toy
 from launches import tool
 from logs import read_csv
-from scripts import ROOT, contents, curves, finish, quick, wait_for
+from scripts import ROOT, contents, curves, finish, wait_for
 
-from cleanrl import ppo
 from cleanrl_utils import enjoy
 from cleanrl_utils.harness.system.errors import UserError
 
@@ -51,10 +51,10 @@ def test_edit_launch_kill_resume_compare_and_replay(tmp_path):
 
 def test_enjoy_runs_the_saved_script_and_names_a_bad_checkpoint(tmp_path):
     folder = tmp_path / "a $b's"
-    ppo.train(quick(ppo, folder, env_id="Acrobot-v1", eval_max_steps=7))
+    toy.train(toy.Args(run_dir=str(folder), env_kwargs={"pay": 0}))
     stored = folder / "cleanrl_utils/harness/training/reports.py"
     stored.write_text(stored.read_text().replace("evaluation at", "saved script at"))
-    assert "saved script at step 128: mean -7.00" in finish(tool("enjoy", folder, cwd=tmp_path))
+    assert "saved script at step 128: mean 0.00" in finish(tool("enjoy", folder, cwd=tmp_path))
 
     checkpoint = folder / "checkpoints/latest.msgpack"
     checkpoint.write_bytes(checkpoint.read_bytes()[:100])

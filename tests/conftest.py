@@ -1,3 +1,5 @@
+import gc
+import inspect
 import os
 import signal
 import sys
@@ -5,9 +7,10 @@ import tempfile
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 from images import show_as_images, shrink_the_network
-from scripts import OFFLINE, SCRIPTS, is_continuous, name, plays_games, quick, sees_images, wrappers_for
+from scripts import SCRIPTS, has_goals, is_continuous, name, quick, sees_images
 
 CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
 
@@ -28,6 +31,7 @@ if CORES and (worker := os.getenv("PYTEST_XDIST_WORKER")):
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # A GPU reads this once, before a test can reach the script that would set it.
 os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
+os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"  # A worker has one core.
 # Compiling takes most of the tests' time. Each of these two settings about halves it.
 configure("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
@@ -39,6 +43,7 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     configure("jax_compilation_cache_dir", CACHE.name)
     configure("jax_persistent_cache_min_compile_time_secs", 0.05)
 jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would miss the worked numbers
+gc.set_threshold(50_000)  # Tracing makes many small objects, and Python would spend a tenth of its time on them.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -49,7 +54,25 @@ def pytest_xdist_auto_num_workers():
     return min(len(CORES) + 1, 8) if CORES else None
 
 
-@pytest.fixture(params=SCRIPTS, ids=name)
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker gets all tests of a script, and one the other tests of a file, since they share runs and programs."""
+    for item in items:
+        script = item.callspec.params.get("script") if hasattr(item, "callspec") else None
+        is_shared = script in SCRIPTS and item.path.parent.name == "cleanrl"
+        item.add_marker(pytest.mark.xdist_group(name(script) if is_shared else item.path.stem))
+
+
+def pytest_make_parametrize_id(val):
+    return name(val) if inspect.ismodule(val) else None
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=SCRIPTS)
 def script(request):
     return request.param
 
@@ -60,15 +83,6 @@ def minari_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(folder))
     return folder
-
-
-@pytest.fixture
-def default_task(script, minari_folder):
-    """An offline script's default data set is published. This makes a small one of that name."""
-    if script in OFFLINE:
-        import recorded  # only now, since Minari takes a while
-
-        recorded.of_probe("probes:Skew", name=script.Args.env_id.removeprefix("minari/"))
 
 
 @pytest.fixture
@@ -93,14 +107,20 @@ def probe(script, tmp_path, monkeypatch):
     """Makes the `Args` of a quick run of `script` on a probe, in `tmp_path`."""
 
     def make(name, kwargs=None, real_network=False, **flags):
-        env_id, kwargs = f"probes:{'Continuous' * is_continuous(script)}{name}-v0", kwargs or {}
+        kind = "Continuous" if is_continuous(script) and name != "Skew" else ""
+        env_id, kwargs = f"probes:{kind}{name}-v0", kwargs or {}
+        both = {"probe": env_id, "kwargs": kwargs}
         if sees_images(script):
             show_as_images(script, monkeypatch)
             if not real_network:
                 shrink_the_network(script, monkeypatch)
-            return quick(script, tmp_path, env_kwargs={"probe": env_id, "kwargs": kwargs}, **flags)
-        if plays_games(script):
-            env_id, kwargs = "games:pair", {"probe": env_id, "kwargs": kwargs}
-        return quick(script, tmp_path, env_id=env_id, env_kwargs=kwargs, **flags | wrappers_for(script))
+            return quick(script, tmp_path, env_kwargs=both, **flags)
+        if hasattr(script, "GameEnvs"):
+            env_id, kwargs = "games:pair", both
+        if hasattr(script, "sort_out_pictures"):
+            flags["env_wrappers"] = ("images:as_image",)
+        if has_goals(script):
+            flags["env_wrappers"] = ("goals:WithGoals",)
+        return quick(script, tmp_path, env_id=env_id, env_kwargs=kwargs, **flags)
 
     return make

@@ -11,7 +11,8 @@ from textwrap import indent
 import numpy as np
 import pytest
 import recorded
-from scripts import ROOT, checkpoint, curves, edited_copy, import_file, quick, result, same
+from pytest import approx
+from scripts import ROOT, checkpoint, curves, edited_copy, import_file, result, same, train
 
 from cleanrl import bc, ppo
 from cleanrl_utils import load_policy
@@ -102,9 +103,8 @@ def test_the_manuals_lines_clone_the_best_episodes(tmp_path, minari_folder):
     loading = "dataset = run.load_dataset(args.held_out_share)\n"
     script = edited_copy(bc, tmp_path, {loading: loading + indent(lines, " " * 8)})
     episodes = [recorded.episode(1, actions=[i / 10], rewards=[i], observations=np.ones((2, 2))) for i in range(9)]
-    flags = {"env_id": recorded.write(episodes), "held_out_share": 0, "learning_rate": 0.03}
-    script.train(quick(script, tmp_path / "run", **flags))
-    assert load_policy(tmp_path / "run")(np.ones(2)) == pytest.approx([0.8], abs=0.05)
+    run = train(script, env_id=recorded.write(episodes), held_out_share=0, learning_rate=0.03)
+    assert load_policy(run.folder)(np.ones(2)) == approx([0.8], abs=0.05)
 
 
 def test_the_project_of_several_files_ends_in_two_experiments(tmp_path):
@@ -146,11 +146,10 @@ def test_the_second_patch_keeps_its_counts_and_draws_their_curve(idea):
     assert logged["charts/states_seen"][0, 1] < logged["charts/states_seen"][-1, 1] == (visits > 0).sum()
 
 
-def test_the_second_patch_learns_from_its_bonus(idea, tmp_path):
+def test_the_second_patch_learns_from_its_bonus(idea):
     folder, _ = idea
     patched = import_file(folder / "ppo_bonus.py")
-    plain = ppo.train(quick(ppo, tmp_path / "a", env_id="FrozenLake-v1"))
-    assert not same(plain.params, patched.train(quick(patched, tmp_path / "b", env_id="FrozenLake-v1")).params)
+    assert not same(*(train(script, env_id="FrozenLake-v1").state.params for script in (ppo, patched)))
 
 
 def test_the_third_patch_trains_a_network_in_nnx_that_loads(idea):

@@ -27,6 +27,6 @@ def test_three_seeds_find_a_gap_of_five_standard_deviations(environments):
 
 
 @pytest.mark.parametrize("shape", ["two-peaked", "half-collapsed"])
-@pytest.mark.parametrize(("environments", "seeds"), [(1, 10), (3, 5), (3, 10), (10, 3)])
+@pytest.mark.parametrize("environments, seeds", [(1, 10), (3, 5), (3, 10), (10, 3)])
 def test_collapsing_seeds_do_not_make_the_sentence_wrong_more_often(shape, environments, seeds):
     assert Simulation(shape, environments, seeds, trials=2000, resamples=20).false_verdict() <= limit(2000)

@@ -2,26 +2,26 @@
 
 import dataclasses
 import importlib
-import json
 import re
 import shlex
 import shutil
 import subprocess
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import envpool
 import numpy as np
 import pytest
 from logs import add_run
-from scripts import ALL_SCRIPTS, OFFLINE, ROOT, curves, each, name, parse, quick
+from pytest import approx
+from scripts import ALL_SCRIPTS, OFFLINE, ROOT, each, name, parse, refused, train
 
 from benchmark import flag_tables, publish, record, scores
 from benchmark.tasks import TASKS
 from cleanrl import ppo
 from cleanrl_utils import benchmark, cli, plot
 from cleanrl_utils.harness.atari import EnvPoolGames
-from cleanrl_utils.harness.errors import UserError
 
 
 @pytest.fixture(scope="module")
@@ -74,33 +74,31 @@ def test_the_speed_benchmarks_commands_parse():
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained") / "run"
-    ppo.train(quick(ppo, folder, total_timesteps=4096, eval_episodes=2))
-    return folder
+def trained():
+    return train(ppo, total_timesteps=4096, eval_episodes=2)
 
 
 def test_a_run_is_recorded_once(trained, tmp_path):
-    shutil.copytree(trained, tmp_path / "runs/a")
+    shutil.copytree(trained.folder, tmp_path / "runs/a")
     for _ in range(2):
         record.record([tmp_path / "runs"], tmp_path)
-    (row,), returns = record.load("ppo", tmp_path), curves(tmp_path / "runs/a")["charts/episodic_return"][:, 1]
-    evaluation = np.mean(json.loads((tmp_path / "runs/a/result.json").read_text())["eval_returns"])
+    (row,), returns = record.load("ppo", tmp_path), trained.values("charts/episodic_return")
+    evaluation = np.mean(trained.result["eval_returns"])
     assert row[:3] == ("CartPole-v1", 4096, 1)
-    assert [float(row.score), float(row.evaluation)] == pytest.approx([returns[-100:].mean(), evaluation], rel=1e-5)
-    assert row.points()[1].mean() == pytest.approx(returns.mean(), rel=0.25)
+    assert [float(row.score), float(row.evaluation)] == approx([returns[-100:].mean(), evaluation], rel=1e-5)
+    assert row.points()[1].mean() == approx(returns.mean(), rel=0.25)
 
 
 def test_variants_need_names(tmp_path):
     add_run(tmp_path, 1), add_run(tmp_path, 1, gamma=0.5)
     for result in tmp_path.glob("runs/*/result.json"):
         result.write_text('{"eval_returns": []}')
-    with pytest.raises(UserError, match="two variants are named ppo"):
+    with refused("two variants are named ppo"):
         record.record([tmp_path / "runs"], tmp_path)
 
 
 def test_a_stopped_run_is_recorded_only_on_request(trained, tmp_path):
-    shutil.copytree(trained, tmp_path / "runs/a")
+    shutil.copytree(trained.folder, tmp_path / "runs/a")
     (tmp_path / "runs/a/result.json").unlink()
     record.record([tmp_path / "runs"], tmp_path)
     assert not record.load("ppo", tmp_path)
@@ -109,7 +107,7 @@ def test_a_stopped_run_is_recorded_only_on_request(trained, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variant", "verdict"), [([0.96] * 10, "turn it off"), ([0.94] * 10, "helps"), ([0.5, 1.5] * 5, "inconclusive")]
+    "variant, verdict", [([0.96] * 10, "turn it off"), ([0.94] * 10, "helps"), ([0.5, 1.5] * 5, "inconclusive")]
 )
 def test_the_rule_for_value_clipping(monkeypatch, variant, verdict):
     random = float(scores.read_table("results/random.csv")[0]["mean"])
@@ -124,6 +122,7 @@ def test_the_rule_for_value_clipping(monkeypatch, variant, verdict):
     assert "has not been run" in scores.ablation("ppo", "unclipped", "CartPole-v1", "Acrobot-v1")
 
 
+@cache
 def flag_blocks():
     """The text of each of the manual's flag tables, by the scripts that it is for. The shared flags' is for none."""
     blocks = [block for path in (ROOT / "docs").glob("*.md") for block in publish.BLOCK.finditer(path.read_text())]

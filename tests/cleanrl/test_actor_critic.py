@@ -6,23 +6,24 @@ import jax
 import numpy as np
 import optax
 import pytest
+from numpy.testing import assert_allclose
+from pytest import approx
 from scipy.stats import norm
 from scripts import same
 
 from cleanrl import ddpg_continuous_action as ddpg
 from cleanrl import sac_continuous_action as sac
 from cleanrl import td3_continuous_action as td3
-from cleanrl_utils.harness.device import run_once
 
 HALF_WIDTH, KEY = np.float32([1, 20]), jax.random.PRNGKey(3)
 
 
 def prepare(script, **flags):
     """A state whose target networks differ from its networks, and a batch."""
-    args, rng = script.Args(buffer_size=1, gamma=0.9, **flags), np.random.default_rng(0)
+    args, rng = script.Args(buffer_size=1, gamma=0.9, hidden_sizes=(32, 32), **flags), np.random.default_rng(0)
     (obs, next_obs), action = rng.normal(size=(2, 16, 3)), rng.uniform(-1, 1, (16, 2))
     actor = sac.GaussianActor(HALF_WIDTH, args.hidden_sizes) if script is sac else script.Actor(2, args.hidden_sizes)
-    state = jax.device_get(run_once(lambda: script.TrainState.initial(args, actor, np.float32(obs))))
+    state = jax.device_get(jax.jit(partial(script.TrainState.initial, args, actor))(obs))
     actor_weights, critics = (w._replace(target=jax.tree.map(lambda x: -2 * x, w.target)) for w in state[:2])
     batch = script.Experience(obs, action, rng.normal(size=16), next_obs, np.arange(16) < 4)
     return args, actor, batch, state._replace(actor=actor_weights, critics=critics)
@@ -38,8 +39,8 @@ def mlp(params, *inputs):
 def assert_critics_aim_at(next_value, batch, state, metrics):
     target = batch.reward + 0.9 * ~batch.terminated * next_value
     errors = [np.mean((mlp(params, batch.obs, batch.action) - target) ** 2) for params in state.critics.params]
-    assert [metrics[f"losses/qf{i + 1}_loss"] for i in range(len(errors))] == pytest.approx(errors, rel=1e-4)
-    assert metrics["losses/qf_loss"] == pytest.approx(np.mean(errors), rel=1e-4)
+    assert [metrics[f"losses/qf{i + 1}_loss"] for i in range(len(errors))] == approx(errors, rel=1e-4)
+    assert metrics["losses/qf_loss"] == approx(np.mean(errors), rel=1e-4)
 
 
 def test_ddpg_aims_at_the_target_critics_value_of_the_target_actors_action():
@@ -66,19 +67,19 @@ def test_the_actor_climbs_the_first_critic_and_then_the_targets_follow():
     before_value, after_value = (
         mlp(state.critics.params[0], batch.obs, np.tanh(mlp(s.actor.params, batch.obs))).mean() for s in (state, after)
     )
-    assert metrics["losses/actor_loss"] == pytest.approx(-before_value, rel=1e-4)
+    assert metrics["losses/actor_loss"] == approx(-before_value, rel=1e-4)
     assert after_value > before_value
     assert same(after.critics.params, state.critics.params)
     for old, new in zip(state[:2], after[:2], strict=True):
         expected = jax.tree.map(lambda target, params: 0.75 * target + 0.25 * params, old.target, new.params)
-        jax.tree.map(partial(np.testing.assert_allclose, atol=1e-6), new.target, expected)
+        jax.tree.map(partial(assert_allclose, atol=1e-6), new.target, expected)
 
 
-def test_the_squashed_density_is_the_slope_of_the_distribution_function():
-    mean, std, noise = np.array([0.3, -0.5]), np.array([0.5, 1.0]), np.random.default_rng(0).uniform(-2, 2, (9, 2))
+def test_the_squashed_density_is_the_slope_of_the_distribution_function(rng):
+    mean, std, noise = np.array([0.3, -0.5]), np.array([0.5, 1.0]), rng.uniform(-2, 2, (9, 2))
     action, log_prob = map(np.float64, sac.squashed_gaussian(HALF_WIDTH, mean, np.log(std), noise))
     below, above = (norm(mean, std).cdf(np.arctanh(action + h / HALF_WIDTH)) for h in (-1e-4, 1e-4))
-    np.testing.assert_allclose(log_prob, np.log((above - below) / 2e-4).sum(axis=1), atol=1e-3)
+    assert_allclose(log_prob, np.log((above - below) / 2e-4).sum(axis=1), atol=1e-3)
 
 
 def test_sac_adds_the_entropy_bonus_to_both_losses():
@@ -94,23 +95,23 @@ def test_sac_adds_the_entropy_bonus_to_both_losses():
     assert_critics_aim_at(soft_value(state.critics.target, batch.next_obs, KEY), batch, state, metrics)
     _, metrics = jax.jit(partial(sac.update_sac_actor, args, actor))(batch, state, KEY)
     expected = -soft_value(state.critics.params, batch.obs, jax.random.split(KEY)[0]).mean()
-    assert metrics == {"losses/actor_loss": pytest.approx(expected, rel=1e-4)}
+    assert metrics == {"losses/actor_loss": approx(expected, rel=1e-4)}
 
 
-@pytest.mark.parametrize(("spread", "direction"), [(-9, 1), (0, -1)])
+@pytest.mark.parametrize("spread, direction", [(-9, 1), (0, -1)])
 def test_alpha_starts_at_1_and_moves_against_the_entropy(spread, direction):
     args, actor, batch, state = prepare(sac)
     state.actor.params["params"]["Dense_2"]["bias"] = np.float32([0, 0, spread, spread])
     after, _ = jax.jit(partial(sac.update_alpha, args, actor))(batch, state, KEY)
     assert state.alpha(args) == 1
-    assert after.log_alpha.params == pytest.approx(direction * args.q_lr, rel=1e-3)
+    assert after.log_alpha.params == approx(direction * args.q_lr, rel=1e-3)
 
 
 def test_each_dimension_is_rescaled_to_its_own_bounds():
     envs = td3.UnitEnvs(td3.Args(env_id="probes:Skew-v0"), [1, 2, 3])
     actions = np.float32([[-1, 1], [1, -1], [0, -0.5]])
-    np.testing.assert_allclose(td3.rescale_action(envs, actions), [[2, 100], [4.1, -100], [3.05, -50]], rtol=1e-6)
-    np.testing.assert_allclose(jax.jit(envs.step)(None, actions)[1].reward, [-4.5, -0.61, -0.2025], rtol=1e-5)
+    assert_allclose(td3.rescale_action(envs, actions), [[2, 100], [4.1, -100], [3.05, -50]], rtol=1e-6)
+    assert_allclose(jax.jit(envs.step)(None, actions)[1].reward, [-4.5, -0.61, -0.2025], rtol=1e-5)
 
 
 def test_descend_is_adam():
@@ -120,4 +121,4 @@ def test_descend_is_adam():
     for grad in grads:
         change, opt_state = adam.update(grad, opt_state)
         weights, params = weights.descend(grad, 0.1, eps=1e-3), params + change
-    np.testing.assert_allclose(weights.params, params, rtol=1e-6)
+    assert_allclose(weights.params, params, rtol=1e-6)

@@ -9,35 +9,37 @@ import jax
 import numpy as np
 import pytest
 from images import shrink_the_network
+from numpy.testing import assert_allclose, assert_array_equal
 from probes import Nested
-from scripts import REPLAYING_STEPS, SCRIPTS, assert_close, has_replay, is_procgen, name, offered, quick
+from scripts import REPLAYING_STEPS, SCRIPTS, Parts, assert_close, has_replay, is_procgen, offered, train
 from selection import distinct, each_slow_except
 
-from cleanrl import dqn, ppo, ppo_atari, ppo_lstm, pqn
+from cleanrl import dqn, mappo, ppo, ppo_atari, ppo_lstm, pqn
 from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl_utils.harness.envs import Episodes, first_env_state
 
-TESTED_OTHERWISE = {
-    "ppo_atari_envpool": "A test below shows that its Python loop plays as the XLA script does.",
-    "mappo": "Its agents end one by one. test_mappo.py and test_games.py check each one's steps.",
-}
-ON_POLICY = [script for script in SCRIPTS if not has_replay(script) and name(script) not in TESTED_OTHERWISE]
+# A test below shows that `host` plays as the XLA script does. MAPPO's agents end one by one, as test_mappo.py shows.
+ON_POLICY = [script for script in SCRIPTS if not has_replay(script) and script not in (host, mappo)]
 PLAYING = r"advance\(|class Envs"  # the definitions that decide what a rollout holds
 
 
-def roll_out(script, seeds=(1, 2), **flags):
-    """The rollout and the episodes of the script's `collect`, whose arguments are found by their names."""
-    args = script.Args(**offered(script, {"num_envs": len(seeds), "num_minibatches": 1}) | flags)
-    envs = script.Envs(args, list(seeds[:1] if hasattr(script, "open_game") else seeds))  # Two players share a game.
-    network = script.make_network(args, envs)
-    first = jax.jit(partial(script.initialise, args, network, envs))()
-    state, start = (first, first_env_state(envs)) if isinstance(first, script.TrainState) else first
+def roll_out(script, **flags):
+    """The rollout and the episodes of the script's `collect`, whose arguments are found by their names.
+
+    In any rollout, the steps that only reset must be those after an ending, and pay nothing.
+    """
+    args = script.Args(**offered(script, {"num_envs": 2, "num_minibatches": 1, "hidden_sizes": (8,)}) | flags)
+    parts = Parts(script, args, [1] if hasattr(script, "open_game") else [1, 2])  # Two players share a game.
+    first = parts.initialise()
+    state, start = (first, first_env_state(parts.envs)) if isinstance(first, script.TrainState) else first
     known = {"state": state, "params": state.params, "start": start, "first_step": 0, "key": state.key}
-    collect = partial(script.collect, args, network, envs)
-    inputs = [known[parameter] for parameter in inspect.signature(collect).parameters]
-    rollout, *others = jax.device_get(jax.jit(collect)(*inputs)[1])
+    collect = parts.jit(script.collect)
+    rollout, *others = jax.device_get(collect(*map(known.get, inspect.signature(collect).parameters))[1])
     (episodes,) = (other for other in others if isinstance(other, Episodes))
+    assert_array_equal(rollout.valid[1:], ~(rollout.terminated | rollout.truncated)[:-1])
+    assert rollout.valid[0].all()
+    assert not rollout.reward[~rollout.valid].any()
     return rollout, episodes
 
 
@@ -50,14 +52,17 @@ def play_into_buffer(script, **flags):
             jax.debug.callback(rows.append, (new, valid), ordered=True)
             return self
 
-    args = script.Args(num_envs=2, buffer_size=100, **flags)
-    envs = script.Envs(args, [1, 2])
-    network = script.make_network(args, envs)
-    state, start = jax.jit(partial(script.initialise, args, network, envs))()
-    play = jax.jit(partial(script.play_and_learn, args, network, envs))
-    episodes = jax.device_get(play(state._replace(buffer=Recorder()), start, 0)[2])
+    parts = Parts(script, script.Args(num_envs=2, buffer_size=100, **flags))
+    state, start = parts.initialise()
+    episodes = jax.device_get(parts.jit(script.play_and_learn)(state._replace(buffer=Recorder()), start, 0)[2])
     jax.effects_barrier()
     return *jax.tree.map(lambda *column: np.stack(column), *rows), episodes
+
+
+@pytest.fixture(autouse=True)
+def small_networks(monkeypatch):
+    for script in SCRIPTS:
+        shrink_the_network(script, monkeypatch)
 
 
 def short_episodes(script):
@@ -79,17 +84,9 @@ def assert_episodes_count_their_valid_steps(episodes, valid):
         assert episodes.lengths[ends, env].tolist() == np.diff(valid[:, env].cumsum()[ends], prepend=0).tolist()
 
 
-def assert_resets_follow_endings(rollout):
-    np.testing.assert_array_equal(rollout.valid[1:], ~(rollout.terminated | rollout.truncated)[:-1])
-    assert rollout.valid[0].all()
-    assert not rollout.reward[~rollout.valid].any()
-
-
 @each_slow_except(distinct(ON_POLICY, PLAYING), quick=[ppo_lstm, pqn])
-def test_a_rollout_marks_the_steps_that_only_reset(script, monkeypatch):
-    shrink_the_network(script, monkeypatch)
+def test_a_rollout_marks_the_steps_that_only_reset(script):
     rollout, episodes = roll_out(script, **short_episodes(script))
-    assert_resets_follow_endings(rollout)
     assert_episodes_count_their_valid_steps(episodes, rollout.valid)
     if not is_procgen(script):  # A time limit is no termination.
         assert rollout.truncated[episodes.over].all()
@@ -98,35 +95,31 @@ def test_a_rollout_marks_the_steps_that_only_reset(script, monkeypatch):
 
 @each_slow_except(distinct(REPLAYING_STEPS, PLAYING), quick=[dqn])
 def test_a_replay_buffer_is_told_which_steps_only_reset(script, monkeypatch):
-    shrink_the_network(script, monkeypatch)
     monkeypatch.setattr(script, "learn", lambda args, network, state, *_: (state, {}))
     new, valid, episodes = play_into_buffer(script, **short_episodes(script))
     assert_episodes_count_their_valid_steps(episodes, valid)
-    np.testing.assert_array_equal(valid[1:], ~episodes.over[:-1])
-    np.testing.assert_array_equal(new.next_obs[:-1], new.obs[1:])  # also at an ending, since the next step only resets
+    assert_array_equal(valid[1:], ~episodes.over[:-1])
+    assert_array_equal(new.next_obs[:-1], new.obs[1:])  # also at an ending, since the next step only resets
     assert not new.terminated.any()
 
 
 @pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
 def test_cartpole(backend):
     rollout, episodes = roll_out(ppo, env_backend=backend, env_kwargs={"max_episode_steps": 20}, num_steps=256)
-    assert_resets_follow_endings(rollout)
     assert (rollout.terminated & ~rollout.truncated).any()
     assert set(episodes.lengths[rollout.truncated]) == {20}
-    np.testing.assert_array_equal(episodes.over, rollout.terminated | rollout.truncated)
-    np.testing.assert_array_equal(episodes.returns, episodes.lengths)
+    assert_array_equal(episodes.over, rollout.terminated | rollout.truncated)
+    assert_array_equal(episodes.returns, episodes.lengths)
     # The row after an ending shows the final observation: one more tick of the same motion. Then comes a fresh start.
     t, env = np.nonzero(episodes.over[:-2])
     before, final, fresh = (rollout.obs[t + offset, env] for offset in range(3))
-    np.testing.assert_allclose(final[:, 2], before[:, 2] + 0.02 * before[:, 3], atol=1e-5)
+    assert_allclose(final[:, 2], before[:, 2] + 0.02 * before[:, 3], atol=1e-5)
     assert (np.abs(fresh) <= 0.05).all()
 
 
-@pytest.mark.parametrize(("script", "env_id"), [(atari, "SpaceInvaders-v5"), (ppo_atari, "ALE/SpaceInvaders-v5")])
-def test_on_atari_the_learner_sees_lives_and_the_logs_whole_games(script, env_id, monkeypatch):
-    shrink_the_network(script, monkeypatch)
+@pytest.mark.parametrize("script, env_id", [(atari, "SpaceInvaders-v5"), (ppo_atari, "ALE/SpaceInvaders-v5")])
+def test_on_atari_the_learner_sees_lives_and_the_logs_whole_games(script, env_id):
     rollout, episodes = roll_out(script, env_id=env_id, num_steps=1200)
-    assert_resets_follow_endings(rollout)
     assert set(np.unique(rollout.reward)) == {0, 1}
     for env in range(2):
         game = slice(np.flatnonzero(episodes.over[:, env])[0] + 1), env
@@ -135,13 +128,18 @@ def test_on_atari_the_learner_sees_lives_and_the_logs_whole_games(script, env_id
         assert episodes.returns[game][-1] >= 5 * rollout.reward[game].sum() > 0  # an invader is worth 5 or more
 
 
-def test_an_atari_game_cut_by_the_step_cap_is_an_episode_of_its_own(monkeypatch):
-    shrink_the_network(atari, monkeypatch)
+def test_an_atari_game_cut_by_the_step_cap_is_an_episode_of_its_own():
     rollout, episodes = roll_out(atari, env_id="Pong-v5", env_kwargs={"max_episode_steps": 100}, num_steps=310)
-    assert_resets_follow_endings(rollout)
     assert not rollout.terminated.any()
     assert episodes.lengths[episodes.over].tolist() == [100] * 6
     assert episodes.returns[episodes.over].sum() == rollout.reward[:303].sum() != 0
+
+
+def test_a_gymnasium_game_cut_by_the_frame_cap_is_an_episode_of_its_own():
+    kwargs = {"max_num_frames_per_episode": 400}
+    rollout, episodes = roll_out(ppo_atari, env_id="PongNoFrameskip-v4", env_kwargs=kwargs, num_steps=250)
+    assert (rollout.truncated.sum(), rollout.terminated.any()) == (4, False)
+    assert all(90 <= length <= 98 for length in episodes.lengths[episodes.over])  # less the no-ops and FIRE
 
 
 @pytest.mark.parametrize("env_id", ["BreakoutNoFrameskip-v4", "ALE/Breakout-v5"])
@@ -160,30 +158,20 @@ def test_in_gymnasium_a_step_is_4_frames_and_a_lost_life_does_not_restart_the_ga
         assert not info["game_over"]
 
 
-def test_a_gymnasium_game_cut_by_the_frame_cap_is_an_episode_of_its_own(monkeypatch):
-    shrink_the_network(ppo_atari, monkeypatch)
-    flags = {"env_id": "PongNoFrameskip-v4", "env_kwargs": {"max_num_frames_per_episode": 400}}
-    rollout, episodes = roll_out(ppo_atari, num_steps=250, **flags)
-    assert_resets_follow_endings(rollout)
-    assert (rollout.truncated.sum(), rollout.terminated.any()) == (4, False)
-    assert all(90 <= length <= 98 for length in episodes.lengths[episodes.over])  # less the no-ops and FIRE
-
-
-def test_the_host_script_plays_and_learns_as_the_xla_script_does(tmp_path, monkeypatch):
-    shrink_the_network(host, monkeypatch)
-    shrink_the_network(atari, monkeypatch)
-    flags = {"num_steps": 64, "total_timesteps": 128, "clip_vloss": True}
-    args = quick(host, tmp_path / "host", **flags)
-    envs, agent = host.Envs(args, [1, 2]), host.Agent(4)
-    state, start = jax.jit(partial(host.initialise, args, agent, envs))()
-    played = host.collect_on_host(args, jax.jit(partial(host.explore, agent)), envs, state.params, start, state.key)[1]
+def test_the_host_script_plays_and_learns_as_the_xla_script_does():
+    flags = {"num_steps": 64, "clip_vloss": True}
+    ours, theirs = train(host, **flags), train(atari, **flags)
+    assert_close(ours.state.params, theirs.state.params)
+    parts = Parts(host, ours.args)
+    state, start = parts.initialise()
+    explore = jax.jit(partial(host.explore, parts.network))
+    _, played = host.collect_on_host(ours.args, explore, parts.envs, state.params, start, state.key)
     assert played[0].terminated.any()
     assert_close(jax.tree.leaves(played), jax.tree.leaves(roll_out(atari, num_steps=64)))
-    assert_close(host.train(args).params, atari.train(quick(atari, tmp_path / "xla", **flags)).params)
 
 
 @pytest.mark.parametrize(
-    ("script", "flags"),
+    "script, flags",
     [
         (ppo, {"env_backend": "envpool"}),
         (ppo, {"env_backend": "gymnasium"}),
@@ -191,7 +179,6 @@ def test_the_host_script_plays_and_learns_as_the_xla_script_does(tmp_path, monke
         (host, {"env_id": "SpaceInvaders-v5"}),
         (ppo_atari, {"env_id": "ALE/Enduro-v5"}),
     ],
-    ids=["envpool", "gymnasium", "atari", "host", "ale"],
 )
 def test_each_copy_gets_its_own_seed(script, flags):
     obs = script.Envs(script.Args(**flags), [7, 8, 9, 7]).first_obs
@@ -203,11 +190,11 @@ def test_nested_observations_flatten_as_gymnasium_flattens_them():
     rollout, _ = roll_out(ppo, env_id="probes:Nested-v0", num_steps=4)
     env = Nested()
     for t, obs in enumerate([env.reset()[0], env.step(0)[0], env.step(0)[0]]):
-        np.testing.assert_array_equal(rollout.obs[t, 0], gym.spaces.flatten(env.observation_space, obs))
+        assert_array_equal(rollout.obs[t, 0], gym.spaces.flatten(env.observation_space, obs))
 
 
 @pytest.mark.parametrize(
-    ("env_id", "backend"),
+    "env_id, backend",
     [
         ("FrozenLake-v1", "envpool"),
         ("FrozenLake-v1", "gymnasium"),
@@ -219,7 +206,6 @@ def test_nested_observations_flatten_as_gymnasium_flattens_them():
 )
 def test_other_real_observations(env_id, backend):
     rollout, episodes = roll_out(ppo, env_id=env_id, env_backend=backend, num_steps=256)
-    assert_resets_follow_endings(rollout)
     assert episodes.over.any()
     assert np.isfinite(rollout.obs).all()
     assert rollout.obs.std(axis=0).any()

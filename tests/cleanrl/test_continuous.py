@@ -1,11 +1,14 @@
 """What continuous actions add: the Gaussian, the bounds, the normalisers and the MuJoCo backends."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 from jax import lax
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
-from scripts import checkpoint, evaluate, play, quick, result
+from scripts import KEY, checkpoint, play, same, train
 
 from cleanrl import ppo_continuous_action as ppo
 
@@ -15,18 +18,17 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # MuJoCo writes its warnings to a file in the current folder.
 
 
-def test_the_gaussian_equals_scipys():
-    mean, action = np.random.default_rng(0).normal(size=(2, 4, 3))
+def test_the_gaussian_equals_scipys(rng):
+    mean, action = rng.normal(size=(2, 4, 3))
     policy, plain = ppo.Policy(mean, np.log([0.1, 1, 3])), norm(mean, [0.1, 1, 3])
-    np.testing.assert_allclose(policy.log_prob(action), plain.logpdf(action).sum(-1), rtol=1e-5)
-    np.testing.assert_allclose(policy.entropy(), plain.entropy().sum(-1), rtol=1e-5)
-    draws = policy.sample(policy.noise(jax.random.key(0), (20_000, 4, 3)))
-    np.testing.assert_allclose([draws.mean(0), draws.std(0)], [plain.mean(), plain.std()], atol=0.08)
+    assert_allclose(policy.log_prob(action), plain.logpdf(action).sum(-1), rtol=1e-5)
+    assert_allclose(policy.entropy(), plain.entropy().sum(-1), rtol=1e-5)
+    draws = policy.sample(policy.noise(KEY, (20_000, 4, 3)))
+    assert_allclose([draws.mean(0), draws.std(0)], [plain.mean(), plain.std()], atol=0.08)
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 2), (5_000_000, 1)])
-def test_running_moments_equal_numpys_and_do_not_drift(shape, optimised):
-    rng = np.random.default_rng(0)
+def test_running_moments_equal_numpys_and_do_not_drift(shape, optimised, rng):
     data = (10 + rng.normal(size=shape) + np.linspace(0, 1, shape[0]).reshape(-1, *[1] * len(shape[1:]))).astype("f")
     mask = rng.random(shape[:2]) < 0.9
     moments = lax.scan(lambda m, x: (m.merge(*x), None), ppo.Moments.initial(shape[2:]), (data, mask))[0]
@@ -34,7 +36,7 @@ def test_running_moments_equal_numpys_and_do_not_drift(shape, optimised):
     mean = kept.sum(0) / (len(kept) + 1e-4)
     var = (((kept - mean) ** 2).sum(0) + 1e-4 * (1 + mean**2)) / (len(kept) + 1e-4)
     assert moments.seen == len(kept)
-    np.testing.assert_allclose([moments.mean[0], moments.var[0]], [mean, var], rtol=2e-5)
+    assert_allclose([moments.mean[0], moments.var[0]], [mean, var], rtol=2e-5)
 
 
 def test_normalisation_equals_a_loop_that_skips_reset_steps():
@@ -48,13 +50,13 @@ def test_normalisation_equals_a_loop_that_skips_reset_steps():
         discounted = 0 if t % 6 == 5 else 0.9 * discounted + raw.reward[t]
         returns += [] if t % 6 == 5 else [*discounted]
         expected = (raw.obs[t] - np.mean(observations, 0)) / np.std(observations, 0)
-        np.testing.assert_allclose(seen.obs[t], expected, atol=0.02)
-        np.testing.assert_allclose(seen.reward[t], raw.reward[t] / np.std(returns), rtol=0.01)
-    np.testing.assert_array_equal(seen.raw_reward, raw.reward)
+        assert_allclose(seen.obs[t], expected, atol=0.02)
+        assert_allclose(seen.reward[t], raw.reward[t] / np.std(returns), rtol=0.01)
+    assert_array_equal(seen.raw_reward, raw.reward)
 
 
 @pytest.mark.parametrize(
-    ("env_id", "flags", "backend", "features", "limit"),
+    "env_id, flags, backend, features, limit",
     [
         ("HalfCheetah-v4", {}, "envpool", 17, 1000),
         ("HalfCheetah-v5", {"env_kwargs": {"ctrl_cost_weight": 0.2}}, "gymnasium", 17, 1000),
@@ -63,9 +65,9 @@ def test_normalisation_equals_a_loop_that_skips_reset_steps():
         ("Pendulum-v1", {}, "envpool", 3, 200),
     ],
 )
-def test_real_tasks_end_by_their_time_limit_and_reset_on_the_next_step(env_id, flags, backend, features, limit):
+def test_real_tasks_end_by_their_time_limit_and_reset_on_the_next_step(env_id, flags, backend, features, limit, rng):
     envs = ppo.Envs(ppo.Args(env_id=env_id, **flags), [1, 2])
-    steps = play(envs, envs.handle, np.random.default_rng(0).normal(size=(limit + 2, 2, envs.num_actions)))[1]
+    steps = play(envs, envs.handle, rng.normal(size=(limit + 2, 2, envs.num_actions)))[1]
     assert (envs.backend, steps.obs.shape[-1], steps.obs.dtype) == (backend, features, np.float32)
     assert np.nonzero(steps.truncated)[0].tolist() == [limit - 1] * 2
     assert not steps.terminated.any()
@@ -78,22 +80,21 @@ def test_both_backends_pay_alike_for_the_same_actions():
     for backend in ("envpool", "gymnasium"):
         envs = ppo.Envs(ppo.Args(env_backend=backend, env_kwargs={"forward_reward_weight": 0.0}), [1])
         costs.append(play(envs, envs.handle, np.float32([[[0.5] * 6], [[7.0] * 6]]))[1].reward.ravel())
-    np.testing.assert_allclose(costs, [[-0.15, -0.6]] * 2, rtol=1e-6)
+    assert_allclose(costs, [[-0.15, -0.6]] * 2, rtol=1e-6)
 
 
-def test_a_skewed_box_is_never_left_and_is_rescaled(tmp_path, capsys):
-    ppo.train(quick(ppo, tmp_path, env_id="probes:Skew-v0"))
-    assert "actions from -1 to 1" in capsys.readouterr().out
-    envs = ppo.Envs(ppo.Args(env_id="probes:Skew-v0"), [1, 2])
-    rewards = play(envs, None, np.float32([[[-999, 999], [999, -999]]]))[1].reward
-    np.testing.assert_allclose(rewards, [[-(1.5**2) - 1.5**2, -(0.6**2) - 0.5**2]], rtol=1e-5)
+def test_a_skewed_box_is_never_left_and_is_rescaled():
+    run = train(ppo, env_id="probes:Skew-v0")
+    assert "actions from -1 to 1" in run.output
+    rewards = play(ppo.Envs(run.args, [1, 2]), None, np.float32([[[-999, 999], [999, -999]]]))[1].reward
+    assert_allclose(rewards, [[-(1.5**2) - 1.5**2, -(0.6**2) - 0.5**2]], rtol=1e-5)
 
 
-def test_the_normaliser_is_saved_and_used(tmp_path, capsys):
-    args = quick(ppo, tmp_path, eval_episodes=2, eval_max_steps=30)
-    state = ppo.train(args)
-    assert "actions from -1 to 1" not in capsys.readouterr().out
-    assert checkpoint(tmp_path)["state"]["normaliser"]["obs"]["seen"] == 128 + 2
-    assert evaluate(ppo, args, ppo.train(args), 128) == result(tmp_path)["eval_returns"]
-    fresh = state._replace(normaliser=state.normaliser._replace(obs=ppo.Moments.initial((17,))))
-    assert evaluate(ppo, args, fresh, 128) != result(tmp_path)["eval_returns"]
+def test_the_normaliser_is_saved_and_used():
+    run = train(ppo)
+    assert "actions from -1 to 1" not in run.output
+    assert checkpoint(run.folder)["state"]["normaliser"]["obs"]["seen"] == 128 + 2
+    envs = ppo.Envs(run.args, [1])
+    act = jax.jit(partial(ppo.act, run.args, envs))
+    fresh = run.state._replace(normaliser=ppo.Normaliser.initial(17))
+    assert not same(act(run.state, envs.first_obs, KEY), act(fresh, envs.first_obs, KEY))

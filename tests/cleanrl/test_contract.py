@@ -3,129 +3,136 @@
 import ast
 import json
 import re
-from contextlib import chdir, redirect_stdout
-from io import StringIO
+import shutil
+from functools import cache
+from operator import attrgetter
 from pathlib import Path
-from types import SimpleNamespace
 
 import imageio.v2 as imageio
 import jax
 import numpy as np
-import optax
 import pytest
 from scripts import (
     ALL_SCRIPTS,
-    SCRIPTS,
+    KEY,
+    SMALL_FRAMES,
+    Run,
+    assert_close,
     checkpoint,
     contents,
-    curves,
     each,
     has_goals,
-    offered,
-    parse,
-    quick,
+    has_replay,
+    name,
+    replay,
     result,
     same,
     stop_at,
-    tags,
+    train,
+    updates,
 )
-from selection import each_slow_except, slow_except
 
-from cleanrl import dqn, dqn_atari, ppo, ppo_continuous_action, ppo_procgen
-from cleanrl_utils.harness.atari import EnvPoolGames
+from cleanrl import dqn, mappo, ppo_continuous_action, ppo_procgen, sac_her
 from cleanrl_utils.harness.simulators.python.checks import sample_observations
-from cleanrl_utils.harness.simulators.reuse import Reuse
-from cleanrl_utils.harness.training.eval_programs import are_set_up_alike
 from cleanrl_utils.policy.loading import load_agent
 
-EVALUATION = {"eval_episodes": 1, "eval_max_steps": 24}
+DDPG = "qf1_values qf1_loss qf_loss actor_loss"
+TD3 = f"{DDPG} qf2_values qf2_loss"
+PPO = "loss policy_loss value_loss entropy old_approx_kl approx_kl clipfrac values explained_variance"
+LOSSES = {
+    "ppo": PPO,
+    "ppg": f"{PPO} aux/kl_loss aux/aux_value_loss aux/real_value_loss",
+    "ddpg": DDPG,
+    "td3": TD3,
+    "sac": f"{TD3} alpha alpha_loss",
+    "dqn": "td_loss q_values",
+    "c51": "loss q_values",
+    "rpo": PPO,
+    "mappo": PPO,
+    "crossq": f"{TD3} alpha alpha_loss",
+    "simbav2": "qf1_values qf_loss actor_loss alpha alpha_loss",
+    "pqn": "td_loss q_values",
+    "rainbow": "td_loss q_values",
+}
+FRAMES = 10
 
 
-def smaller(script):
-    """Narrow layers, and the least frames that the Nature CNN takes."""
-    if issubclass(script.Envs, EnvPoolGames):
-        return {"env_kwargs": {"img_height": 36, "img_width": 36}}
-    short_episodes = {"env_kwargs": {"max_episode_steps": 7}} if has_goals(script) else {}  # It learns from whole ones.
-    return offered(script, {"hidden_sizes": (16,)}) | short_episodes
+@cache
+def trained(script):
+    """On its default task, with its real network."""
+    kwargs = SMALL_FRAMES if hasattr(script, "EnvPoolGames") else {}
+    if has_goals(script):  # It learns from whole episodes.
+        kwargs = {"max_episode_steps": 7}
+    return train(script, env_kwargs=kwargs, capture_video=True, eval_episodes=1, eval_max_steps=FRAMES)
 
 
-@pytest.fixture(scope="module", params=slow_except(SCRIPTS, quick=[ppo, dqn]))
-def trained(request, tmp_path_factory):
-    script, folder = request.param, tmp_path_factory.mktemp("trained") / "run"
-    with chdir(folder.parent), redirect_stdout(StringIO()) as output:
-        state = script.train(quick(script, folder, capture_video=True, **EVALUATION, **smaller(script)))
-    return SimpleNamespace(script=script, folder=folder, state=jax.device_get(state), output=output.getvalue())
+@pytest.fixture
+def run(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo writes its warnings to a file in the current folder.
+    return trained(script)
 
 
-def test_it_says_where_it_runs(trained):
-    assert re.fullmatch(rf"backend: \w+, device: .+, run folder: {trained.folder}", trained.output.splitlines()[0])
+def test_it_says_where_it_runs(run):
+    assert re.match(rf"backend: \w+, device: .+, run folder: {run.folder}\n", run.output)
 
 
-def test_the_folder_has_its_code_flags_and_result(trained):
-    config = json.loads((trained.folder / "config.json").read_text())
-    assert (trained.folder / "script.py").read_bytes() == Path(trained.script.__file__).read_bytes()
+def test_the_folder_has_its_code_flags_and_result(script, run):
+    config = json.loads((run.folder / "config.json").read_text())
+    assert (run.folder / "script.py").read_bytes() == Path(script.__file__).read_bytes()
     assert (config["format"], config["flags"]["num_steps"], config["versions"]["jax"]) == (3, 16, jax.__version__)
-    assert result(trained.folder)["steps"] == checkpoint(trained.folder)["step"] == 128
+    assert run.result["steps"] == checkpoint(run.folder)["step"] == 128
 
 
-def test_it_logs_its_tags_once_an_iteration(trained):
-    logged = curves(trained.folder)
-    assert tags(trained.script) | {"eval/episodic_return"} <= set(logged)
-    assert logged["charts/SPS"][:, 0].tolist() == [32, 64, 96, 128]
+def test_it_logs_its_tags_once_an_iteration(script, run):
+    losses = {f"losses/{tag}" for tag in LOSSES[name(script).split("_")[0]].split()}
+    assert losses | {"charts/SPS_update", "eval/episodic_return"} <= set(run.curves)
+    assert "charts/learning_rate" in run.curves or has_replay(script)
+    assert run.steps("charts/SPS") == [32, 64, 96, 128]
 
 
-def test_it_records_an_episode_in_which_something_moves(trained):
-    frames = imageio.mimread(trained.folder / "videos/128.mp4")
-    assert 5 < len(frames) <= 24
+def test_it_records_an_episode_in_which_something_moves(run):
+    frames = imageio.mimread(run.folder / "videos/128.mp4")
+    assert 5 < len(frames) <= FRAMES
     assert not np.array_equal(frames[0], frames[-1])
 
 
-def test_its_checkpoint_replays_the_final_evaluation_and_changes_nothing(trained, capsys):
-    before = contents(trained.folder)
-    flags = ["--eval-only", "--eval-episodes", 1, "--eval-max-steps", 24, "--run-dir", trained.folder]
-    state = trained.script.train(parse(trained.script, flags))
-    if hasattr(state, "buffer"):  # An evaluation makes none.
-        assert jax.tree.leaves(state.buffer) == []
-        state = state._replace(buffer=trained.state.buffer)
-    assert same(state, trained.state)
-    assert capsys.readouterr().out.splitlines()[-1] in trained.output.splitlines()
-    assert contents(trained.folder) == before
+@pytest.fixture
+def folder(run, tmp_path):
+    """A copy of the run's, without the frames of a replay buffer. Only training needs those."""
+    return shutil.copytree(run.folder, tmp_path / "run", ignore=shutil.ignore_patterns("*.frames"))
 
 
-def test_its_evaluations_can_share_their_compiled_code(trained):
-    agent = load_agent(trained.folder, "best", greedy=True)
-    reuse, opened = Reuse(), []
-    for seed in (1, 2):
-        with reuse.opening():
-            opened.append(agent.evaluator.make_envs(agent.args, [seed]))
-        opened[-1].pool.close()
-    opens_its_own_games = hasattr(trained.script, "open_game")
-    assert are_set_up_alike(*opened) != opens_its_own_games
+def test_its_checkpoint_replays_the_final_evaluation_with_no_buffer_and_changes_nothing(script, run, folder):
+    before = contents(folder)
+    again = replay(script, folder, "--eval-episodes", 1, "--eval-max-steps", FRAMES)
+    if has_replay(script):
+        assert jax.tree.leaves(again.state.buffer) == []
+        again.state = again.state._replace(buffer=run.state.buffer)
+    assert same(again.state, run.state)
+    assert again.output.splitlines()[-1] in run.output.splitlines()
+    assert contents(folder) == before
 
 
-def test_its_agent_loads_as_a_function_from_observations_to_actions(trained):
-    agent = load_agent(trained.folder, "best", greedy=True)
+def test_its_agent_loads_as_a_function_from_observations_to_actions(folder):
+    agent = load_agent(folder, "best", greedy=True)
     memory = agent.evaluator.blank_memory and agent.evaluator.blank_memory(3)
     obs = sample_observations(agent.spaces.observation, 3)
-    action, _ = jax.eval_shape(agent.decide, agent.state, obs, jax.random.key(0), memory)
+    action, _ = jax.eval_shape(agent.decide, agent.state, obs, KEY, memory)
     assert jax.tree.map(np.shape, action) == jax.tree.map(lambda x: (3, *np.shape(x)), agent.spaces.action.sample())
 
 
-# Each has something of its own to take up again.
-@each_slow_except([ppo_continuous_action, ppo_procgen, dqn, dqn_atari], quick=[ppo_continuous_action, dqn])
-def test_it_resumes_with_all_its_state(script, probe, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "script, counter",
+    [(ppo_continuous_action, "normaliser.returns.seen"), (ppo_procgen, "moments.seen"), (dqn, "buffer.added")],
+)
+def test_it_resumes_with_all_its_state(script, counter, probe, monkeypatch):
     args = probe("Count")
     with stop_at(64, monkeypatch):
         script.train(args)
-    state = script.train(args)
-    assert curves(tmp_path)["charts/SPS"][:, 0].tolist() == [32, 64, 96, 128]
-    if script is dqn:
-        assert state.buffer.added == 96  # One step in four only resets.
-    elif script is dqn_atari:
-        assert optax.tree.get(state.q.opt_state, "count") == len(range(16, 128, 4))
-    else:
-        assert optax.tree.get(state.opt_state, "count") == 8
-        assert (state.moments if script is ppo_procgen else state.normaliser.returns).seen == 96
+    run = Run(script, args)
+    assert run.steps("charts/SPS") == [32, 64, 96, 128]
+    assert attrgetter(counter)(run.state) == 96  # One step in four only resets.
+    assert script is dqn or updates(run.state) == 8
 
 
 @each(ALL_SCRIPTS)
@@ -136,3 +143,20 @@ def test_it_imports_only_the_harness_from_this_repository(script):
     ours = [module for module in modules if module.startswith(("cleanrl", "benchmark", "tools", "."))]
     assert ours
     assert all(module.startswith("cleanrl_utils.harness.") for module in ours)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "script, flags",
+    [
+        # With no entropy term: where the tanh saturates, its last bit moves a log-density by 0.005 or more.
+        (sac_her, {"env_id": "goals:Walk-v0", "autotune": False, "alpha": 0.0}),
+        (mappo, {"env_id": "games:Doors", "eval_episodes": 4}),
+    ],
+)
+def test_a_seed_among_several_learns_as_it_does_alone(script, flags):
+    among = train(script, seed=4, num_seeds=2, total_timesteps=32, **flags).folder / "seed-5"
+    alone = train(script, seed=5, total_timesteps=32, **flags)
+    assert {"losses/qf_loss", "losses/loss"} & set(alone.curves)
+    assert_close(checkpoint(among)["state"], checkpoint(alone.folder)["state"])
+    assert result(among).get("eval_agent_returns") == alone.result.get("eval_agent_returns")

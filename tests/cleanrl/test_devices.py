@@ -10,7 +10,20 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import Mesh
-from scripts import assert_close, checkpoint, curves, finish, quick_flags, random_rollout, result, start, wait_for
+from pytest import approx
+from scripts import (
+    KEY,
+    assert_close,
+    checkpoint,
+    curves,
+    finish,
+    quick_flags,
+    random_rollout,
+    result,
+    start,
+    updates,
+    wait_for,
+)
 
 from cleanrl import ppo
 from cleanrl import ppo_atari_multigpu as multi
@@ -29,9 +42,9 @@ for device in range(jax.local_device_count()):
 def update_on_two_devices(rollout, advantage, **flags):
     """The first state, then each device's state and metrics."""
     args, agent = multi.Args(local_num_envs=2, num_steps=8, num_minibatches=1, **flags), ppo.Agent(3, (64, 64))
-    params = jax.jit(agent.init)(jax.random.key(0), rollout.obs[0])
+    params = jax.jit(agent.init)(KEY, rollout.obs[0])
     opt_state = multi.make_optimiser(args, 1.0).init(params)
-    state = jax.device_get(multi.TrainState(params, opt_state, jax.random.PRNGKey(0)))
+    state = jax.device_get(multi.TrainState(params, opt_state, KEY))
 
     def update(rollout, advantage):
         results = multi.update(args, agent, state, rollout, advantage, 1.0, state.key)
@@ -54,16 +67,16 @@ def test_the_gradient_is_the_joined_batchs_and_is_clipped_after_averaging():
     for own, own_metrics in results:
         # After one step, Adam's momentum is a tenth of the clipped gradient.
         assert_close(*(1000 * optax.tree.get(s.opt_state, "mu") for s in (own, joined)))
-        assert np.linalg.norm(1000 * optax.tree.get(own.opt_state, "mu")) == pytest.approx(1, rel=1e-3)
+        assert np.linalg.norm(1000 * optax.tree.get(own.opt_state, "mu")) == approx(1, rel=1e-3)
         assert_close(own_metrics, metrics)
 
 
-@pytest.mark.parametrize(("target_kl", "epochs"), [(0.1, 1), (0.6, 4)])
+@pytest.mark.parametrize("target_kl, epochs", [(0.1, 1), (0.6, 4)])
 def test_all_devices_stop_at_the_same_epoch(target_kl, epochs):
     rollout, advantage = random_rollout(8, 4)
     log_prob = np.float32(np.log(1 / 3) - np.tile([0, 0, 1, 1], (8, 1)))  # an approx_kl of 0 on one, 0.72 on the other
     _, *results = update_on_two_devices(rollout._replace(log_prob=log_prob), advantage, target_kl=target_kl)
-    assert [optax.tree.get(state.opt_state, "count") for state, _ in results] == [epochs] * 2
+    assert [updates(state) for state, _ in results] == [epochs] * 2
 
 
 def launch(folder, processes, second_flags=()):

@@ -5,15 +5,14 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
-from scripts import assert_close, checkpoint, curves, quick, stop_at
+from scripts import KEY, Run, assert_close, generators, quick, stop_at, train, updates
+from selection import slow
 
 from cleanrl import sac_her as her
-from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.goals import contradicts
 from cleanrl_utils.harness.training.seeds import for_each_seed
 
@@ -33,11 +32,11 @@ def fill_and_sample(labels, position, over, count):
     blank = jnp.zeros(3)
     args = her.Args(num_envs=COPIES, buffer_size=COPIES * SIZE)
     buffer = lax.fori_loop(0, count, add, her.EpisodeBuffer.empty(args, her.Observation(blank, blank, blank), blank))
-    batch, future = buffer.sample(jax.random.key(0), 20_000)
+    batch, future = buffer.sample(KEY, 20_000)
     return batch.obs.features, future
 
 
-@given(st.integers(0, 2**32).map(np.random.default_rng), st.integers(8, STEPS))
+@given(generators, st.integers(8, STEPS))
 def test_goals_come_from_later_in_the_same_whole_episode_also_when_the_ring_wraps(rng, count):
     labels, position, over, kept = np.zeros((STEPS, COPIES, 3), np.float32), [], [], {}
     for copy in range(COPIES):
@@ -66,7 +65,7 @@ def test_goals_come_from_later_in_the_same_whole_episode_also_when_the_ring_wrap
     assert (np.abs(counts - means) < 5 * np.sqrt(means)).all()
 
 
-@pytest.mark.parametrize(("n_sampled_goal", "relabelled"), [(4, 4), (1, 2), (0, 0)])
+@pytest.mark.parametrize("n_sampled_goal, relabelled", [(4, 4), (1, 2), (0, 0)])
 def test_relabelling_on_worked_numbers(n_sampled_goal, relabelled):
     args = her.Args(n_sampled_goal=n_sampled_goal, goal_distance=0.5, goal_reward=1.0)
     place = np.arange(5.0)[:, None]
@@ -92,11 +91,11 @@ def test_rounding_at_the_threshold_is_no_contradiction():
     assert found.tolist() == [False, False, True, True]
 
 
-@pytest.mark.parametrize("backend", ["gymnasium", pytest.param("subprocess", marks=pytest.mark.slow)])
-def test_relabelled_rewards_are_the_environments_own(backend):
+@pytest.mark.parametrize("backend", ["gymnasium", slow("subprocess")])
+def test_relabelled_rewards_are_the_environments_own(backend, rng):
     args = her.Args(env_id="goals:Walk-v0", env_backend=backend)
     envs = her.GoalEnvs(args, [1])
-    achieved, desired = np.random.default_rng(0).random((2, 4, 50, 2), np.float32)
+    achieved, desired = rng.random((2, 4, 50, 2), np.float32)
     rewards = jax.jit(jax.vmap(envs.compute_reward))(achieved, desired)  # as for 4 seeds
     assert (rewards == 3 * (np.linalg.norm(achieved - desired, axis=-1) < 0.5)).all()
     envs.pool.close()
@@ -106,21 +105,21 @@ def test_the_buffer_gets_true_final_observations_and_no_reset_or_abandoned_episo
     args = quick(her, tmp_path, env_id="goals:Walk-v0", env_kwargs={"moves_goal": True}, num_steps=12)
     with stop_at(72, monkeypatch):  # in the middle of each copy's fifth episode
         her.train(args)
-    state = jax.device_get(her.train(args))
+    state = Run(her, args).state
     assert state.buffer.added.tolist() == [7 * (4 + 3)] * 2
     rows = jax.tree.map(lambda x: x[:, :49].reshape(14, 7, -1), state.buffer.rows)
     assert_close(rows.next_obs.achieved_goal, rows.obs.achieved_goal + 0.3 * rows.action)
     assert_close(rows.next_obs.achieved_goal[:, :-1], rows.obs.achieved_goal[:, 1:])
     assert not rows.terminated.any()
-    assert optax.tree.get(state.critics.opt_state, "count") == len(range(16, 128))
+    assert updates(state.critics) == len(range(16, 128))
 
 
-def test_learning_waits_for_the_first_finished_episode(tmp_path):
-    state = her.train(quick(her, tmp_path, env_kwargs={"max_steps_in_episode": 40}, **JAX_WALK))
-    assert optax.tree.get(state.critics.opt_state, "count") == len(range(78, 128))
+def test_learning_waits_for_the_first_finished_episode():
+    state = train(her, env_kwargs={"max_steps_in_episode": 40}, **JAX_WALK).state
+    assert updates(state.critics) == len(range(78, 128))
 
 
-@pytest.mark.parametrize("num_seeds", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("num_seeds", [1, slow(2)])
 def test_the_buffer_is_changed_in_place(num_seeds):
     args = her.Args(num_envs=2, num_steps=4, num_seeds=num_seeds, batch_size=8, hidden_sizes=(8,), **JAX_WALK)
     envs = her.GoalEnvs(args, [1, 2] * num_seeds)
@@ -129,44 +128,3 @@ def test_the_buffer_is_changed_in_place(num_seeds):
     iterate = jax.jit(for_each_seed(num_seeds, her.play_and_learn, args, actor, envs), donate_argnums=0)
     memory = iterate.lower(state, env_state, 0).compile().memory_analysis()
     assert memory.temp_size_in_bytes < args.buffer_size  # a quarter of its smallest array
-
-
-@pytest.mark.slow
-def test_a_seed_among_several_learns_as_it_does_alone(tmp_path):
-    """With no entropy term: where the tanh saturates, its last bit moves a log-density by 0.005 or more."""
-    flags = {"env_id": "goals:Walk-v0", "total_timesteps": 32, "autotune": False, "alpha": 0.0}
-    her.train(quick(her, tmp_path, seed=4, num_seeds=2, **flags))
-    her.train(quick(her, tmp_path / "alone", seed=5, **flags))
-    assert_close(*(checkpoint(tmp_path / run)["state"] for run in ("seed-5", "alone")))
-    assert "losses/qf_loss" in curves(tmp_path / "alone")
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ({"env_id": "Pendulum-v1"}, "Pendulum-v1 has no goals: .*sac_continuous_action.py"),
-        ({"env_kwargs": {"fault": "one goal"}}, "must give a reward for each of a batch of goals"),
-        ({"env_kwargs": {"fault": "info"}}, "with empty infos, and it raises IndexError"),
-        ({"buffer_size": 14}, "episodes of 7 steps do not fit: raise --buffer-size"),
-        ({"goal_distance": 0.5}, "has compute_reward: drop --goal-distance"),
-    ],
-)
-def test_an_unsuitable_task_is_refused_before_training(tmp_path, flags, message):
-    with pytest.raises(UserError, match=message):
-        her.train(quick(her, tmp_path / "run", **{"env_id": "goals:Walk-v0"} | flags))
-    assert not any(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ({"env_id": "goals:Walk-v0", "env_kwargs": {"fault": "threshold"}}, "compute_reward does not give the reward"),
-        ({"env_id": "goals:Walk-v0", "env_kwargs": {"fault": "late"}}, "the reward broke"),
-        ({"env_id": "FetchReachDense-v4"}, "--goal-distance 0.05 and --goal-reward 0 does not give .* at step 1$"),
-        ({"env_id": "goals:EndlessWalk-v0", "buffer_size": 12}, "too small for an episode .* at step 11"),
-    ],
-)
-@pytest.mark.slow
-def test_what_would_make_hindsight_wrong_stops_the_run(tmp_path, flags, message):
-    with pytest.raises((UserError, RuntimeError), match=message):
-        her.train(quick(her, tmp_path, **flags))

@@ -8,7 +8,7 @@ SHORT_PENDULUM = "--env-id Pendulum-v1 --total-timesteps 7000 --learning-starts 
 
 
 @pytest.mark.parametrize(
-    ("command", "threshold"),
+    "command, threshold",
     [
         ("ppo.py", 400),  # A random policy scores about 22.
         ("ppo_continuous_action.py --env-id InvertedPendulum-v4 --total-timesteps 50000", 100),  # random: 6

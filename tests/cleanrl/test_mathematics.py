@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from pytest import approx
+from scripts import KEY, generators
 
 from cleanrl import ppo
 from cleanrl_utils.harness.training.seeds import env_seeds
-
-generators = st.integers(0, 2**32).map(np.random.default_rng)
 
 
 def transitions(**fields):
@@ -24,13 +25,11 @@ def minibatch(rng, size=12):
     return rng.normal(size=(size, 3)), rng.normal(size=size), old, rng.normal(size=size)
 
 
-@pytest.mark.parametrize(
-    ("ending", "expected"), [("truncated", [1.985, 2.3, 0.95]), ("terminated", [1.175, 0.5, 0.95])]
-)
+@pytest.mark.parametrize("ending, expected", [("truncated", [1.985, 2.3, 0.95]), ("terminated", [1.175, 0.5, 0.95])])
 def test_gae_on_worked_numbers(ending, expected):
     flags = {"terminated": [False] * 3, "truncated": [False] * 3} | {ending: [False, True, False]}
     rollout = transitions(reward=[1.0] * 3, value=[0.5] * 3, **flags)
-    assert ppo.gae(rollout, np.array([0.5, 2.0, 0.5]), 0.9, 0.5).tolist() == pytest.approx(expected)
+    assert ppo.gae(rollout, np.array([0.5, 2.0, 0.5]), 0.9, 0.5).tolist() == approx(expected)
 
 
 @given(generators, st.floats(0, 1), st.floats(0, 1))
@@ -45,7 +44,7 @@ def test_gae_is_the_discounted_sum_of_errors_to_the_episodes_end(rng, gamma, gae
             if terminated[at] or truncated[at]:
                 break
     rollout = transitions(reward=reward, value=value, terminated=terminated, truncated=truncated)
-    np.testing.assert_allclose(ppo.gae(rollout, next_value, gamma, gae_lambda), expected, atol=1e-4)
+    assert_allclose(ppo.gae(rollout, next_value, gamma, gae_lambda), expected, atol=1e-4)
 
 
 @given(generators, st.booleans(), st.booleans())
@@ -70,13 +69,13 @@ def test_the_loss_equals_a_loop_over_the_valid_samples(rng, norm_adv, clip_vloss
     scaled = ppo.standardise(advantage, old.valid) if norm_adv else advantage
     loss, metrics = ppo.ppo_loss(args, ppo.Policy(logits), value, old, scaled, old.value + advantage, 0.2)
     expected = {f"losses/{tag}": np.mean([row[tag] for row in rows]) for tag in rows[0]}
-    assert {tag: float(x) for tag, x in metrics.items()} == pytest.approx(expected, abs=1e-4)
+    assert {tag: float(x) for tag, x in metrics.items()} == approx(expected, abs=1e-4)
     assert loss == metrics["losses/loss"]
 
 
 @pytest.mark.parametrize("valid", [0, 1, 5])
-def test_reset_steps_get_no_gradient_and_few_valid_samples_no_nan(valid):
-    logits, value, old, advantage = minibatch(np.random.default_rng(0))
+def test_reset_steps_get_no_gradient_and_few_valid_samples_no_nan(valid, rng):
+    logits, value, old, advantage = minibatch(rng)
     old = old._replace(valid=np.arange(12) < valid)
     args, scaled = ppo.Args(clip_vloss=False), ppo.standardise(advantage, old.valid)
     gradient = jax.grad(lambda out: ppo.ppo_loss(args, *out, old, scaled, old.value + advantage, 0.2)[0])
@@ -89,15 +88,15 @@ def test_reset_steps_get_no_gradient_and_few_valid_samples_no_nan(valid):
 
 def test_samples_follow_the_policy():
     policy = ppo.Policy(np.log([[0.1, 0.2, 0.7]]))
-    actions = policy.sample(policy.noise(jax.random.key(0), (20_000, 3)))
-    assert np.bincount(actions) / 20_000 == pytest.approx([0.1, 0.2, 0.7], abs=0.01)
+    actions = policy.sample(policy.noise(KEY, (20_000, 3)))
+    assert np.bincount(actions) / 20_000 == approx([0.1, 0.2, 0.7], abs=0.01)
 
 
 def test_explained_variance():
     target, mask = np.array([1.0, 2.0, 3.0, 99.0]), np.array([True, True, True, False])
     assert ppo.explained_variance(np.array([1.0, 2.0, 3.0, 0.0]), target, mask) == 1
     assert ppo.explained_variance(np.zeros(4), target, mask) == 0
-    assert ppo.explained_variance(target / 2, target, mask) == pytest.approx(0.75)
+    assert ppo.explained_variance(target / 2, target, mask) == approx(0.75)
     assert np.isnan(ppo.explained_variance(target, np.ones(4), mask))
 
 

@@ -7,7 +7,9 @@ import jax
 import numpy as np
 import optax
 import pytest
-from scripts import checkpoint, curves, same, stop_at
+from numpy.testing import assert_allclose
+from pytest import approx
+from scripts import Run, checkpoint, each, same, stop_at
 
 from cleanrl import ppg_procgen as ppg
 
@@ -33,19 +35,19 @@ def test_the_weights_into_each_output_unit_have_the_published_norm():
         kernel, bias = layer["kernel"], layer["bias"]
         expected = {"entry": 1, "block": 0.639, "dense": 1.4}.get(name.split("_")[0], 0.1)
         norms = [np.linalg.norm(kernel[..., unit]) for unit in range(len(bias))]
-        assert norms == pytest.approx([expected] * len(bias), rel=1e-3)
+        assert norms == approx([expected] * len(bias), rel=1e-3)
         assert not bias.any()
 
 
-@pytest.mark.parametrize(("dual", "reached"), [(False, {"value"}), (True, {"value", "critic_trunk"})])
+@pytest.mark.parametrize("dual, reached", [(False, {"value"}), (True, {"value", "critic_trunk"})])
 def test_the_value_heads_gradient_stays_out_of_the_policys_trunk(dual, reached):
     _, agent, state = prepare(dual_network=True) if dual else prepare()
     grads = jax.jit(jax.grad(lambda params: agent.apply(params, OBS[0])[1].sum()))(state.params)["params"]
     assert {name for name, part in grads.items() if optax.tree.norm(part)} == reached
 
 
-@pytest.mark.parametrize(("terminate", "last"), [(False, 1 + 0.9 * 5), (True, 1)])
-@pytest.mark.parametrize("script", [ppg])
+@pytest.mark.parametrize("terminate, last", [(False, 1 + 0.9 * 5), (True, 1)])
+@each([ppg])
 def test_the_stored_targets_bootstrap_at_a_time_limit_alone(script, probe, terminate, last):
     args = probe("AB", {"terminate": terminate}, num_steps=5, gamma=0.9, gae_lambda=0.0, norm_reward=False)
     envs, agent = ppg.ScaledEnvs(args, [1, 2]), ppg.Agent(2, dual=False)
@@ -55,7 +57,7 @@ def test_the_stored_targets_bootstrap_at_a_time_limit_alone(script, probe, termi
     iterate = partial(ppg.iterate, args, agent, envs)
     stored = jax.jit(lambda *inputs: iterate(*inputs)[-1])(state, envs.begin(state.moments), 1.0)
     assert stored.valid[:, 0].tolist() == [True, True, False, True, True]
-    assert stored.target.T[stored.valid.T].tolist() == pytest.approx([0.9 * 5, last] * 4)
+    assert stored.target.T[stored.valid.T].tolist() == approx([0.9 * 5, last] * 4)
 
 
 def test_the_auxiliary_loss_on_worked_numbers():
@@ -63,7 +65,7 @@ def test_the_auxiliary_loss_on_worked_numbers():
     value, aux_value, target, valid = np.array([2.0, 9]), np.array([4.0, 9]), np.ones(2), np.array([True, False])
     loss, metrics = ppg.auxiliary_loss(ppg.Args(beta_clone=2.0), policy, value, aux_value, old, target, valid)
     kl = 0.8 * np.log(1.6) + 0.2 * np.log(0.4)
-    assert [loss, *metrics.values()] == pytest.approx([5 + 2 * kl, kl, 4.5, 0.5], rel=1e-5)
+    assert [loss, *metrics.values()] == approx([5 + 2 * kl, kl, 4.5, 0.5], rel=1e-5)
 
 
 @pytest.mark.slow
@@ -107,15 +109,15 @@ def test_the_buffer_holds_whole_rollouts_of_bytes():
     assert np.array_equal(rollouts.obs, OBS)
 
 
-@pytest.mark.parametrize("script", [ppg])
+@each([ppg])
 def test_a_run_stopped_inside_a_phase_repeats_that_phase(script, probe, tmp_path, monkeypatch, capsys):
     args = probe("Count", total_timesteps=170, anneal_lr=True, checkpoint_interval=0.0)
     with stop_at(96, monkeypatch):
         ppg.train(args)
     assert "Stopped at step 96. To go on from step 64" in capsys.readouterr().out
     assert checkpoint(tmp_path)["step"] == 64
-    ppg.train(args)
-    assert "Resuming at step 64." in capsys.readouterr().out
+    run = Run(ppg, args)
+    assert "Resuming at step 64." in run.output
     rates = [[32 * (i + 1), args.learning_rate * (1 - i / 4)] for i in range(4)]  # over the run, not within a phase
-    np.testing.assert_allclose(curves(tmp_path)["charts/learning_rate"], rates, rtol=1e-6)
-    assert curves(tmp_path)["losses/aux/kl_loss"][:, 0].tolist() == [64, 128]
+    assert_allclose(run.curves["charts/learning_rate"], rates, rtol=1e-6)
+    assert run.steps("losses/aux/kl_loss") == [64, 128]

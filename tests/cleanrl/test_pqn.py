@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from pytest import approx
+from scripts import KEY, Parts
 
 from cleanrl import pqn, pqn_atari_envpool
 
@@ -17,7 +20,7 @@ def returns(reward, terminated, truncated, next_value, gamma, q_lambda):
 def test_worked_returns():
     # The last is 1 + 0.9 * 3. The middle one is cut off: 1 + 0.9 * 2. The first is 1 + 0.9 * (0.5 * 2.8 + 0.5 * 1).
     found = returns(np.ones(3), np.zeros(3, bool), np.array([False, True, False]), np.array([1.0, 2, 3]), 0.9, 0.5)
-    assert found.tolist() == pytest.approx([2.71, 2.8, 3.7])
+    assert found.tolist() == approx([2.71, 2.8, 3.7])
 
 
 @given(st.integers(0, 2**32), st.floats(0, 1, width=16), st.floats(0, 1, width=16))
@@ -35,7 +38,7 @@ def test_returns_are_the_weighted_mean_of_all_n_step_returns(seed, gamma, q_lamb
             expected[start] += q_lambda**n * (1 if last else 1 - q_lambda) * n_step
             if last:
                 break
-    np.testing.assert_allclose(returns(reward, terminated, truncated, next_value, gamma, q_lambda), expected, atol=1e-4)
+    assert_allclose(returns(reward, terminated, truncated, next_value, gamma, q_lambda), expected, atol=1e-4)
 
 
 def test_the_loss_is_over_the_actions_taken_in_real_steps():
@@ -45,7 +48,7 @@ def test_the_loss_is_over_the_actions_taken_in_real_steps():
 
 
 @pytest.mark.parametrize(
-    ("script", "env_id", "scales"),
+    "script, env_id, scales",
     [
         (pqn, "CartPole-v1", [120, 84]),
         (pqn, "gymnax/Breakout-MinAtar", [16, 128]),
@@ -53,7 +56,6 @@ def test_the_loss_is_over_the_actions_taken_in_real_steps():
     ],
 )
 def test_each_network_normalises_what_its_authors_do(script, env_id, scales):
-    args = script.Args(env_id=env_id)
-    envs = script.Envs(args, [1])
-    layers = jax.eval_shape(script.make_network(args, envs).init, jax.random.key(0), envs.first_obs)["params"]
+    parts = Parts(script, script.Args(env_id=env_id))
+    layers = jax.eval_shape(parts.network.init, KEY, parts.envs.first_obs)["params"]
     assert [layer["scale"].size for name, layer in layers.items() if name.startswith("LayerNorm")] == scales

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from pytest import approx
+from scripts import KEY, generators
 
 from cleanrl import c51, dqn
 
-generators = st.integers(0, 2**32).map(np.random.default_rng)
 ATOMS = np.linspace(-3, 4, 11, dtype=np.float32)
 
 
@@ -40,8 +42,8 @@ def test_the_dqn_loss_equals_a_loop():
     q, next_q = np.array(network.apply(params, batch.obs)), np.array(network.apply(target, batch.next_obs))
     errors = [q[i, a] - r - (0 if end else 0.9 * max(next_q[i])) for i, (_, a, r, _, end) in enumerate(zip(*batch))]  # noqa: B905
     loss, metrics = dqn.dqn_loss(params, target, dqn.Args(gamma=0.9), network, batch)
-    assert loss == pytest.approx(np.mean(np.square(errors)), rel=1e-5)
-    assert metrics["losses/q_values"] == pytest.approx(q[range(8), batch.action].mean(), rel=1e-5)
+    assert loss == approx(np.mean(np.square(errors)), rel=1e-5)
+    assert metrics["losses/q_values"] == approx(q[range(8), batch.action].mean(), rel=1e-5)
 
 
 @cache
@@ -55,8 +57,8 @@ def test_the_projection_equals_a_loop_and_keeps_all_mass(rng, backend):
     values = np.array([rng.uniform(-3, 4, 11), rng.choice(ATOMS, 11), rng.normal(0, 9, 11), np.full(11, 1e30)])
     probs = rng.dirichlet(np.ones(11), 4)
     projected = compiled_projection(backend)(values, probs)
-    np.testing.assert_allclose(projected, list(map(plain_projection, values, probs)), atol=1e-5)
-    np.testing.assert_allclose(projected.sum(axis=1), 1, atol=1e-6)
+    assert_allclose(projected, list(map(plain_projection, values, probs)), atol=1e-5)
+    assert_allclose(projected.sum(axis=1), 1, atol=1e-6)
 
 
 def test_the_c51_loss_equals_a_loop():
@@ -67,18 +69,18 @@ def test_the_c51_loss_equals_a_loop():
     for i, (_, action, reward, _, terminated) in enumerate(zip(*batch, strict=True)):
         best = max(following[i], key=lambda probs: probs @ ATOMS)
         losses.append(-plain_projection(reward + (not terminated) * 0.9 * ATOMS, best) @ np.log(now[i, action]))
-    assert c51.c51_loss(params, target, c51.Args(gamma=0.9), network, batch)[0] == pytest.approx(np.mean(losses), 1e-5)
-    np.testing.assert_allclose(network.apply(params, batch.obs), now @ ATOMS, atol=1e-5)
+    assert c51.c51_loss(params, target, c51.Args(gamma=0.9), network, batch)[0] == approx(np.mean(losses), 1e-5)
+    assert_allclose(network.apply(params, batch.obs), now @ ATOMS, atol=1e-5)
 
 
-@pytest.mark.parametrize(("fraction", "expected"), [(0.5, [0.525, 0.05, 0.05]), (0, [0.05] * 3)])
+@pytest.mark.parametrize("fraction, expected", [(0.5, [0.525, 0.05, 0.05]), (0, [0.05] * 3)])
 def test_epsilon_falls_in_a_line(fraction, expected):
     epsilon = dqn.epsilon_at(dqn.Args(exploration_fraction=fraction), np.array([0, 125_000, 250_000, 400_000]))
-    assert epsilon.tolist() == pytest.approx([1, *expected], abs=1e-6)
+    assert epsilon.tolist() == approx([1, *expected], abs=1e-6)
 
 
 def test_epsilon_greedy_takes_a_random_action_with_probability_epsilon():
-    keys = jax.random.split(jax.random.PRNGKey(0), 100_000)
+    keys = jax.random.split(KEY, 100_000)
     draws = dqn.uniform_and_randint(keys, (len(keys),), 3)
     actions = dqn.epsilon_greedy(np.tile([0.0, 1.0, 0.5], (len(keys), 1)), 0.3, *draws)
-    np.testing.assert_allclose(np.bincount(actions) / len(keys), [0.1, 0.8, 0.1], atol=0.005)
+    assert_allclose(np.bincount(actions) / len(keys), [0.1, 0.8, 0.1], atol=0.005)

@@ -6,11 +6,13 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
+from numpy.testing import assert_allclose
+from pytest import approx
 from scipy import stats
+from scripts import KEY
 
 from cleanrl import rainbow_atari as rainbow
 
@@ -50,17 +52,14 @@ def test_an_n_step_transition_stops_at_a_termination_and_bootstraps_at_a_time_li
         length = next(n for n in (1, 2, 3) if ending[t + n - 1, env] or n == 3)
         assert np.array_equal(transitions.obs[slot], obs[t, env])
         assert np.array_equal(transitions.next_obs[slot], obs[t + length, env])
-        assert transitions.reward[slot] == pytest.approx(
-            reward[t : t + length, env] @ 0.5 ** np.arange(length), abs=1e-5
-        )
+        assert transitions.reward[slot] == approx(reward[t : t + length, env] @ 0.5 ** np.arange(length), abs=1e-5)
         assert transitions.discount[slot] == (0 if ending[t + length - 1, env] == "terminated" else 0.5**length)
 
 
-def test_draws_follow_the_priorities():
-    rng = np.random.default_rng(0)
+def test_draws_follow_the_priorities(rng):
     priority = np.float32(rng.uniform(0.1, 3, 50) * (rng.random(50) < 0.8))
     tree = rainbow.SumTree.empty(50).set(np.arange(50), priority[::-1]).set(np.arange(50), priority)
-    slots, told = jax.jit(jax.vmap(partial(tree.draw, count=4)))(jax.random.split(jax.random.key(0), 5000))
+    slots, told = jax.jit(jax.vmap(partial(tree.draw, count=4)))(jax.random.split(KEY, 5000))
     counts = np.bincount(slots.ravel(), minlength=50)
     assert np.array_equal(told, priority[slots])
     assert not counts[priority == 0].any()
@@ -94,16 +93,14 @@ def test_the_network_picks_the_next_action_and_the_target_network_evaluates_it()
         None, np.array([0]), reward=np.array([0.5]), next_obs=None, discount=np.array([0.9])
     )
     params = jax.device_put([own, target])
-    loss, (errors, _) = rainbow.rainbow_loss(*params, network, batch, np.array([0.1]), jax.random.key(0))
-    assert [errors.item(), 10 * loss] == pytest.approx([-0.5 * np.log(0.25) - 0.5 * np.log(0.5)] * 2)
+    loss, (errors, _) = rainbow.rainbow_loss(*params, network, batch, np.array([0.1]), KEY)
+    assert [errors.item(), 10 * loss] == approx([-0.5 * np.log(0.25) - 0.5 * np.log(0.5)] * 2)
 
 
 def test_a_noisy_layer_has_the_plain_formulas_mean_and_variance():
     layer, x = rainbow.NoisyLinear(4), np.linspace(-1, 2, 16, dtype=np.float32)[None]
-    params = layer.init(jax.random.key(0), x, None)
+    params = layer.init(KEY, x, None)
     drawn = jax.jit(jax.vmap(partial(layer.apply, params, x)))(jax.random.split(jax.random.key(1), 40_000))
     square = np.sqrt(2 / np.pi)  # the mean of the square of one factor of the noise
-    np.testing.assert_allclose(drawn.mean(axis=0), layer.apply(params, x, None), atol=0.02)
-    np.testing.assert_allclose(
-        drawn.var(axis=0), (0.5**2 / 16 * (x**2).sum() * square + 0.5**2 / 4) * square, rtol=0.05
-    )
+    assert_allclose(drawn.mean(axis=0), layer.apply(params, x, None), atol=0.02)
+    assert_allclose(drawn.var(axis=0), (0.5**2 / 16 * (x**2).sum() * square + 0.5**2 / 4) * square, rtol=0.05)

@@ -5,27 +5,39 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from jax import lax
-from scripts import REPLAYING_STEPS, SCRIPTS, each, is_atari, is_continuous, name, offered, quick
-from selection import distinct, each_slow_except
+from numpy.testing import assert_allclose, assert_array_equal
+from scripts import (
+    KEY,
+    REPLAYING_STEPS,
+    SMALL_FRAMES,
+    Parts,
+    each,
+    generators,
+    is_atari,
+    is_continuous,
+    name,
+    offered,
+    play,
+    quick,
+    train,
+    updates,
+)
+from selection import distinct, each_slow_except, having
 
 from cleanrl import dqn, dqn_atari
 from cleanrl import td3_continuous_action as td3
-from cleanrl_utils.harness.device import run_once
 from cleanrl_utils.harness.loops import for_range, updates_before
-
-generators = st.integers(0, 2**32).map(np.random.default_rng)
 
 
 @jax.jit
 def fill_and_sample(buffer, steps, valid, count):
     """Many draws after the first `count` steps."""
     buffer = lax.fori_loop(0, count, lambda t, b: b.add(*jax.tree.map(lambda x: x[t], (steps, valid))), buffer)
-    return buffer.sample(jax.random.key(0), 4000)
+    return buffer.sample(KEY, 4000)
 
 
 def assert_uniform_over(kept, batch, steps):
@@ -36,7 +48,7 @@ def assert_uniform_over(kept, batch, steps):
     assert numbers.tolist() == kept.tolist()
     assert np.abs(counts - counts.mean()).max() < 5 * np.sqrt(counts.mean())
     for sampled, played in zip(batch, steps, strict=True):
-        np.testing.assert_array_equal(sampled, played.reshape(-1, *played.shape[2:])[drawn])
+        assert_array_equal(sampled, played.reshape(-1, *played.shape[2:])[drawn])
 
 
 def numbered(rng, obs):
@@ -70,11 +82,10 @@ def test_rebuilt_stacks_are_what_the_agent_saw(rng, count, shades):
 
 
 @pytest.mark.parametrize("kwargs", [{}, {"max_episode_steps": 40}], ids=["lives and game ends", "time limits"])
-def test_rebuilt_stacks_are_what_the_emulator_showed(kwargs):
-    small_frames = {"img_height": 36, "img_width": 36}
-    args, rng = dqn_atari.Args(env_kwargs=kwargs | small_frames, buffer_size=500), np.random.default_rng(0)
+def test_rebuilt_stacks_are_what_the_emulator_showed(kwargs, rng):
+    args = dqn_atari.Args(env_kwargs=kwargs | SMALL_FRAMES, buffer_size=500)
     envs, actions = dqn_atari.Envs(args, [1, 2]), rng.integers(4, size=(400, 2))
-    seen = jax.device_get(jax.jit(partial(lax.scan, envs.step))(envs.handle, actions)[1])
+    seen = play(envs, envs.handle, actions)[1]
     valid = np.vstack([[True, True], ~(seen.terminated | seen.truncated)[:-1]])
     assert (seen.truncated if kwargs else seen.episode_over & seen.terminated)[150:].any()
     assert (seen.terminated & ~seen.episode_over)[150:].any()
@@ -89,37 +100,33 @@ def test_rebuilt_stacks_are_what_the_emulator_showed(kwargs):
 
 @pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
 @each([dqn, td3])
-def test_a_time_limit_stores_the_true_final_observation(script, tmp_path, backend):
+def test_a_time_limit_stores_the_true_final_observation(script, backend):
     flags = {"env_id": "Pendulum-v1" if script is td3 else "CartPole-v1", "env_kwargs": {"max_episode_steps": 3}}
-    args = quick(script, tmp_path, env_backend=backend, hidden_sizes=(8,), **flags)
-    buffer = jax.device_get(script.train(args).buffer)
+    buffer = train(script, env_backend=backend, **flags).state.buffer
     assert buffer.added == 96  # One step in four only resets.
     obs, _, reward, next_obs, terminated = (field[:96] for field in buffer.rows)
     assert reward.all()
     assert not terminated.any()
     # Every next observation is one more tick of the same motion.
     if script is dqn:
-        np.testing.assert_allclose(next_obs[:, 2], obs[:, 2] + 0.02 * obs[:, 3], atol=1e-5)
+        assert_allclose(next_obs[:, 2], obs[:, 2] + 0.02 * obs[:, 3], atol=1e-5)
     else:
         turn = np.angle((next_obs[:, 0] + 1j * next_obs[:, 1]) / (obs[:, 0] + 1j * obs[:, 1]))
-        np.testing.assert_allclose(turn, 0.05 * next_obs[:, 2], atol=1e-4)
+        assert_allclose(turn, 0.05 * next_obs[:, 2], atol=1e-4)
 
 
 @each_slow_except(REPLAYING_STEPS, quick=[dqn])
 def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, tmp_path):
-    flags = offered(
-        script, dict.fromkeys(["policy_frequency", "train_frequency", "update_frequency"], 3) | {"updates_per_step": 1}
-    )
-    args = quick(script, tmp_path, num_envs=4, learning_starts=21, buffer_size=3 * 10**4 if is_atari(script) else 10**6)
-    args = script.Args(**vars(args) | flags)
-    envs = script.Envs(args, [7] * 4)
-    module = script.make_network(args, envs)
-    state, env_state = run_once(partial(script.initialise, args, module, envs))
+    flags = dict.fromkeys(["policy_frequency", "train_frequency", "update_frequency"], 3)
+    flags = offered(script, flags | {"updates_per_step": 1, "learning_starts": 21, "buffer_size": 10**5})
+    args = quick(script, tmp_path, num_envs=4, env_kwargs=SMALL_FRAMES if is_atari(script) else {}, **flags)
+    parts = Parts(script, args, [7] * 4)
+    state, env_state = parts.initialise()
     if is_atari(script):
-        kind = getattr(script, "PrioritisedBuffer", script.FrameBuffer)
-        state = state._replace(buffer=kind.empty(args, envs.first_obs))
-    compiled = jax.jit(partial(script.play_and_learn, args, module, envs), donate_argnums=0)
-    compiled = compiled.lower(state, env_state, 0).compile()
+        state = state._replace(
+            buffer=getattr(script, "PrioritisedBuffer", script.FrameBuffer).empty(args, parts.envs.first_obs)
+        )
+    compiled = parts.jit(script.play_and_learn, donate_argnums=0).lower(state, env_state, 0).compile()
     largest, memory = max(x.nbytes for x in jax.tree.leaves(state.buffer)), compiled.memory_analysis()
     assert memory.temp_size_in_bytes < largest / 2
     assert memory.alias_size_in_bytes > largest
@@ -127,14 +134,14 @@ def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, t
 
     every, thirds = len(range(22, 64)), len(range(24, 64, 3))
     if is_continuous(script):
-        assert optax.tree.get(state.critics.opt_state, "count") == every
+        assert updates(state.critics) == every
         delayed = 3 * thirds if "sac" in name(script) else thirds
-        assert optax.tree.get(state.actor.opt_state, "count") == (delayed if "policy_frequency" in flags else every)
+        assert updates(state.actor) == (delayed if "policy_frequency" in flags else every)
         keys, steps = jax.random.split(state.key, 4), np.array([20, 20, 21, 21])  # two random, and two by the actor
-        actions = jax.jit(partial(script.explore, args, module))(state, envs.first_obs, steps, keys)
+        actions = jax.jit(partial(script.explore, args, parts.network))(state, parts.envs.first_obs, steps, keys)
         assert len(np.unique(actions, axis=0)) == 4
     else:
-        assert optax.tree.get(state[0].opt_state, "count") == thirds
+        assert updates(state[0]) == thirds
         buffer = getattr(state.buffer, "frames", state.buffer)
         actions = buffer.action[:5] if is_atari(script) else buffer.rows.action[:20].reshape(5, 4)
         assert len(np.unique(actions, axis=1).T) > 2
@@ -154,24 +161,19 @@ def test_the_target_is_copied_on_its_own_schedule():
 
 
 @given(st.integers(1, 1024), st.integers(1, 8192), st.integers(0, 2**31 - 1))
-def test_the_updates_before_a_step_are_counted_exactly(updates, steps, step):
-    assume(updates <= 1000 * steps and step * updates // steps < 2**31)
-    assert updates_before(jnp.int32(step), updates / steps) == step * updates // steps
+def test_the_updates_before_a_step_are_counted_exactly(count, steps, step):
+    assume(count <= 1000 * steps and step * count // steps < 2**31)
+    assert updates_before(jnp.int32(step), count / steps) == step * count // steps
 
 
-@pytest.mark.parametrize(
-    ("updates_per_step", "num_envs", "expected"), [(3, 2, 3 * 112), (1 / 3, 2, 37), (1 / 16, 8, 7)]
-)
-@each_slow_except(
-    distinct([x for x in SCRIPTS if hasattr(x, "ReplayBuffer") and is_continuous(x)], "updates_before"), []
-)
-def test_updates_per_step_is_whole_or_a_fraction(script, tmp_path, updates_per_step, num_envs, expected):
-    flags = {"env_id": "Pendulum-v1", "updates_per_step": updates_per_step, "num_envs": num_envs}
-    state = script.train(quick(script, tmp_path, **flags))
-    assert optax.tree.get(state.critics.opt_state, "count") == expected
+@pytest.mark.parametrize("updates_per_step, num_envs, expected", [(3, 2, 3 * 112), (1 / 3, 2, 37), (1 / 16, 8, 7)])
+@each_slow_except(distinct(filter(is_continuous, having("ReplayBuffer")), "updates_before"), [])
+def test_updates_per_step_is_whole_or_a_fraction(script, updates_per_step, num_envs, expected):
+    state = train(script, env_id="Pendulum-v1", updates_per_step=updates_per_step, num_envs=num_envs).state
+    assert updates(state.critics) == expected
 
 
-def test_a_fraction_keeps_the_actors_delay_and_loops_over_updates_alone(tmp_path, monkeypatch):
+def test_a_fraction_keeps_the_actors_delay_and_loops_over_updates_alone(monkeypatch):
     turns = []
 
     def counting(start, stop, update, state):
@@ -180,6 +182,6 @@ def test_a_fraction_keeps_the_actors_delay_and_loops_over_updates_alone(tmp_path
 
     monkeypatch.setattr(td3, "for_range", counting)
     flags = {"num_envs": 256, "num_steps": 2, "total_timesteps": 1024, "updates_per_step": 1 / 128}
-    state = td3.train(quick(td3, tmp_path, env_id="gymnax/Pendulum-v1", **flags))
+    state = train(td3, env_id="Pendulum-v1", **flags).state
     assert list(map(int, turns)) == [2] * 4
-    assert [optax.tree.get(own.opt_state, "count") for own in (state.critics, state.actor)] == [8, 4]
+    assert (updates(state.critics), updates(state.actor)) == (8, 4)

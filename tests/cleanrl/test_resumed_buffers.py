@@ -5,21 +5,18 @@ from functools import partial
 
 import jax
 import numpy as np
-import optax
 import pytest
 from images import shrink_the_network
-from scripts import SCRIPTS, each, has_replay, quick, same, stop_at
+from scripts import KEY, SMALL_FRAMES, each, quick, refused, same, stop_at, train, updates
 from selection import each_slow_except
 
-from cleanrl import c51_atari, dqn, dqn_atari, rainbow_atari, sac_atari
-from cleanrl_utils import load_policy
-from cleanrl_utils.harness.errors import UserError
+from cleanrl import c51_atari, dqn_atari, rainbow_atari, sac_atari
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.storage import frames
 from cleanrl_utils.harness.training.seeds import all_env_seeds
 
 ATARI = [dqn_atari, c51_atari, rainbow_atari, sac_atari]
-SMALL_GAME = {"env_id": "Seaquest-v5", "env_kwargs": {"img_height": 36, "img_width": 36}}
+SMALL_GAME = {"env_id": "Seaquest-v5", "env_kwargs": SMALL_FRAMES, "buffer_size": 200}
 
 
 @pytest.fixture(autouse=True)
@@ -43,14 +40,14 @@ def watch(method, monkeypatch):
 @each_slow_except(ATARI, quick=[rainbow_atari])
 def test_a_resumed_run_has_its_buffer_learns_at_once_and_marks_the_restart(script, tmp_path, monkeypatch):
     shrink_the_network(script, monkeypatch)
-    args = quick(script, tmp_path, buffer_size=200, **SMALL_GAME)
+    args = quick(script, tmp_path, **SMALL_GAME)
     started, recorded = watch("start", monkeypatch), watch("record", monkeypatch)
     with stop_at(64, monkeypatch):
         script.train(args)
     assert any(tmp_path.glob("checkpoints/latest.frames/*.zst"))
     state = script.train(args)
     assert same(started[1], recorded[1])
-    assert optax.tree.get(state[0].opt_state, "count") == len(range(16, 128, 4))
+    assert updates(state[0]) == len(range(16, 128, 4))
 
     before, after = (getattr(x.buffer, "frames", x.buffer) for x in (recorded[1], state))
     env = np.arange(2)
@@ -84,7 +81,7 @@ def test_no_transition_spans_a_restart():
     buffer = jax.jit(partial(interrupted, dqn_atari, dqn_atari.FrameBuffer, dqn_atari.Args(buffer_size=12)))()
     old = [[t - 3, t - 2, t - 1, t, t - 2, t - 1, t, t + 1] for t in range(15, 20)]
     new = [np.maximum([t - 3, t - 2, t - 1, t, t - 2, t - 1, t, t + 1], 50).tolist() for t in range(50, 56)]
-    assert frames_of(buffer.sample(jax.random.key(0), 500)) == old + new
+    assert frames_of(buffer.sample(KEY, 500)) == old + new
 
 
 def test_an_n_step_return_stops_at_a_restart_and_bootstraps():
@@ -107,30 +104,14 @@ def test_the_restart_is_added_in_place(script, tmp_path):
     assert memory.alias_size_in_bytes > args.buffer_size * 84 * 84
 
 
-def test_only_training_on_reads_the_frames(tmp_path, monkeypatch):
+def test_only_training_on_reads_the_frames(monkeypatch):
     shrink_the_network(dqn_atari, monkeypatch)
-    flags = {"buffer_size": 200, "learning_starts": 1000, **SMALL_GAME}
-    trained = dqn_atari.train(quick(dqn_atari, tmp_path / "run", **flags))
-    shutil.rmtree(tmp_path / "run/checkpoints/latest.frames")
-    repeated = dqn_atari.train(quick(dqn_atari, tmp_path / "run", **flags))
-    child = dqn_atari.train(quick(dqn_atari, tmp_path / "child", init_from=str(tmp_path / "run"), seed=2, **flags))
-    assert same(repeated.q.params, trained.q.params)
-    assert same(child.q.params, trained.q.params)
-    with pytest.raises(UserError, match="a piece of the replay buffer, is missing"):
-        dqn_atari.train(quick(dqn_atari, tmp_path / "run", total_timesteps=256, **flags))
-
-
-@pytest.mark.slow
-def test_a_policy_loads_without_the_frames(tmp_path):
-    dqn_atari.train(quick(dqn_atari, tmp_path, buffer_size=200, learning_starts=1000, **SMALL_GAME))
-    shutil.rmtree(tmp_path / "checkpoints/latest.frames")
-    assert load_policy(tmp_path)(np.zeros((4, 36, 36), np.uint8)) in range(18)
-
-
-@each_slow_except(filter(has_replay, SCRIPTS), quick=[dqn])
-def test_an_evaluation_neither_makes_nor_reads_a_buffer(script, probe, tmp_path):
-    trained = script.train(probe("Count"))
-    shutil.rmtree(tmp_path / "checkpoints/latest.frames", ignore_errors=script not in ATARI)
-    state = script.train(probe("Count", eval_only=True, eval_episodes=1))
-    assert jax.tree.leaves(state.buffer) == []
-    assert same(state._replace(buffer=None), trained._replace(buffer=None))
+    flags = {"learning_starts": 1000, **SMALL_GAME}
+    run = train(dqn_atari, **flags)
+    shutil.rmtree(run.folder / "checkpoints/latest.frames")
+    repeated = train(dqn_atari, run.folder, **flags)
+    child = train(dqn_atari, init_from=str(run.folder), seed=2, **flags)
+    assert same(repeated.state.q.params, run.state.q.params)
+    assert same(child.state.q.params, run.state.q.params)
+    with refused("a piece of the replay buffer, is missing"):
+        train(dqn_atari, run.folder, total_timesteps=256, **flags)

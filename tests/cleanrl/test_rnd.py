@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
-import optax
+from scripts import updates
 
 from cleanrl import ppo_rnd_envpool as rnd
 
@@ -22,14 +22,13 @@ def test_the_bonuss_advantage_runs_through_an_ending():
     assert (first, last) == (3 + 0.5 * 2 - 1 + 0.25 * 1, 1 + 0.5 * 4 - 2)
 
 
-def test_the_bonus_falls_for_frames_that_it_has_seen_and_stays_for_new_ones(monkeypatch):
+def test_the_bonus_falls_for_frames_that_it_has_seen_and_stays_for_new_ones(monkeypatch, rng):
     monkeypatch.setattr(
         rnd, "nature_cnn", lambda _, activation=jax.nn.relu: lambda x: activation(rnd.dense(64)(x.reshape(len(x), -1)))
     )
     args = rnd.Args(
         num_envs=8, num_steps=1, num_minibatches=1, update_epochs=25, update_proportion=0.5, learning_rate=3e-4
     )
-    rng = np.random.default_rng(0)
     seen, new = np.uint8(rng.integers(240, size=(2, 1, 4, 8, 8)) + rng.integers(16, size=(2, 8, 4, 8, 8)))  # two rooms
     agent = rnd.Agent(2)
     state, _ = jax.jit(partial(rnd.initialise, args, agent, SimpleNamespace(first_obs=seen, handle=None)))()
@@ -45,6 +44,6 @@ def test_the_bonus_falls_for_frames_that_it_has_seen_and_stays_for_new_ones(monk
     def bonus(state, obs):
         return errors(state, state.params["predictor"], obs[:, -1]).mean().item()
 
-    assert optax.tree.get(after.opt_state, "count") == 25
+    assert updates(after) == 25
     assert bonus(after, seen) < 0.1 * bonus(state, seen)
     assert bonus(after, new) > 0.5 * bonus(state, new)

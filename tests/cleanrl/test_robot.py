@@ -1,20 +1,33 @@
 """What ppo_robot.py adds to PPO."""
 
 import csv
+from functools import partial
 
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnxruntime
 import pytest
+from numpy.testing import assert_allclose
+from pytest import approx
 from scipy import integrate, stats
-from scripts import checkpoint, curves, edited_copy, parse, play, quick, result, same, stop_at
+from scripts import (
+    KEY,
+    checkpoint,
+    edited_copy,
+    exported,
+    play,
+    refused,
+    replay,
+    result,
+    same,
+    stop_at,
+    train,
+)
 
 from cleanrl import ppo_robot as robot
-from cleanrl_utils import export, load_policy
+from cleanrl_utils import load_policy
 from cleanrl_utils.harness.envs import first_env_state
-from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.spaces import critic_space
 
 OLD = robot.Policy(mean=np.float32([[0.5, -1.0]]), std=np.float32([[0.8, 2.0]]))
@@ -24,7 +37,7 @@ SCALES = {"env_id": "robots:scales", "env_backend": "jax"}
 
 def test_the_log_probability_is_a_gaussians():
     action = np.float32([[0.1, 3.0]])
-    assert OLD.log_prob(action) == pytest.approx(stats.norm.logpdf(action, OLD.mean, OLD.std).sum(), rel=1e-5)
+    assert OLD.log_prob(action) == approx(stats.norm.logpdf(action, OLD.mean, OLD.std).sum(), rel=1e-5)
 
 
 def test_the_entropy_is_that_of_the_squashed_actions():
@@ -33,18 +46,18 @@ def test_the_entropy_is_that_of_the_squashed_actions():
 
     exact, _ = integrate.quad(lambda a: -density(a) * np.log(density(a)), -1 + 1e-9, 1 - 1e-9)
     noise = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)[:, None]
-    assert robot.Policy(0.5, 0.8).entropy(noise).mean() == pytest.approx(exact, abs=1e-3)
-    assert robot.Policy(100.0, 1.0).entropy(np.zeros(1)) == pytest.approx(1.4189 + 2 * (np.log(2) - 100), rel=1e-5)
+    assert robot.Policy(0.5, 0.8).entropy(noise).mean() == approx(exact, abs=1e-3)
+    assert robot.Policy(100.0, 1.0).entropy(np.zeros(1)) == approx(1.4189 + 2 * (np.log(2) - 100), rel=1e-5)
 
 
 def test_the_kl_divergence_is_from_the_old_policy_to_the_new():
     exact = np.log(NEW.std / OLD.std) + (OLD.std**2 + (OLD.mean - NEW.mean) ** 2) / (2 * NEW.std**2) - 0.5
-    assert OLD.kl_divergence(NEW) == pytest.approx(exact.sum(), rel=1e-5)
+    assert OLD.kl_divergence(NEW) == approx(exact.sum(), rel=1e-5)
     assert abs(OLD.kl_divergence(OLD._replace(std=np.nextafter(OLD.std, 9)))) < 1e-10
 
 
 @pytest.mark.parametrize(
-    ("rate", "kl", "expected"),
+    "rate, kl, expected",
     [
         (3e-4, 0.021, 2e-4),
         (3e-4, 0.019, 3e-4),
@@ -56,7 +69,7 @@ def test_the_kl_divergence_is_from_the_old_policy_to_the_new():
     ],
 )
 def test_the_learning_rate_follows_the_kl_divergence(rate, kl, expected):
-    assert robot.adapt_learning_rate(jnp.float32(rate), jnp.float32(kl), 0.01) == pytest.approx(expected)
+    assert robot.adapt_learning_rate(jnp.float32(rate), jnp.float32(kl), 0.01) == approx(expected)
 
 
 def test_the_loss_on_worked_numbers():
@@ -65,26 +78,23 @@ def test_the_loss_on_worked_numbers():
     action = np.array([[1.5], [1.5], [9.0]])  # The ratio is e for the first two. The third only resets.
     old = robot.Transition(None, action, before, None, None, None, valid=np.array([True, True, False]))
     value, advantage, target = np.array([[1.0, 2.0, 99.0], [1.0, -1.0, 99.0], [0.0, 5.0, 0.0]])
-    loss, logged = robot.ppo_loss(robot.Args(ent_coef=0.0), now, value, old, advantage, target, jax.random.key(0))
-    assert loss == pytest.approx(-(1.3 - np.e) / 2 + 0.25 * (1 + 9) / 2, rel=1e-5)
-    assert logged["losses/kl"] == pytest.approx(0.5)
+    loss, logged = robot.ppo_loss(robot.Args(ent_coef=0.0), now, value, old, advantage, target, KEY)
+    assert loss == approx(-(1.3 - np.e) / 2 + 0.25 * (1 + 9) / 2, rel=1e-5)
+    assert logged["losses/kl"] == approx(0.5)
 
 
-@pytest.mark.parametrize("desired_kl", [None, 1e-6, 10.0])
-def test_training_moves_the_learning_rate_only_if_asked(tmp_path, desired_kl):
-    robot.train(quick(robot, tmp_path, desired_kl=desired_kl, learning_rate=2e-3, update_epochs=3, **SCALES))
-    change = curves(tmp_path)["charts/learning_rate"][-1, 1] / 2e-3
-    assert {None: change == pytest.approx(1), 1e-6: change < 0.2, 10.0: change > 4}[desired_kl]
+@pytest.mark.parametrize("desired_kl, least, most", [(None, 0.999999, 1.000001), (1e-6, 0, 0.2), (10.0, 4, 5.1)])
+def test_training_moves_the_learning_rate_only_if_asked(desired_kl, least, most):
+    run = train(robot, desired_kl=desired_kl, learning_rate=2e-3, update_epochs=3, **SCALES)
+    assert least < run.values("charts/learning_rate")[-1] / 2e-3 < most
 
 
 @pytest.mark.slow
 def test_a_child_starts_at_its_own_learning_rate_and_a_replay_may_randomise_the_physics(tmp_path):
-    robot.train(quick(robot, tmp_path / "a", desired_kl=10.0, **SCALES))
-    child = {"init_from": str(tmp_path / "a"), "learning_rate": 2e-5, "total_timesteps": 32}
-    robot.train(quick(robot, tmp_path / "b", **child, **SCALES))
-    assert curves(tmp_path / "b")["charts/learning_rate"][0, 1] <= 3e-5
-    replay = ["--eval-only", "--run-dir", tmp_path / "a", "--domain-randomisation", "--eval-out", tmp_path / "a.csv"]
-    robot.train(parse(robot, replay))
+    parent = train(robot, desired_kl=10.0, **SCALES).folder
+    child = train(robot, init_from=str(parent), learning_rate=2e-5, total_timesteps=32, **SCALES)
+    assert child.values("charts/learning_rate")[0] <= 3e-5
+    replay(robot, parent, "--domain-randomisation", "--eval-out", tmp_path / "a.csv")
     assert len({row["return"] for row in csv.DictReader((tmp_path / "a.csv").read_text().splitlines())}) == 10
 
 
@@ -105,72 +115,68 @@ def test_each_unroll_bootstraps_from_the_observation_after_it():
     opt_state = robot.OptimiserState(robot.make_optimiser(args, 0.0).init(jnp.zeros(())), jnp.zeros(()))
     state = robot.TrainState(jnp.zeros(()), opt_state, (), ())
     last = robot.Observation(numbers[4], numbers[4])
-    _, logged = robot.update(args, Echo(), state, jax.device_put(rollout), last, jax.random.key(0))
+    _, logged = jax.jit(partial(robot.update, args, Echo()))(state, rollout, last, KEY)
     targets = [1.5 + numbers[2] / 4, 1 + numbers[2] / 2, 1.5 + numbers[4] / 4, 1 + numbers[4] / 2]
-    assert logged["losses/value_loss"] == pytest.approx(0.5 * np.mean((numbers[:4] - targets) ** 2))
+    assert logged["losses/value_loss"] == approx(0.5 * np.mean((numbers[:4] - targets) ** 2))
 
 
 # ---- The privileged state ----
 
-SECRETS = {
-    "python": {"env_id": "robots:Secret-v0"},
-    "jax": {"env_id": "robots:secret", "env_backend": "jax"},
-}
+SECRET = {"env_id": "robots:Secret-v0"}
+JAX_SECRET = {"env_id": "robots:secret", "env_backend": "jax"}
 
 
-def learn_the_secret(script, folder, **flags):
-    """The mean reward beyond the coin's own, and the share of the returns' variance that the critic explains."""
+def learn_the_secret(script, **flags):
+    """The folder, the mean reward beyond the coin's own, and the share of the variance that the critic explains."""
     sizes = {"num_envs": 16, "total_timesteps": 256 * 60, "update_epochs": 2, "learning_rate": 1e-2, "desired_kl": None}
-    script.train(quick(script, folder, **sizes, **flags))
-    logged = curves(folder)
-    return (logged["charts/episodic_return"][-1500:, 1] % 8).mean(), logged["losses/explained_variance"][-9:, 1].mean()
+    run = train(script, **sizes, **flags)
+    reward = run.values("charts/episodic_return")[-1500:] % 8
+    return run.folder, reward.mean(), run.values("losses/explained_variance")[-9:].mean()
 
 
-@pytest.fixture(scope="module", params=SECRETS.values(), ids=SECRETS)
-def secret(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("secret")
-    return folder, *learn_the_secret(robot, folder, **request.param)
+@pytest.fixture(scope="module", params=[SECRET, JAX_SECRET], ids=["python", "jax"])
+def secret(request):
+    return learn_the_secret(robot, **request.param)
 
 
 def test_the_critic_uses_the_privileged_state_and_the_actor_cannot(secret):
     _, reward, explained = secret
-    assert reward == pytest.approx(2.5, abs=0.1)  # It names the cue, and guesses the coin.
+    assert reward == approx(2.5, abs=0.1)  # It names the cue, and guesses the coin.
     assert explained > 0.95
 
 
 @pytest.mark.slow
-def test_without_a_privileged_state_the_critic_explains_nothing(tmp_path):
-    _, explained = learn_the_secret(robot, tmp_path, env_wrappers=("robots:without_the_secret",), **SECRETS["python"])
+def test_without_a_privileged_state_the_critic_explains_nothing():
+    *_, explained = learn_the_secret(robot, env_wrappers=("robots:without_the_secret",), **SECRET)
     assert explained < 0.05
 
 
 def test_each_network_has_its_own_normaliser(secret):
     moments = checkpoint(secret[0])["state"]["normaliser"]
-    assert [moments[name]["mean"][0, 0] for name in ("actor", "critic")] == pytest.approx([50.5, 500], rel=0.03)
+    assert [moments[name]["mean"][0, 0] for name in ("actor", "critic")] == approx([50.5, 500], rel=0.03)
 
 
-def test_the_policy_and_its_onnx_file_take_the_state_alone(secret, tmp_path):
+def test_the_policy_and_its_onnx_file_take_the_state_alone(secret):
     states = np.float32([[50], [51]])
     actions = load_policy(secret[0], greedy=True)({"state": states})
     assert np.sign(actions[:, 0]).tolist() == [-1, 1]
-    export.main([str(secret[0]), "--out", str(tmp_path / "policy.onnx")])
-    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    session = exported(secret[0])
     assert [given.name for given in session.get_inputs()] == ["obs.state"]
-    np.testing.assert_allclose(session.run(None, {"obs.state": states})[0], actions, atol=1e-5)
+    assert_allclose(session.run(None, {"obs.state": states})[0], actions, atol=1e-5)
 
 
 @pytest.mark.slow
 def test_a_teacher_that_reads_the_privileged_state_is_never_loaded_without_it(tmp_path):
     teacher = edited_copy(robot, tmp_path, {"flatten(actor_space(space), obs)": "flatten(space, obs)"})
-    reward, _ = learn_the_secret(teacher, tmp_path / "run", **SECRETS["jax"])
+    folder, reward, _ = learn_the_secret(teacher, **JAX_SECRET)
     assert reward > 2.9
-    with pytest.raises(UserError, match=r"must be a dictionary that has \['privileged_state'"):
-        load_policy(tmp_path / "run")({"state": [50]})
+    with refused(r"must be a dictionary that has \['privileged_state'"):
+        load_policy(folder)({"state": [50]})
 
 
 def test_a_nested_privileged_state_is_refused():
     part = gym.spaces.Box(0, 1)
-    with pytest.raises(UserError, match=r"obs\['arm'\]\['privileged_state'\]: move it to the top"):
+    with refused(r"obs\['arm'\]\['privileged_state'\]: move it to the top"):
         critic_space(gym.spaces.Dict(arm=gym.spaces.Dict(state=part, privileged_state=part)))
 
 
@@ -181,7 +187,7 @@ def test_envpools_robot_shows_each_network_its_own_observation():
 
 def test_more_of_envpools_robots_than_fit_are_refused(monkeypatch):
     monkeypatch.setattr("cleanrl_utils.harness.simulators.envpool.ram_left", lambda: (10**9, "this machine"))
-    with pytest.raises(UserError, match=r"8,192 copies .* take [\d,.]+ GB.*use playground/Go1JoystickFlatTerrain$"):
+    with refused(r"8,192 copies .* take [\d,.]+ GB.*use playground/Go1JoystickFlatTerrain$"):
         robot.Envs(robot.Args(), list(range(8192)))
 
 
@@ -196,7 +202,7 @@ def test_each_copy_keeps_its_own_physics_from_its_first_observation_on():
     _, steps = play(envs, envs.handle, np.zeros((9, 4, 1)))
     assert steps.truncated.any()
     assert (steps.obs.actor == masses).all()
-    np.testing.assert_allclose(steps.reward[0], 4 * masses.sum(axis=1), rtol=1e-6)  # It doubles gravity for all.
+    assert_allclose(steps.reward[0], 4 * masses.sum(axis=1), rtol=1e-6)  # It doubles gravity for all.
 
 
 def test_without_the_flag_the_physics_are_the_tasks_own_and_a_script_can_set_them():
@@ -209,20 +215,9 @@ def test_without_the_flag_the_physics_are_the_tasks_own_and_a_script_can_set_the
 @pytest.mark.slow
 def test_randomised_seeds_resume_with_their_physics(tmp_path, monkeypatch):
     flags = SCALES | {"domain_randomisation": True, "num_seeds": 2, "eval_episodes": 3}
-    robot.train(quick(robot, tmp_path / "whole", **flags))
+    whole = train(robot, **flags)
     with stop_at(64, monkeypatch):
-        robot.train(quick(robot, tmp_path / "parts", **flags))
-    robot.train(quick(robot, tmp_path / "parts", **flags))
-    assert same(*(checkpoint(tmp_path / run / "seed-2")["state"] for run in ("whole", "parts")))
-    assert len(set(result(tmp_path / "parts/seed-2")["eval_returns"])) == 3
-
-
-@pytest.mark.parametrize("task", [{}, SECRETS["python"], SECRETS["jax"]], ids=["envpool", "python", "jax"])
-def test_a_task_without_domain_randomisation_is_refused(tmp_path, task):
-    with pytest.raises(UserError, match="has no domain randomisation"):
-        robot.train(quick(robot, tmp_path, domain_randomisation=True, **task))
-
-
-def test_a_randomiser_that_gives_all_copies_the_same_physics_is_refused():
-    with pytest.raises(UserError, match="gives all copies the same physics"):
-        robot.Envs(robot.Args(domain_randomisation=True, env_kwargs={"spread": 0}, **SCALES), [1, 2])
+        train(robot, tmp_path, **flags)
+    train(robot, tmp_path, **flags)
+    assert same(*(checkpoint(folder / "seed-2")["state"] for folder in (whole.folder, tmp_path)))
+    assert len(set(result(tmp_path / "seed-2")["eval_returns"])) == 3

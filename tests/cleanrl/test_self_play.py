@@ -5,10 +5,9 @@ import sys
 import numpy as np
 import pytest
 from gymnasium import spaces
-from scripts import curves, play, quick, result
+from scripts import play, refused, train
 
 from cleanrl import ppo_pettingzoo_ma_atari as zoo
-from cleanrl_utils.harness.errors import UserError
 
 
 class Sides:
@@ -33,24 +32,23 @@ class Sides:
         pass
 
 
-def test_each_player_learns_from_its_own_reward(tmp_path, monkeypatch, optimised):
+def test_each_player_learns_from_its_own_reward(monkeypatch, optimised):
     monkeypatch.setattr(zoo, "open_game", lambda args: Sides())
     monkeypatch.setattr(zoo.Match, "SIZE", (36, 36))
-    zoo.train(quick(zoo, tmp_path, num_envs=4, total_timesteps=64 * 40, learning_rate=1e-3, eval_episodes=4))
-    logged = curves(tmp_path)
+    run = train(zoo, num_envs=4, total_timesteps=64 * 40, learning_rate=1e-3, eval_episodes=4)
     for player, best in enumerate([8, 12]):
-        returns = logged[f"charts/episodic_return-player{player}"][:, 1]
+        returns = run.values(f"charts/episodic_return-player{player}")
         assert (len(returns), set(returns)) == (640, {0, best})
         assert returns[-100:].mean() > 0.95 * best
-        assert set(logged[f"charts/episodic_length-player{player}"][:, 1]) == {1}
-    assert result(tmp_path)["eval_returns"] == [8, 12, 8, 12]
+        assert set(run.values(f"charts/episodic_length-player{player}")) == {1}
+    assert run.result["eval_returns"] == [8, 12, 8, 12]
 
 
 @pytest.mark.parametrize("env_id", ["pong_v3", "surround_v2", "tennis_v3"])
-def test_the_real_games(env_id):
+def test_the_real_games(env_id, rng):
     envs = zoo.Envs(zoo.Args(env_id=env_id, env_kwargs={"max_cycles": 1200}), [123])
     assert envs.matches[0].env.unwrapped.ale.getInt(b"random_seed") == 123
-    steps = play(envs, None, np.random.default_rng(0).integers(envs.num_actions, size=(302, 2)))[1]
+    steps = play(envs, None, rng.integers(envs.num_actions, size=(302, 2)))[1]
     assert (steps.obs.shape, steps.obs.dtype) == ((302, 2, 6, 84, 84), np.uint8)
     assert (steps.obs[:, :, 4:] == 255 * np.eye(2)[:, :, None, None]).all()
     assert (np.nonzero(steps.truncated)[0].tolist(), steps.terminated.any()) == ([299, 299], False)
@@ -62,5 +60,5 @@ def test_the_real_games(env_id):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pettingzoo", None)
-    with pytest.raises(UserError, match=r"pip install 'pettingzoo\[atari\]'"):
+    with refused(r"pip install 'pettingzoo\[atari\]'"):
         zoo.open_game(zoo.Args())

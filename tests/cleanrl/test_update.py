@@ -7,34 +7,34 @@ import numpy as np
 import optax
 import pytest
 from jax.flatten_util import ravel_pytree
-from scripts import curves, quick
+from numpy.testing import assert_allclose
+from pytest import approx
+from scripts import KEY, random_rollout, train, updates
 
 from cleanrl import ppo
 
 
 @cache
 def iterate(remaining=1.0, **flags):
-    """The weights, Adam's step count and the metrics after one iteration."""
+    """The weights, Adam's step count and the metrics after one update."""
     args = ppo.Args(**{"learning_rate": 0.01, "num_steps": 16} | flags)
-    envs = ppo.Envs(args, [1, 2, 3, 4])
-    agent = ppo.make_network(args, envs)
-    run = jax.jit(lambda: ppo.iterate(args, agent, envs, *ppo.initialise(args, agent, envs), remaining))
-    state, *_, metrics = jax.device_get(run())  # waits, since `envs` must outlive the compiled call
-    return ravel_pytree(state.params)[0], optax.tree.get(state.opt_state, "count"), metrics
+    agent, (rollout, advantage) = ppo.Agent(3, (8,)), random_rollout(16, 4)
+    params = jax.jit(agent.init)(KEY, rollout.obs[0])
+    state = ppo.TrainState(params, ppo.make_optimiser(args, 1.0).init(params), KEY)
+    state, metrics = jax.jit(partial(ppo.update, args, agent))(state, rollout, advantage, remaining, KEY)
+    return ravel_pytree(state.params)[0], updates(state), metrics
 
 
 def test_target_kl_skips_the_remaining_epochs():
     assert iterate()[1] == iterate(target_kl=100.0)[1] == 16
     _, steps, metrics = iterate(target_kl=1e-9)
     assert steps == 4
-    assert metrics["losses/entropy"] == pytest.approx(np.log(2), abs=0.1)  # skipped epochs are not averaged in
+    assert metrics["losses/entropy"] == approx(np.log(3), abs=0.1)  # skipped epochs are not averaged in
 
 
 def test_annealing_scales_the_learning_rate_and_the_clip_range():
-    np.testing.assert_allclose(
-        iterate(0.5, anneal_clip_coef=True, learning_rate=0.02, clip_coef=0.4)[0], iterate()[0], atol=1e-5
-    )
-    np.testing.assert_allclose(iterate(0.5, anneal_lr=False)[0], iterate()[0], atol=1e-5)
+    assert_allclose(iterate(0.5, anneal_clip_coef=True, learning_rate=0.02, clip_coef=0.4)[0], iterate()[0], atol=1e-5)
+    assert_allclose(iterate(0.5, anneal_lr=False)[0], iterate()[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("flag", [{"clip_vloss": False}, {"norm_adv": False}, {"max_grad_norm": 99.0}], ids=str)
@@ -42,13 +42,12 @@ def test_the_flag_changes_the_weights(flag):
     assert np.abs(iterate(**flag)[0] - iterate()[0]).max() > 1e-3
 
 
-def test_the_learning_rate_falls_linearly_over_a_run(tmp_path):
-    ppo.train(quick(ppo, tmp_path, learning_rate=0.4, total_timesteps=150))
-    np.testing.assert_allclose(curves(tmp_path)["charts/learning_rate"], [[32, 0.4], [64, 0.3], [96, 0.2], [128, 0.1]])
+def test_the_learning_rate_falls_linearly_over_a_run():
+    run = train(ppo, learning_rate=0.4, total_timesteps=150)
+    assert_allclose(run.curves["charts/learning_rate"], [[32, 0.4], [64, 0.3], [96, 0.2], [128, 0.1]])
 
 
-def test_the_flattened_optimiser_equals_the_plain_one():
-    rng = np.random.default_rng(0)
+def test_the_flattened_optimiser_equals_the_plain_one(rng):
     grads = [{"a": rng.normal(size=3), "b": rng.normal(size=(2, 2)) * scale} for scale in (1e-4, 1, 9)]
     grads = jax.tree.map(np.float32, grads)
 
@@ -59,5 +58,5 @@ def test_the_flattened_optimiser_equals_the_plain_one():
             yield change
 
     plain = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(0.1, eps=1e-5))
-    same = partial(np.testing.assert_allclose, rtol=1e-5)
+    same = partial(assert_allclose, rtol=1e-5)
     jax.tree.map(same, list(changes(ppo.make_optimiser(ppo.Args(), 0.1))), list(changes(plain)))

@@ -63,7 +63,7 @@ class Walk(gym.Env):
             return info["distance"]
         if self.fault == "late" and self.asked > 60:
             raise RuntimeError("the reward broke")
-        distance = np.linalg.norm(achieved_goal - desired_goal, axis=None if self.fault == "one goal" else -1)
+        distance = np.linalg.norm(achieved_goal - desired_goal, axis=None if self.fault == "unbatched" else -1)
         return 3.0 * (distance < (0.1 if self.fault == "threshold" else 0.5))
 
 

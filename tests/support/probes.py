@@ -39,6 +39,20 @@ class AB(Probe):
         return float(self.t == 2), self.t == 2 and self.terminate, self.t == 2 and not self.terminate
 
 
+class Endings(AB):
+    """By turns an episode of AB that is cut off, and one step from C to B that pays 1 and terminates.
+
+    At a discount of 0.9, A is worth 9, B 10 and C 1.
+    """
+
+    def observe(self):
+        is_c = self.t == 0 and self.lifetime % 3 == 2
+        return super().observe() * (not is_c)
+
+    def act(self, action):
+        return super().act(action) if self.lifetime % 3 else (1.0, True, False)
+
+
 class Count(Probe):
     """Pays the same on every step."""
 
@@ -75,8 +89,8 @@ class Offset(Probe):
 class Cue(Probe):
     """Shows a cue at first, and pays for repeating it `delay` steps later."""
 
-    def __init__(self, delay=5):
-        self.delay = delay
+    def __init__(self, delay=5, start=0):
+        self.delay, self.action_space = delay, spaces.Discrete(2, start=start)
 
     def observe(self):
         if self.t == 0:
@@ -84,7 +98,7 @@ class Cue(Probe):
         return np.eye(2, dtype=np.float32)[self.cue] * (self.t == 0)
 
     def act(self, action):
-        return float(self.t > self.delay and action == self.cue), self.t > self.delay, False
+        return float(self.t > self.delay and action - self.action_space.start == self.cue), self.t > self.delay, False
 
 
 class Poison(Probe):
@@ -129,6 +143,6 @@ def continuous(probe):
     )
 
 
-for probe in (AB, Count, Favoured, Lottery, Offset, Cue, Poison, Broken, Nested, Skew, Unbounded):
+for probe in (AB, Endings, Count, Favoured, Lottery, Offset, Cue, Poison, Broken, Nested, Skew, Unbounded):
     gym.register(f"{probe.__name__}-v0", probe, disable_env_checker=True)
     gym.register(f"Continuous{probe.__name__}-v0", continuous(probe), disable_env_checker=True)

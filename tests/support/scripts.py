@@ -8,21 +8,26 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, redirect_stdout
+from functools import cached_property, partial
+from io import StringIO
 from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import serialization
+from hypothesis import strategies as st
 
 from cleanrl import ppo
+from cleanrl_utils import export
+from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.flags import parse_flags
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.storage.events import read_scalars
-from cleanrl_utils.harness.training.evaluation import Evaluator, Scores
 from cleanrl_utils.harness.training.seeds import for_each_seed
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +35,9 @@ PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
 ALL_SCRIPTS = [importlib.import_module(f"cleanrl.{path.stem}") for path in PATHS]
 OFFLINE = [script for script in ALL_SCRIPTS if hasattr(script, "DatasetEnvs")]  # tested in tests/cleanrl/offline
 SCRIPTS = [script for script in ALL_SCRIPTS if script not in OFFLINE]  # those that play
+KEY = np.uint32([0, 0])  # `jax.random.PRNGKey(0)`, which would start JAX before conftest.py has set it up
+generators = st.integers(0, 2**32).map(np.random.default_rng)  # for Hypothesis
+RUN_FOLDERS = tempfile.TemporaryDirectory()
 
 
 def name(script):
@@ -60,50 +68,13 @@ def has_goals(script):
     return hasattr(script, "relabel")
 
 
-def plays_games(script):
-    return hasattr(script, "GameEnvs")
-
-
-def wrappers_for(script):
-    """The flags that make a probe a task for this script."""
-    if hasattr(script, "sort_out_pictures"):
-        return {"env_wrappers": ("images:as_image",)}
-    return {"env_wrappers": ("goals:WithGoals",)} if has_goals(script) else {}
-
-
 def each(scripts):
     """Runs a test that takes `script` on these scripts alone."""
-    return pytest.mark.parametrize("script", list(scripts), ids=name)
+    return pytest.mark.parametrize("script", list(scripts))
 
 
-each_replay = each(filter(has_replay, SCRIPTS))
 # The buffer of whole episodes has its own tests, in test_hindsight.py.
 REPLAYING_STEPS = [script for script in SCRIPTS if has_replay(script) and not has_goals(script)]
-
-
-DDPG = "qf1_values qf1_loss qf_loss actor_loss"
-TD3 = f"{DDPG} qf2_values qf2_loss"
-PPO = "loss policy_loss value_loss entropy old_approx_kl approx_kl clipfrac values explained_variance"
-LOSSES = {
-    "ppo": PPO,
-    "ppg": f"{PPO} aux/kl_loss aux/aux_value_loss aux/real_value_loss",
-    "ddpg": DDPG,
-    "td3": TD3,
-    "sac": f"{TD3} alpha alpha_loss",
-    "dqn": "td_loss q_values",
-    "c51": "loss q_values",
-    "rpo": PPO,
-    "mappo": PPO,
-    "crossq": f"{TD3} alpha alpha_loss",
-    "simbav2": "qf1_values qf_loss actor_loss alpha alpha_loss",
-    "pqn": "td_loss q_values",
-    "rainbow": "td_loss q_values",
-}
-
-
-def tags(script):
-    losses = {f"losses/{tag}" for tag in LOSSES[name(script).split("_")[0]].split()}
-    return losses | {"charts/SPS", "charts/SPS_update"} | (set() if has_replay(script) else {"charts/learning_rate"})
 
 
 # For four iterations of 32 steps, each of which learns.
@@ -112,6 +83,7 @@ QUICK |= {"learning_starts": 15, "batch_size": 8, "buffer_size": 5000, "num_mini
 QUICK |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1}
 QUICK |= {"hidden_sizes": (32,), "critic_sizes": (32,), "num_iterations_obs_norm_init": 1}
 QUICK |= {"num_unrolls": 1, "actor_width": 16, "critic_width": 16}
+SMALL_FRAMES = {"img_height": 36, "img_width": 36}  # the least that the Nature CNN takes
 
 
 def quick_flags(script):
@@ -126,6 +98,7 @@ def offered(script, flags):
 
 
 def respelt(script, flags):
+    """The script for several devices counts the environments of each."""
     per_device = hasattr(script.Args, "local_num_envs")
     return {"local_num_envs" if k == "num_envs" and per_device else k: v for k, v in flags.items()}
 
@@ -134,12 +107,60 @@ def quick(script, folder, **flags):
     return script.Args(**offered(script, QUICK) | {"run_dir": str(folder)} | respelt(script, flags))
 
 
+class Run:
+    """Trains the script. It has the final state, what was printed, and what was written."""
+
+    def __init__(self, script, args):
+        self.args, self.folder = args, Path(args.run_dir)
+        with redirect_stdout(StringIO()) as output:
+            self.state = jax.device_get(script.train(args))
+        self.output = output.getvalue()
+
+    @cached_property
+    def curves(self):
+        return curves(self.folder)
+
+    @property
+    def result(self):
+        return result(self.folder)
+
+    def values(self, tag):
+        return self.curves[tag][:, 1]
+
+    def steps(self, tag):
+        return self.curves[tag][:, 0].tolist()
+
+
+def train(script, folder=None, **flags):
+    """A quick run, by default in a new folder."""
+    return Run(script, quick(script, folder or tempfile.mkdtemp(dir=RUN_FOLDERS.name), **flags))
+
+
+def replay(script, folder, *words):
+    return Run(script, parse(script, ["--eval-only", "--run-dir", folder, *words]))
+
+
+class Parts:
+    """What a script's `train` sets up, for a test that calls the script's functions itself."""
+
+    def __init__(self, script, args, seeds=(1, 2)):
+        self.script, self.args = script, args
+        self.envs = script.Envs(args, list(seeds))
+        self.network = script.make_network(args, self.envs)
+
+    def jit(self, f, **options):
+        return jax.jit(partial(f, self.args, self.network, self.envs), **options)
+
+    def initialise(self):
+        return self.jit(self.script.initialise)()
+
+
+def refused(message):
+    return pytest.raises(UserError, match=message)
+
+
 def parse(script, words):
     return parse_flags(script.Args, list(map(str, words)))
-
-
-def evaluate(script, args, state, step):
-    return Evaluator(script.Envs, script.act).evaluate(args, state, step).returns.ravel().tolist()
 
 
 def edited_copy(script, folder, edits):
@@ -202,12 +223,6 @@ def stop_at(step, monkeypatch):
         yield
 
 
-def one_score(score):
-    """An evaluation of one whole episode."""
-    zeros = np.zeros((1, 1), int)
-    return Scores(np.full((1, 1), score), env_seeds=zeros, cut=zeros > 0, info={}, agent_returns={})
-
-
 def same(a, b):
     return jax.tree.all(jax.tree.map(np.array_equal, a, b))
 
@@ -218,6 +233,19 @@ def assert_close(a, b):
 
 def play(envs, handle, actions):
     return jax.device_get(jax.jit(partial(jax.lax.scan, envs.step))(handle, actions))
+
+
+def updates(weights):
+    """The gradient steps that the optimiser of these weights has taken."""
+    return optax.tree.get(weights.opt_state, "count")
+
+
+def exported(folder):
+    """The run's policy as an ONNX file, which the command has checked against JAX."""
+    import onnxruntime
+
+    export.main([str(folder), "--out", f"{folder}/policy.onnx"])
+    return onnxruntime.InferenceSession(folder / "policy.onnx")
 
 
 def random_rollout(steps, envs):

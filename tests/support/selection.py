@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from scripts import name
+from scripts import SCRIPTS, each, name
 
 from tools.sync import sources
 
@@ -29,10 +29,18 @@ def distinct(scripts, pattern):
 
 def slow_except(scripts, quick):
     """Parameters for all of `scripts`. Those not in `quick` belong to the slow suite."""
-    return [
-        pytest.param(script, id=name(script), marks=[] if script in quick else pytest.mark.slow) for script in scripts
-    ]
+    return [script if script in quick else slow(script) for script in scripts]
 
 
 def each_slow_except(scripts, quick):
-    return pytest.mark.parametrize("script", slow_except(scripts, quick))
+    return each(slow_except(scripts, quick))
+
+
+def having(word, scripts=SCRIPTS):
+    """The scripts that define or import this name, or have a flag of it."""
+    return [script for script in scripts if hasattr(script, word) or hasattr(script.Args, word)]
+
+
+def slow(*values):
+    """A case that belongs to the slow suite."""
+    return pytest.param(*values, marks=pytest.mark.slow)

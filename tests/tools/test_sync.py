@@ -14,7 +14,7 @@ def test_the_same_name_has_the_same_source_in_every_script_except_as_the_table_s
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "name"),
+    "old, new, name",
     [
         ("return -jnp.sum(nn.softmax", "return jnp.sum(nn.softmax", "Policy"),
         ("rollout.value[1:]", "rollout.value[:-1]", "iterate"),
@@ -28,7 +28,7 @@ def test_a_planted_change_is_found(tmp_path, old, new, name):
 
 
 @pytest.mark.parametrize(
-    ("variants", "expected"),
+    "variants, expected",
     [
         ({"X": [["c"]]}, []),
         ({}, ["X differs between a and c: sync it, or list the variant"]),

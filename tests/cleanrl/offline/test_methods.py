@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import recorded
-from scripts import OFFLINE, curves, each, quick, result
+from numpy.testing import assert_allclose, assert_array_equal
+from pytest import approx
+from scripts import KEY, OFFLINE, each, offered, refused, train
 
 from cleanrl import bc, iql, rebrac, td3_bc
 from cleanrl_utils import load_policy
 from cleanrl_utils.harness.datasets import Experience
-from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.offline.reading import read_dataset
 
 pytestmark = pytest.mark.usefixtures("minari_folder")
@@ -23,47 +24,42 @@ LONGER = {"num_steps": 1000, "batch_size": 64, "hidden_sizes": (32, 32), "learni
 
 
 @each(WITH_CRITICS)
-def test_a_time_limit_bootstraps_and_a_termination_does_not(script, tmp_path, optimised):
-    """The probe AB: A to B pays 0, B to B pays 1, and then it ends."""
-    for terminate, expected in [(False, [9, 10]), (True, [0.9, 1])]:
-        episodes = recorded.random_play(gym.make("probes:ContinuousAB-v0", terminate=terminate), 100)
-        env_id = recorded.write(episodes, f"mine/{terminate}-v0")
-        flags = LONGER | {"total_timesteps": 5000, "learning_rate": 1e-3, "gamma": 0.9, "tau": 0.05}
-        flags |= {"critic_bc_coef": 0.0} if script is rebrac else {}
-        args = quick(script, tmp_path / str(terminate), env_id=env_id, **flags)
-        state = script.train(args)
-        values = script.q_values(state.critics.params, state.scaling.obs(np.eye(2)), np.zeros((2, 1)), (32, 32))
-        np.testing.assert_allclose(values, [expected] * 2, rtol=0.04)
+def test_a_time_limit_bootstraps_and_a_termination_does_not(script):
+    env_id = recorded.write(recorded.random_play(gym.make("probes:ContinuousEndings-v0"), 200))
+    flags = LONGER | {"total_timesteps": 5000, "learning_rate": 1e-3, "gamma": 0.9, "tau": 0.05, "critic_bc_coef": 0.0}
+    state = train(script, env_id=env_id, **offered(script, flags)).state
+    values = script.q_values(state.critics.params, state.scaling.obs(np.eye(3, 2)), np.zeros((3, 1)), (32, 32))
+    assert_allclose(values, [[9, 10, 1]] * 2, rtol=0.04)
 
 
 @each(OFFLINE)
-def test_from_random_actions_in_a_skewed_box_it_finds_the_best_or_clones_their_mean(script, tmp_path, optimised):
+def test_from_random_actions_in_a_skewed_box_it_finds_the_best_or_clones_their_mean(script):
     env_id = recorded.of_probe("probes:Skew", 500)
     flags = {td3_bc: {"alpha": 10.0}, iql: {"beta": 20.0}, rebrac: {"learning_rate": 3e-4}}.get(script, {})
-    script.train(quick(script, tmp_path, env_id=env_id, total_timesteps=2000, eval_episodes=1, **LONGER | flags))
+    run = train(script, env_id=env_id, total_timesteps=2000, eval_episodes=1, **LONGER | flags)
     expected = [3.05, 0] if script is bc else [3.5, -50]
-    assert (np.abs(load_policy(tmp_path)(np.array([1.0, 0])) - expected) < [0.15, 15]).all()
-    assert result(tmp_path)["eval_returns"][0] == pytest.approx(-0.45 if script is bc else 0, abs=0.1)
+    assert (np.abs(load_policy(run.folder)(np.array([1.0, 0])) - expected) < [0.15, 15]).all()
+    assert run.result["eval_returns"][0] == approx(-0.45 if script is bc else 0, abs=0.1)
 
 
-def test_cloning_takes_discrete_actions_from_any_start_in_the_datas_proportions(tmp_path, optimised):
+def test_cloning_takes_discrete_actions_from_any_start_in_the_datas_proportions():
     actions = np.tile([-1, -1, -1, 1], 50)
     episodes = [recorded.episode(200, observations=np.ones((201, 2)), actions=actions)]
     env_id = recorded.write(episodes, action_space=gym.spaces.Discrete(3, start=-1))
-    bc.train(quick(bc, tmp_path, env_id=env_id, total_timesteps=1000, **LONGER))
-    sampled = load_policy(tmp_path)(np.ones((2000, 2)))
-    assert [np.mean(sampled == action) for action in (-1, 0, 1)] == pytest.approx([0.75, 0, 0.25], abs=0.07)
-    assert set(load_policy(tmp_path, greedy=True)(np.ones((50, 2)))) == {-1}
-    assert curves(tmp_path)["losses/accuracy"][-1, 1] == pytest.approx(0.75, abs=0.02)
+    run = train(bc, env_id=env_id, total_timesteps=1000, **LONGER)
+    sampled = load_policy(run.folder)(np.ones((2000, 2)))
+    assert [np.mean(sampled == action) for action in (-1, 0, 1)] == approx([0.75, 0, 0.25], abs=0.07)
+    assert set(load_policy(run.folder, greedy=True)(np.ones((50, 2)))) == {-1}
+    assert run.values("losses/accuracy")[-1] == approx(0.75, abs=0.02)
 
 
-def test_cloning_follows_the_observation_with_unbounded_and_fixed_actions(tmp_path, optimised):
+def test_cloning_follows_the_observation_with_unbounded_and_fixed_actions():
     x = np.linspace(-1, 1, 101)
     actions = np.c_[300 * x[:-1] + 1000, np.full(100, 7)]
     space = gym.spaces.Box(np.float32([-np.inf, 7]), np.float32([np.inf, 7]))
     episodes = [recorded.episode(100, observations=np.c_[1e4 * x + 5e4, x * 0], actions=actions)]
-    bc.train(quick(bc, tmp_path, env_id=recorded.write(episodes, action_space=space), total_timesteps=1000, **LONGER))
-    assert load_policy(tmp_path)(np.array([5.5e4, 0])) == pytest.approx([1150, 7], rel=0.01)
+    run = train(bc, env_id=recorded.write(episodes, action_space=space), total_timesteps=1000, **LONGER)
+    assert load_policy(run.folder)(np.array([5.5e4, 0])) == approx([1150, 7], rel=0.01)
 
 
 BATCH = Experience(
@@ -89,24 +85,23 @@ def linear_critics(monkeypatch):
 
 
 def test_the_critics_targets(linear_critics):
-    key = jax.random.key(0)
-    plain = td3_bc.critic_target(td3_bc.Args(gamma=0.5, policy_noise=0), ACTOR, STATE, BATCH, key)
-    np.testing.assert_allclose(plain, [1 + 0.5 * 2, 2 + 0.5 * 2, 3])
+    plain = td3_bc.critic_target(td3_bc.Args(gamma=0.5, policy_noise=0), ACTOR, STATE, BATCH, KEY)
+    assert_allclose(plain, [1 + 0.5 * 2, 2 + 0.5 * 2, 3])
     args = rebrac.Args(gamma=0.5, policy_noise=0, critic_bc_coef=2)
     # Only the first has a next action, at a squared distance of 0.5.
-    np.testing.assert_allclose(rebrac.critic_target(args, ACTOR, STATE, BATCH, key), [1 + 0.5 * (2 - 2 * 0.5), 3, 3])
+    assert_allclose(rebrac.critic_target(args, ACTOR, STATE, BATCH, KEY), [1 + 0.5 * (2 - 2 * 0.5), 3, 3])
 
 
 @each([td3_bc, rebrac])
 def test_the_noise_on_the_targets_action_is_clipped(script, linear_critics):
     batch = jax.tree.map(lambda x: np.repeat(x[1:2], 200, axis=0), BATCH)
     args = script.Args(gamma=1, policy_noise=100, noise_clip=0.75)
-    target = script.critic_target(args, ACTOR, STATE, batch, jax.random.key(0))
+    target = script.critic_target(args, ACTOR, STATE, batch, KEY)
     assert (target.min(), target.max()) == (2 + 6 * -0.5, 2 + 2 * 2)  # Actions from -0.25 to 1, by the lower critic.
 
 
 @pytest.mark.parametrize(
-    ("script", "flags", "loss", "gradient"),
+    "script, flags, loss, gradient",
     [
         # The squared errors sum to 2 over the 3 rows. Their gradient is 2 x [1, 2].
         (td3_bc, {"alpha": 2.0}, 2 / 6 - 2, [2 / 6 - 2, 4 / 6 - 2]),
@@ -116,10 +111,10 @@ def test_the_noise_on_the_targets_action_is_clipped(script, linear_critics):
 def test_the_actors_loss_divides_by_the_values_size_as_by_a_constant(script, flags, loss, gradient, linear_critics):
     differentiate = jax.value_and_grad(script.actor_loss, has_aux=True)
     (found, metrics), grads = differentiate(np.array([0.5, 0.5]), script.Args(**flags), ACTOR, STATE, BATCH)
-    np.testing.assert_allclose([found, metrics["losses/bc_loss"], *grads], [loss, 2 / 6, *gradient], rtol=1e-5)
+    assert_allclose([found, metrics["losses/bc_loss"], *grads], [loss, 2 / 6, *gradient], rtol=1e-5)
 
 
-@pytest.mark.parametrize(("script", "uses"), [(td3_bc, 8.0), (rebrac, -4.0)])
+@pytest.mark.parametrize("script, uses", [(td3_bc, 8.0), (rebrac, -4.0)])
 def test_td3_bc_follows_its_first_critic_and_rebrac_the_lower(script, uses, linear_critics):
     state = SimpleNamespace(critics=SimpleNamespace(params=[8.0, -4.0]))
     args = script.Args(**{"alpha": 1e6} if script is td3_bc else {"actor_bc_coef": 0})
@@ -141,27 +136,27 @@ def test_each_of_iqls_losses_trains_its_own_network(linear_critics, monkeypatch)
     target = np.array([1.25, 2.25, 3])
     sums = BATCH.action.sum(axis=1)
     log_prob = -0.5 * (BATCH.action**2).sum(axis=1) - np.log(2 * np.pi)
-    assert metrics["losses/value_loss"] == pytest.approx(np.mean(expectile * advantage**2))
-    assert metrics["losses/actor_loss"] == pytest.approx(-np.mean(weight * log_prob))
-    assert grads["value"] == pytest.approx(-2 * np.mean(expectile * advantage))
-    np.testing.assert_allclose(grads["critics"], [2 * np.mean((q * sums - target) * sums) for q in (8, 4)], rtol=1e-5)
-    np.testing.assert_allclose(grads["actor"], -(weight @ BATCH.action) / 3, rtol=1e-5)
+    assert metrics["losses/value_loss"] == approx(np.mean(expectile * advantage**2))
+    assert metrics["losses/actor_loss"] == approx(-np.mean(weight * log_prob))
+    assert grads["value"] == approx(-2 * np.mean(expectile * advantage))
+    assert_allclose(grads["critics"], [2 * np.mean((q * sums - target) * sums) for q in (8, 4)], rtol=1e-5)
+    assert_allclose(grads["actor"], -(weight @ BATCH.action) / 3, rtol=1e-5)
 
 
 def test_iqls_rewards_are_scaled_by_the_range_of_returns_and_then_shifted():
     dataset, _ = read_dataset(recorded.write([recorded.episode(2), recorded.episode(2, first=2)]), 0)
     changed = iql.change_rewards(iql.Args(return_range=4, reward_shift=-1), dataset)  # The returns are 10 and 50.
-    np.testing.assert_allclose(changed.reward[changed.rows], [-1, 0, 1, 2], atol=1e-6)
-    np.testing.assert_array_equal(iql.change_rewards(iql.Args(), dataset).reward, dataset.reward)
-    with pytest.raises(UserError, match="--return-range needs episodes whose returns differ"):
+    assert_allclose(changed.reward[changed.rows], [-1, 0, 1, 2], atol=1e-6)
+    assert_array_equal(iql.change_rewards(iql.Args(), dataset).reward, dataset.reward)
+    with refused("--return-range needs episodes whose returns differ"):
         iql.change_rewards(iql.Args(return_range=4), dataset._replace(returns=np.ones(2)))
 
 
 def test_rebracs_networks_start_as_in_its_paper():
     obs, action = np.ones((1, 64)), np.ones((1, 40))
-    actor = rebrac.Actor(40, (256,)).init(jax.random.key(0), obs)["params"]
-    critic = rebrac.Critic((256,)).init(jax.random.key(0), obs, action)["params"]
+    actor = rebrac.Actor(40, (256,)).init(KEY, obs)["params"]
+    critic = rebrac.Critic((256,)).init(KEY, obs, action)["params"]
     assert (set(actor), set(critic)) == ({"Dense_0", "Dense_1"}, {"Dense_0", "LayerNorm_0", "Dense_1"})
     assert set(np.r_[actor["Dense_0"]["bias"], critic["Dense_0"]["bias"]]) == {np.float32(0.1)}
     kernels = [actor["Dense_0"]["kernel"], actor["Dense_1"]["kernel"], critic["Dense_1"]["kernel"]]
-    assert [np.abs(kernel).max() for kernel in kernels] == pytest.approx([1 / 8, 1e-3, 3e-3], rel=0.03)
+    assert [np.abs(kernel).max() for kernel in kernels] == approx([1 / 8, 1e-3, 3e-3], rel=0.03)

@@ -8,31 +8,29 @@ import imageio.v2 as imageio
 import jax
 import minari
 import numpy as np
-import onnxruntime
-import optax
 import pytest
 import recorded
 from launches import tool
+from pytest import approx
 from scripts import (
     OFFLINE,
     assert_close,
     checkpoint,
-    curves,
-    each,
+    exported,
     finish,
-    name,
-    parse,
-    quick,
+    refused,
+    replay,
     result,
     same,
     stop_at,
     trace_only,
+    train,
+    updates,
 )
-from selection import each_slow_except
+from selection import each_slow_except, slow
 
-from cleanrl import bc, iql, ppo, rebrac, td3_bc
-from cleanrl_utils import export, load_policy, plot
-from cleanrl_utils.harness.errors import UserError
+from cleanrl import bc, iql, rebrac, td3_bc
+from cleanrl_utils import load_policy, plot
 from cleanrl_utils.harness.training.spread import Spread
 from cleanrl_utils.launch.folders import is_outdated
 
@@ -47,37 +45,33 @@ def pendulum(name="mine/pendulum-v0", count=2, **options):
     return recorded.write(recorded.random_play(env, count), name, env=env, **options)
 
 
-def logs_only(first=0):
-    return recorded.write([recorded.episode(4, first + 10 * i) for i in range(10)])
-
-
 @each_slow_except(OFFLINE, quick=[td3_bc])
 def test_a_resumed_run_equals_the_unbroken_one_and_logs_each_step_once(script, tmp_path, monkeypatch):
     flags = {"env_id": pendulum(), "total_timesteps": 71, "eval_episodes": 2, "eval_frequency": 32}
     flags["held_out_share"] = 0.5
-    unbroken = script.train(quick(script, tmp_path / "unbroken", **flags))
+    unbroken = train(script, **flags)
     with stop_at(48, monkeypatch):
-        script.train(quick(script, tmp_path / "run", **flags))
-    assert same(script.train(quick(script, tmp_path / "run", **flags)), unbroken)
-    assert optax.tree.get(unbroken.actor.opt_state, "count") == (35 if script in (td3_bc, rebrac) else 71)
-    logged = curves(tmp_path / "run")
+        train(script, tmp_path, **flags)
+    run = train(script, tmp_path, **flags)
+    assert same(run.state, unbroken.state)
+    assert updates(run.state.actor) == (35 if script in (td3_bc, rebrac) else 71)
     for tag in (f"{group}/{loss}" for group in ("losses", "held_out") for loss in LOSSES[script].split()):
-        assert logged[tag][:, 0].tolist() == [16, 32, 48, 64, 71], tag
-    assert same(logged["eval/episodic_return"], curves(tmp_path / "unbroken")["eval/episodic_return"])
-    assert logged["eval/episodic_return"][:, 0].tolist() == [32, 64, 71]
+        assert run.steps(tag) == [16, 32, 48, 64, 71], tag
+    assert same(run.values("eval/episodic_return"), unbroken.values("eval/episodic_return"))
+    assert run.steps("eval/episodic_return") == [32, 64, 71]
     if script is iql:
         rates = 3e-4 * (1 + np.cos(np.pi * np.arange(71) / 71)) / 2
-        assert logged["charts/learning_rate"][[0, -1], 1] == pytest.approx([rates[:16].mean(), rates[64:].mean()], 1e-3)
+        assert run.values("charts/learning_rate")[[0, -1]] == approx([rates[:16].mean(), rates[64:].mean()], 1e-3)
 
 
-@pytest.mark.parametrize("num_seeds", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("num_seeds", [2, slow(3)])
 def test_seeds_that_train_together_equal_those_alone_and_share_one_copy_of_the_data(tmp_path, monkeypatch, num_seeds):
     calls = []
     share = Spread.share
     monkeypatch.setattr(Spread, "share", lambda own, data: calls.append((data, share(own, data))) or calls[-1][1])
     flags = {"env_id": pendulum(count=num_seeds), "total_timesteps": 32, "eval_episodes": 2, "held_out_share": 0.5}
-    iql.train(quick(iql, tmp_path, seed=4, num_seeds=num_seeds, **flags))
-    iql.train(quick(iql, tmp_path / "alone", seed=5, **flags))
+    train(iql, tmp_path, seed=4, num_seeds=num_seeds, **flags)
+    train(iql, tmp_path / "alone", seed=5, **flags)
     first, second, alone = (checkpoint(tmp_path / folder)["state"] for folder in ("seed-4", "seed-5", "alone"))
     assert_close(second, alone)
     assert not same(first, alone)
@@ -90,100 +84,93 @@ def test_seeds_that_train_together_equal_those_alone_and_share_one_copy_of_the_d
 
 
 @each_slow_except(OFFLINE, quick=[bc])
-def test_with_no_simulator_it_trains_and_then_loads_and_exports_without_the_data(script, tmp_path, minari_folder):
+def test_with_no_simulator_it_trains_and_then_loads_and_exports_without_the_data(script, minari_folder):
     episodes = recorded.random_play(env := gym.make("probes:ContinuousNested-v0"), 10)
     env_id = recorded.write(episodes, observation_space=env.observation_space)
-    script.train(quick(script, tmp_path / "run", env_id=env_id, eval_episodes=10))
-    logged = curves(tmp_path / "run")
-    assert {f"held_out/{loss}" for loss in LOSSES[script].split()} <= set(logged)
-    assert not [tag for tag in logged if tag.startswith("eval/")]
+    run = train(script, env_id=env_id, eval_episodes=10)
+    assert {f"held_out/{loss}" for loss in LOSSES[script].split()} <= set(run.curves)
+    assert not [tag for tag in run.curves if tag.startswith("eval/")]
     shutil.rmtree(minari_folder)
     obs, _ = env.reset(seed=0)
-    action = load_policy(tmp_path / "run")(obs)
-    assert env.action_space.contains(action)
-    export.main([str(tmp_path / "run"), "--out", str(tmp_path / "policy.onnx")])  # which checks it against JAX
-    assert len(onnxruntime.InferenceSession(tmp_path / "policy.onnx").get_inputs()) == 4
+    assert load_policy(run.folder)(obs) in env.action_space
+    assert len(exported(run.folder).get_inputs()) == 4
 
 
-def test_the_held_out_loss_is_of_episodes_that_were_not_trained_on(tmp_path, optimised):
+def test_the_held_out_loss_is_of_episodes_that_were_not_trained_on(rng):
     """Each episode has an observation and a random action of its own, so only memory can predict them."""
-    signs = np.random.default_rng(0).choice([-0.9, 0.9], 20)
+    signs = rng.choice([-0.9, 0.9], 20)
     fields = [{"observations": np.eye(20)[[i, i]], "actions": np.array([[sign]])} for i, sign in enumerate(signs)]
     space = gym.spaces.Box(0, 1, (20,))
     env_id = recorded.write([recorded.episode(1, **own) for own in fields], observation_space=space)
     flags = {"total_timesteps": 400, "num_steps": 100, "learning_rate": 0.01, "held_out_share": 0.5, "norm_obs": False}
-    bc.train(quick(bc, tmp_path, env_id=env_id, **flags))
-    assert curves(tmp_path)["losses/bc_loss"][-1, 1] < 0.01 < 0.4 < curves(tmp_path)["held_out/bc_loss"][-1, 1]
+    run = train(bc, env_id=env_id, **flags)
+    assert run.values("losses/bc_loss")[-1] < 0.01 < 0.4 < run.values("held_out/bc_loss")[-1]
 
 
-def test_evaluations_play_the_data_sets_test_environment_and_give_the_normalised_score(tmp_path, capsys):
+def test_evaluations_play_the_data_sets_test_environment_and_give_the_normalised_score():
     options = {"eval_env": gym.make("Pendulum-v1", max_episode_steps=7), "ref_min_score": -100, "ref_max_score": -20}
-    args = quick(bc, tmp_path / "run", env_id=pendulum(**options), eval_episodes=2, capture_video=True)
-    bc.train(args)
-    returns = result(tmp_path / "run")["eval_returns"]
+    run = train(bc, env_id=pendulum(**options), eval_episodes=2, capture_video=True)
+    returns = run.result["eval_returns"]
     expected = 100 * minari.get_normalized_score(minari.load_dataset("mine/pendulum-v0"), np.mean(returns))
-    assert curves(tmp_path / "run")["eval/normalised_score"][0, 1] == pytest.approx(expected, rel=1e-5)
-    assert result(tmp_path / "run")["eval_normalised_score"] == pytest.approx(expected)
-    assert len(imageio.mimread(tmp_path / "run/videos/128.mp4")) == 7
+    assert run.values("eval/normalised_score")[0] == approx(expected, rel=1e-5)
+    assert run.result["eval_normalised_score"] == approx(expected)
+    assert len(imageio.mimread(run.folder / "videos/128.mp4")) == 7
 
-    def replay(*flags):
-        capsys.readouterr()
-        bc.train(parse(bc, ["--run-dir", tmp_path / "run", "--eval-only", "--eval-episodes", 2, *flags]))
-        return capsys.readouterr().out.splitlines()[-1]
+    def last_line(*flags):
+        return replay(bc, run.folder, "--eval-episodes", 2, *flags).output.splitlines()[-1]
 
     same_episodes = f"of {np.round(returns, 2).tolist()}"
-    assert f"{same_episodes}, normalised_score" in replay()
+    assert f"{same_episodes}, normalised_score" in last_line()
     for flags in (["--env-kwargs", '{"g": 1}'], ["--env-id", "Pendulum-v1"]):  # The reference scores do not hold there.
-        assert same_episodes not in (line := replay(*flags))
+        assert same_episodes not in (line := last_line(*flags))
         assert "normalised" not in line
-    with pytest.raises(UserError, match=r"has observations of Box.*\(2,\).*where the data have Box.*\(3,\)"):
-        replay("--env-id", "MountainCarContinuous-v0")
+    with refused(r"has observations of Box.*\(2,\).*where the data have Box.*\(3,\)"):
+        last_line("--env-id", "MountainCarContinuous-v0")
 
 
 @pytest.mark.slow
 def test_enjoy_needs_no_data_set(tmp_path, minari_folder):
-    bc.train(quick(bc, tmp_path / "run", env_id=pendulum(), eval_episodes=2))
+    run = train(bc, env_id=pendulum(), eval_episodes=2)
     shutil.rmtree(minari_folder)
-    output = finish(tool("enjoy", "run", "--episodes", 2, cwd=tmp_path))
-    assert str(np.round(result(tmp_path / "run")["eval_returns"], 2).tolist()) in output
+    output = finish(tool("enjoy", run.folder, "--episodes", 2, cwd=tmp_path))
+    assert str(np.round(run.result["eval_returns"], 2).tolist()) in output
 
 
-def test_a_policy_names_the_wrappers_of_its_data(tmp_path):
+def test_a_policy_names_the_wrappers_of_its_data():
     env = gym.wrappers.FlattenObservation(gym.make("Pendulum-v1", max_episode_steps=3))
-    bc.train(quick(bc, tmp_path, env_id=recorded.write(recorded.random_play(env, 1), env=env)))
-    assert load_policy(tmp_path).env_wrappers == ("gymnasium.wrappers.transform_observation:FlattenObservation",)
+    run = train(bc, env_id=recorded.write(recorded.random_play(env, 1), env=env))
+    assert load_policy(run.folder).env_wrappers == ("gymnasium.wrappers.transform_observation:FlattenObservation",)
 
 
-def test_the_agent_reads_a_dictionary_in_the_datas_order(tmp_path, optimised):
+def test_the_agent_reads_a_dictionary_in_the_datas_order(rng):
     parts = gym.spaces.Dict([("noise", recorded.BOX), ("cue", recorded.BOX)])  # The environment sorts them.
     env_id = recorded.of_probe("recorded:Mirror", 1, "mine/example-v0")
     spec = minari.load_dataset("mine/example-v0").env_spec
-    rng = np.random.default_rng(0)
     cue, noise = np.float32(rng.uniform(-0.9, 0.9, (2, 201, 1)))
     episodes = [recorded.episode(200, observations={"cue": cue, "noise": noise}, actions=cue[:-1])]
     env_id = recorded.write(episodes, env=spec, observation_space=parts)
     flags = {"total_timesteps": 500, "num_steps": 500, "learning_rate": 0.01, "eval_episodes": 5}
-    bc.train(quick(bc, tmp_path, env_id=env_id, **flags))
-    assert min(result(tmp_path)["eval_returns"]) > -0.15
-    assert load_policy(tmp_path)({"cue": [0.5], "noise": [-0.5]}) == pytest.approx([0.5], abs=0.1)
+    run = train(bc, env_id=env_id, **flags)
+    assert min(run.result["eval_returns"]) > -0.15
+    assert load_policy(run.folder)({"cue": [0.5], "noise": [-0.5]}) == approx([0.5], abs=0.1)
 
 
 def test_other_data_under_the_same_name_is_another_experiment(tmp_path, capsys):
-    def train(folder, seed, **flags):
-        bc.train(quick(bc, tmp_path / "runs" / folder, env_id="minari/mine/pendulum-v0", seed=seed, **flags))
+    def learn(folder, seed, **flags):
+        train(bc, tmp_path / "runs" / folder, env_id="minari/mine/pendulum-v0", seed=seed, **flags)
 
     pendulum()
-    train("a", 1, eval_episodes=1)
+    learn("a", 1, eval_episodes=1)
     minari.load_dataset("mine/pendulum-v0").storage.update_metadata({"description": "reworded"})
     assert not is_outdated(tmp_path / "runs/a")
-    train("b", 2, eval_episodes=1)
+    learn("b", 2, eval_episodes=1)
     minari.delete_dataset("mine/pendulum-v0")
     assert not is_outdated(tmp_path / "runs/a")
     pendulum(count=3)
     assert is_outdated(tmp_path / "runs/a")
-    with pytest.raises(UserError, match="minari/mine/pendulum-v0 holds other data than"):
-        train("a", 1, total_timesteps=256)
-    train("c", 3, eval_episodes=1)
+    with refused("minari/mine/pendulum-v0 holds other data than"):
+        learn("a", 1, total_timesteps=256)
+    learn("c", 3, eval_episodes=1)
     capsys.readouterr()
     plot.main([str(tmp_path / "runs"), "--out", str(tmp_path / "out")])
     assert "eval/episodic_return" in capsys.readouterr().out
@@ -202,45 +189,8 @@ def test_the_tuner_launches_groups_of_seeds_and_scores_them_by_their_evaluations
     assert "Seeds train together" in output
 
 
-@each(OFFLINE)
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ({"env_id": "Pendulum-v1"}, "learns from a data set, and Pendulum-v1 is none"),
-        ({"env_id": "minari/../data-v0"}, "is not the id of a Minari data set"),
-        ({"env_id": "minari/mine/data"}, "a version at its end"),
-        ({"total_timesteps": 0}, "--total-timesteps must be from 1"),
-        ({"batch_size": 0}, "--batch-size must be from 1"),
-        ({"hidden_sizes": (0,)}, "--hidden-sizes must be from 1"),
-        ({"learning_rate": float("nan")}, "--learning-rate must be at least 0"),
-        ({"held_out_share": 1.0}, "--held-out-share must be from 0 to 0.9"),
-        ({"capture_video": True, "eval_episodes": 1}, "--capture-video needs an environment"),
-        ({"env_kwargs": {"g": 1}}, "--env-kwargs needs an environment"),
-    ],
-)
-def test_a_mistake_is_named_and_leaves_no_folder(script, tmp_path, flags, message):
-    with pytest.raises(UserError, match=message):
-        script.train(quick(script, tmp_path / "run", **{"env_id": logs_only()} | flags))
-    assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize(
-    ("script", "actions", "message"),
-    [
-        *((script, gym.spaces.Discrete(2), "has discrete actions: use bc.py") for script in (td3_bc, iql, rebrac)),
-        (bc, gym.spaces.MultiBinary(1), "take Discrete or a Box of real numbers"),
-        (ppo, gym.spaces.Discrete(2), "is a data set: use bc.py"),
-    ],
-    ids=lambda value: name(value) if hasattr(value, "Args") else "",
-)
-def test_data_that_does_not_suit_the_script_is_named(script, tmp_path, actions, message):
-    env_id = recorded.write([recorded.episode(actions=np.zeros((3, *actions.shape), int))], action_space=actions)
-    with pytest.raises(UserError, match=message):
-        script.train(quick(script, tmp_path / "run", env_id=env_id))
-
-
-def test_the_data_is_an_argument_of_the_compiled_code_and_no_constant_in_it(tmp_path, monkeypatch):
+def test_the_data_is_an_argument_of_the_compiled_code_and_no_constant_in_it(monkeypatch):
     traces = trace_only(td3_bc, monkeypatch)
-    td3_bc.train(quick(td3_bc, tmp_path, env_id=logs_only()))
+    train(td3_bc, env_id=recorded.write([recorded.episode(4)] * 10))
     assert (50, 2) in [x.shape for x in jax.tree.leaves(traces[-1].in_avals)]
     assert not [x for x in traces[-1].jaxpr.consts if np.size(x) > 9]

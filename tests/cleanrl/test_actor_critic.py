@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
 from scipy.stats import norm
-from scripts import same
+from scripts import jitted, same
 
 from cleanrl import ddpg_continuous_action as ddpg
 from cleanrl import sac_continuous_action as sac
@@ -23,7 +23,7 @@ def prepare(script, **flags):
     args, rng = script.Args(buffer_size=1, gamma=0.9, hidden_sizes=(32, 32), **flags), np.random.default_rng(0)
     (obs, next_obs), action = rng.normal(size=(2, 16, 3)), rng.uniform(-1, 1, (16, 2))
     actor = sac.GaussianActor(HALF_WIDTH, args.hidden_sizes) if script is sac else script.Actor(2, args.hidden_sizes)
-    state = jax.device_get(jax.jit(partial(script.TrainState.initial, args, actor))(obs))
+    state = jitted(script.TrainState.initial, args, actor, obs)
     actor_weights, critics = (w._replace(target=jax.tree.map(lambda x: -2 * x, w.target)) for w in state[:2])
     batch = script.Experience(obs, action, rng.normal(size=16), next_obs, np.arange(16) < 4)
     return args, actor, batch, state._replace(actor=actor_weights, critics=critics)
@@ -46,7 +46,7 @@ def assert_critics_aim_at(next_value, batch, state, metrics):
 def test_ddpg_aims_at_the_target_critics_value_of_the_target_actors_action():
     args, actor, batch, state = prepare(ddpg)
     action = np.tanh(mlp(state.actor.target, batch.next_obs))
-    _, metrics = jax.jit(partial(ddpg.update_ddpg_critic, args, actor))(batch, state)
+    _, metrics = jitted(ddpg.update_ddpg_critic, args, actor, batch, state)
     assert_critics_aim_at(mlp(state.critics.target[0], batch.next_obs, action), batch, state, metrics)
 
 
@@ -56,14 +56,14 @@ def test_td3_aims_at_the_lower_value_of_a_smoothed_action_within_the_bounds():
     unit = np.tanh(mlp(state.actor.target, batch.next_obs)) + noise
     assert (np.abs(unit) > 1).any(axis=0).all()
     action = np.clip(unit, -1, 1)
-    _, metrics = jax.jit(partial(td3.update_td3_critics, args, actor))(batch, state, KEY)
+    _, metrics = jitted(td3.update_td3_critics, args, actor, batch, state, KEY)
     lower = np.min([mlp(params, batch.next_obs, action) for params in state.critics.target], axis=0)
     assert_critics_aim_at(lower, batch, state, metrics)
 
 
 def test_the_actor_climbs_the_first_critic_and_then_the_targets_follow():
     args, actor, batch, state = prepare(td3, tau=0.25)
-    after, metrics = jax.device_get(jax.jit(partial(td3.update_actor, args, actor))(batch, state))
+    after, metrics = jitted(td3.update_actor, args, actor, batch, state)
     before_value, after_value = (
         mlp(state.critics.params[0], batch.obs, np.tanh(mlp(s.actor.params, batch.obs))).mean() for s in (state, after)
     )
@@ -91,9 +91,9 @@ def test_sac_adds_the_entropy_bonus_to_both_losses():
         action, log_prob = sac.squashed_gaussian(HALF_WIDTH, mean, log_std, jax.random.normal(key, (16, 2)))
         return np.min([mlp(params, obs, action) for params in critics], axis=0) - 0.3 * np.array(log_prob)
 
-    _, metrics = jax.jit(partial(sac.update_sac_critics, args, actor))(batch, state, KEY)
+    _, metrics = jitted(sac.update_sac_critics, args, actor, batch, state, KEY)
     assert_critics_aim_at(soft_value(state.critics.target, batch.next_obs, KEY), batch, state, metrics)
-    _, metrics = jax.jit(partial(sac.update_sac_actor, args, actor))(batch, state, KEY)
+    _, metrics = jitted(sac.update_sac_actor, args, actor, batch, state, KEY)
     expected = -soft_value(state.critics.params, batch.obs, jax.random.split(KEY)[0]).mean()
     assert metrics == {"losses/actor_loss": approx(expected, rel=1e-4)}
 
@@ -102,7 +102,7 @@ def test_sac_adds_the_entropy_bonus_to_both_losses():
 def test_alpha_starts_at_1_and_moves_against_the_entropy(spread, direction):
     args, actor, batch, state = prepare(sac)
     state.actor.params["params"]["Dense_2"]["bias"] = np.float32([0, 0, spread, spread])
-    after, _ = jax.jit(partial(sac.update_alpha, args, actor))(batch, state, KEY)
+    after, _ = jitted(sac.update_alpha, args, actor, batch, state, KEY)
     assert state.alpha(args) == 1
     assert after.log_alpha.params == approx(direction * args.q_lr, rel=1e-3)
 
@@ -111,7 +111,7 @@ def test_each_dimension_is_rescaled_to_its_own_bounds():
     envs = td3.UnitEnvs(td3.Args(env_id="probes:Skew-v0"), [1, 2, 3])
     actions = np.float32([[-1, 1], [1, -1], [0, -0.5]])
     assert_allclose(td3.rescale_action(envs, actions), [[2, 100], [4.1, -100], [3.05, -50]], rtol=1e-6)
-    assert_allclose(jax.jit(envs.step)(None, actions)[1].reward, [-4.5, -0.61, -0.2025], rtol=1e-5)
+    assert_allclose(jitted(envs.step, None, actions)[1].reward, [-4.5, -0.61, -0.2025], rtol=1e-5)
 
 
 def test_descend_is_adam():

@@ -12,7 +12,7 @@ from images import shrink_the_network
 from numpy.testing import assert_allclose, assert_array_equal
 from probes import Nested
 from scripts import REPLAYING_STEPS, SCRIPTS, Parts, assert_close, has_replay, is_procgen, offered, train
-from selection import distinct, each_slow_except
+from selection import distinct, each_slow_except, slow
 
 from cleanrl import dqn, mappo, ppo, ppo_atari, ppo_lstm, pqn
 from cleanrl import ppo_atari_envpool as host
@@ -117,7 +117,7 @@ def test_cartpole(backend):
     assert (np.abs(fresh) <= 0.05).all()
 
 
-@pytest.mark.parametrize("script, env_id", [(atari, "SpaceInvaders-v5"), (ppo_atari, "ALE/SpaceInvaders-v5")])
+@pytest.mark.parametrize("script, env_id", [(atari, "SpaceInvaders-v5"), slow(ppo_atari, "ALE/SpaceInvaders-v5")])
 def test_on_atari_the_learner_sees_lives_and_the_logs_whole_games(script, env_id):
     rollout, episodes = roll_out(script, env_id=env_id, num_steps=1200)
     assert set(np.unique(rollout.reward)) == {0, 1}

@@ -1,6 +1,6 @@
 """What every script owes its user. Compiling is what costs, so each is trained once for all of these."""
 
-import ast
+import inspect
 import json
 import re
 import shutil
@@ -15,6 +15,7 @@ import pytest
 from scripts import (
     ALL_SCRIPTS,
     KEY,
+    SCRIPTS,
     SMALL_FRAMES,
     Run,
     assert_close,
@@ -31,6 +32,7 @@ from scripts import (
     train,
     updates,
 )
+from selection import distinct
 
 from cleanrl import dqn, mappo, ppo_continuous_action, ppo_procgen, sac_her
 from cleanrl_utils.harness.simulators.python.checks import sample_observations
@@ -54,7 +56,8 @@ LOSSES = {
     "pqn": "td_loss q_values",
     "rainbow": "td_loss q_values",
 }
-FRAMES = 10
+FRAMES = 6
+FILMED = distinct(SCRIPTS, "class Envs")
 
 
 @cache
@@ -63,7 +66,7 @@ def trained(script):
     kwargs = SMALL_FRAMES if hasattr(script, "EnvPoolGames") else {}
     if has_goals(script):  # It learns from whole episodes.
         kwargs = {"max_episode_steps": 7}
-    return train(script, env_kwargs=kwargs, capture_video=True, eval_episodes=1, eval_max_steps=FRAMES)
+    return train(script, env_kwargs=kwargs, capture_video=script in FILMED, eval_episodes=1, eval_max_steps=FRAMES)
 
 
 @pytest.fixture
@@ -90,9 +93,10 @@ def test_it_logs_its_tags_once_an_iteration(script, run):
     assert run.steps("charts/SPS") == [32, 64, 96, 128]
 
 
+@each(FILMED)
 def test_it_records_an_episode_in_which_something_moves(run):
     frames = imageio.mimread(run.folder / "videos/128.mp4")
-    assert 5 < len(frames) <= FRAMES
+    assert len(frames) == FRAMES
     assert not np.array_equal(frames[0], frames[-1])
 
 
@@ -137,10 +141,9 @@ def test_it_resumes_with_all_its_state(script, counter, probe, monkeypatch):
 
 @each(ALL_SCRIPTS)
 def test_it_imports_only_the_harness_from_this_repository(script):
-    nodes = list(ast.walk(ast.parse(Path(script.__file__).read_text())))
-    modules = ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
-    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    ours = [module for module in modules if module.startswith(("cleanrl", "benchmark", "tools", "."))]
+    ours = re.findall(
+        r"^ *(?:from|import) ((?:cleanrl|benchmark|tools|\.)\S*)", inspect.getsource(script), re.MULTILINE
+    )
     assert ours
     assert all(module.startswith("cleanrl_utils.harness.") for module in ours)
 

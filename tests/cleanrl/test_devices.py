@@ -127,6 +127,7 @@ def test_two_processes_train_as_two_devices_do_and_survive_a_death_and_a_signal(
     assert_close(*(x[: saved[1] // 64] for x in losses))
 
 
+@pytest.mark.slow
 def test_processes_with_different_flags_are_refused(tmp_path):
     for process in launch(tmp_path / "run", 2, ("--gamma", 0.5)):
         assert "UserError: the processes differ in --gamma" in finish(process, 1)

@@ -20,6 +20,7 @@ from scripts import (
     edited_copy,
     name,
     parse,
+    quick,
     trace_only,
     train,
 )

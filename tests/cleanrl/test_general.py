@@ -23,7 +23,7 @@ DRAWS = {
 
 
 def set_task(seen, acted, source):
-    Strict.seen, Strict.acted, Strict.source = seen, acted, source
+    Strict.seen, Strict.action_space, Strict.source = seen, acted, source
     return gym.make(STRICT)
 
 
@@ -67,7 +67,7 @@ def test_any_spaces_train_resume_load_and_export(seen, acted, source, lstm_size,
     assert len(session.get_outputs()) == len(jax.tree.leaves(acted.sample())) + 4 * bool(lstm_size)
     obs, _ = env.reset(seed=0)
     for _ in range(5):
-        mask = np.hstack(env.unwrapped.masks) if env.unwrapped.source in ("info", "method") else None
+        mask = env.unwrapped.mask if env.unwrapped.source in ("info", "method") else None
         obs, *_ = env.step(policy(obs, mask=mask))
 
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
-from scripts import KEY, Run, assert_close, generators, quick, stop_at, train, updates
+from scripts import KEY, Run, assert_close, generators, jitted, quick, stop_at, train, updates
 from selection import slow
 
 from cleanrl import sac_her as her
@@ -96,7 +96,7 @@ def test_relabelled_rewards_are_the_environments_own(backend, rng):
     args = her.Args(env_id="goals:Walk-v0", env_backend=backend)
     envs = her.GoalEnvs(args, [1])
     achieved, desired = rng.random((2, 4, 50, 2), np.float32)
-    rewards = jax.jit(jax.vmap(envs.compute_reward))(achieved, desired)  # as for 4 seeds
+    rewards = jitted(jax.vmap(envs.compute_reward), achieved, desired)  # as for 4 seeds
     assert (rewards == 3 * (np.linalg.norm(achieved - desired, axis=-1) < 0.5)).all()
     envs.pool.close()
 
@@ -114,6 +114,7 @@ def test_the_buffer_gets_true_final_observations_and_no_reset_or_abandoned_episo
     assert updates(state.critics) == len(range(16, 128))
 
 
+@pytest.mark.slow
 def test_learning_waits_for_the_first_finished_episode():
     state = train(her, env_kwargs={"max_steps_in_episode": 40}, **JAX_WALK).state
     assert updates(state.critics) == len(range(78, 128))

@@ -5,11 +5,11 @@ import jax
 import numpy as np
 import optax
 from pytest import approx
-from scripts import KEY, Parts, assert_close, each
-from selection import having
+from scripts import KEY, Parts, assert_close, jitted
+from selection import each_slow_except, having
 
 from cleanrl import ppo_atari_lstm as lstm
-from cleanrl import ppo_general
+from cleanrl import ppo_general, ppo_lstm
 
 
 def test_a_step_equals_flaxs_lstm(rng):
@@ -21,7 +21,7 @@ def test_a_step_equals_flaxs_lstm(rng):
     assert_close((tuple(state), output), nn.LSTMCell(3).apply({"params": params}, (cell, hidden), inputs))
 
 
-@each(having("LSTMState"))
+@each_slow_except(having("LSTMState"), quick=[ppo_lstm])
 def test_the_recurrent_state_spans_rollouts_and_the_final_observation_but_no_two_episodes(script, probe):
     # Each episode has 3 rows: A, B, and the final B that only resets. The rollouts of 4 rows cut through them.
     flags = {"num_steps": 4, "num_minibatches": 1, "learning_rate": 0.0, "gamma": 0.9, "gae_lambda": 0.0}
@@ -38,7 +38,7 @@ def test_the_recurrent_state_spans_rollouts_and_the_final_observation_but_no_two
     assert values == approx([a, b, final_b] * 5 + [a], abs=1e-6)
     zeros = jax.tree.map(np.zeros_like, start[1])
     obs = start[0].obs if is_general else start[0].obs[None]
-    fresh_b = jax.jit(parts.network.apply)(state.params, obs, np.zeros((1, 2), bool), zeros)[1][0]
+    fresh_b = jitted(parts.network.apply, state.params, obs, np.zeros((1, 2), bool), zeros)[1][0]
     assert min(abs(final_b - b), abs(final_b - fresh_b), abs(b - fresh_b)) > 1e-3
 
     # The next rollout is B, final B, A, B. Replayed from its first recurrent state, every probability ratio is 1.

@@ -16,6 +16,7 @@ from scripts import (
     edited_copy,
     exported,
     generators,
+    jitted,
     refused,
     train,
 )
@@ -61,6 +62,7 @@ def test_padding_adds_nothing_to_a_policys_log_probability_or_entropy():
     assert_close(policy.entropy(), choice.entropy() + number.entropy())
 
 
+@pytest.mark.slow
 def test_each_agent_has_its_own_values_though_they_end_apart_and_in_different_ways():
     agents = {
         "cut_0": ["probes:AB-v0", {}, 0],
@@ -148,7 +150,7 @@ def test_a_change_to_one_network_reaches_those_who_share_it(sharing, sizes):
     envs, network = parts.envs, parts.network
     params = jax.tree.map(lambda x: np.zeros(x.shape), jax.eval_shape(network.init, KEY, envs.first_obs))
     params["params"]["critic_0"]["Dense_1"]["bias"] += 1
-    _, values = jax.jit(network.apply)(params, envs.first_obs)
+    _, values = jitted(network.apply, params, envs.first_obs)
     assert (envs.names, envs.group_sizes) == (["red_0", "red_1", "blue_0"], sizes)
     assert values[0].tolist() == [1] * sizes[0] + [0] * (3 - sizes[0])
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from pytest import approx
-from scripts import KEY, generators
+from scripts import KEY, generators, jitted
 
 from cleanrl import ppo
 from cleanrl_utils.harness.training.seeds import env_seeds
@@ -44,7 +44,7 @@ def test_gae_is_the_discounted_sum_of_errors_to_the_episodes_end(rng, gamma, gae
             if terminated[at] or truncated[at]:
                 break
     rollout = transitions(reward=reward, value=value, terminated=terminated, truncated=truncated)
-    assert_allclose(ppo.gae(rollout, next_value, gamma, gae_lambda), expected, atol=1e-4)
+    assert_allclose(jax.jit(ppo.gae)(rollout, next_value, gamma, gae_lambda), expected, atol=1e-4)
 
 
 @given(generators, st.booleans(), st.booleans())
@@ -79,7 +79,7 @@ def test_reset_steps_get_no_gradient_and_few_valid_samples_no_nan(valid, rng):
     old = old._replace(valid=np.arange(12) < valid)
     args, scaled = ppo.Args(clip_vloss=False), ppo.standardise(advantage, old.valid)
     gradient = jax.grad(lambda out: ppo.ppo_loss(args, *out, old, scaled, old.value + advantage, 0.2)[0])
-    grads = gradient((ppo.Policy(logits), value))
+    grads = jitted(gradient, (ppo.Policy(logits), value))
     for grad in jax.tree.leaves(grads):
         assert np.isfinite(grad).all()
         assert grad[:valid].all()

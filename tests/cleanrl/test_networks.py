@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
-from scripts import KEY, Parts, each, is_continuous
+from scripts import KEY, Parts, each, is_continuous, jitted
 from selection import having
 
 from cleanrl import c51_atari, dqn_atari, ppo, ppo_procgen
@@ -20,7 +20,7 @@ from cleanrl_utils.harness.device import jit_convolutions
 
 @cache
 def first_weights(script):
-    return jax.device_get(Parts(script, script.Args()).initialise()[0].params)
+    return Parts(script, script.Args()).initialise()[0].params
 
 
 def assert_uniform_as_in_pytorch(layers, tolerance):
@@ -30,14 +30,14 @@ def assert_uniform_as_in_pytorch(layers, tolerance):
 
 
 def assert_equal_with_gradients(network, plain, obs):
-    params = jax.jit(network.init)(KEY, obs[:1])
+    params = jitted(network.init, KEY, obs[:1])
 
     def with_gradients(apply):
         outputs, backward = jax.vjp(lambda params: apply(params, obs), params)
         return jax.tree.leaves((outputs, backward(outputs)))
 
     fast = jit_convolutions(lambda: with_gradients(network.apply))()
-    for ours, theirs in zip(fast, jax.jit(lambda: with_gradients(plain))(), strict=True):
+    for ours, theirs in zip(fast, jitted(lambda: with_gradients(plain)), strict=True):
         assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
 
 
@@ -52,7 +52,7 @@ def test_the_breakout_network_has_its_published_size_and_takes_bytes():
 
 def test_the_impala_network_has_its_published_size_and_first_weights():
     assert count(jax.eval_shape(ppo_procgen.Agent(15).init, KEY, np.zeros((1, 64, 64, 3), np.uint8))) == 626_256
-    variables = jax.device_get(jax.jit(ppo_procgen.Impala().init)(KEY, np.zeros((1, 8, 8, 3))))
+    variables = jitted(ppo_procgen.Impala().init, KEY, np.zeros((1, 8, 8, 3)))
     assert_uniform_as_in_pytorch(variables["params"].values(), 0.05)
 
 
@@ -89,7 +89,7 @@ def test_cpu_convolve_has_the_gradients_of_the_plain_convolution(side, size, str
         y, backward = jax.vjp(lambda *inputs: convolve(*inputs, stride), x, kernel)
         return y, *backward(dy)
 
-    fast, plain = (jax.jit(partial(with_gradients, f))() for f in (convolutions.cpu_convolve, convolutions.convolve))
+    fast, plain = (jitted(with_gradients, f) for f in (convolutions.cpu_convolve, convolutions.convolve))
     jax.tree.map(partial(assert_allclose, atol=1e-3), fast, plain)
 
 

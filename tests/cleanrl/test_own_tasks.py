@@ -7,8 +7,8 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 from pytest import approx
-from scripts import KEY, Parts, curves, each, quick, train
-from selection import having
+from scripts import KEY, Parts, curves, each, jitted, quick, train
+from selection import having, slow
 
 from cleanrl import ppo_cnn, ppo_general, ppo_lstm, ppo_masked
 from cleanrl_utils.harness.pictures import channels_last, picture_scales
@@ -43,9 +43,9 @@ def learn(script, **flags):
     [
         ("Discrete", "zz_mask", 5),
         ("MultiDiscrete", "info", 9.75),
-        ("MultiBinary", "method", 3),
-        ("MultiDiscrete", "action_mask", 9.75),
-        ("MultiDiscrete", "none", 12),
+        slow("MultiBinary", "method", 3),
+        slow("MultiDiscrete", "action_mask", 9.75),
+        slow("MultiDiscrete", "none", 12),
     ],
 )
 def test_no_forbidden_action_is_taken_and_the_best_allowed_is_learned(actions, source, best):
@@ -89,7 +89,7 @@ def test_channels_are_found_wherever_they_are(layout, height, width):
 def test_the_last_pixel_is_seen(side):
     agent, images = ppo_cnn.Agent(ppo_cnn.Categorical, 2, (), (1.0,)), np.ones((2, side, side + 1, 1), np.float32)
     images[1, -1, -1] = 9
-    (_, value), _ = jax.jit(agent.init_with_output)(KEY, ppo_cnn.Observation([images], []))
+    (_, value), _ = jitted(agent.init_with_output, KEY, ppo_cnn.Observation([images], []))
     assert abs(value[0] - value[1]) > 1e-4
 
 
@@ -103,7 +103,7 @@ def test_both_recurrent_states_are_zeroed_between_episodes_and_only_there():
     args = ppo_lstm.Args(lstm_size=4)
     agent = ppo_lstm.Agent(ppo_lstm.Categorical, 2, (4,))
     obs, resetting, blank = np.ones((6, 1, 3)), np.arange(6)[:, None] == 2, ppo_lstm.LSTMStates.initial(args, 1)
-    (policy, value, _), _ = jax.jit(agent.init_with_output)(KEY, obs, resetting, blank)
+    (policy, value, _), _ = jitted(agent.init_with_output, KEY, obs, resetting, blank)
     for outputs in (policy.logits[:, 0], value):
         assert len(set(outputs[:3].tolist())) == 3
         assert_allclose(outputs[3:], outputs[:3], rtol=1e-5)

@@ -9,7 +9,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
-from scripts import Run, checkpoint, each, same, stop_at
+from scripts import Run, checkpoint, each, jitted, same, stop_at
 
 from cleanrl import ppg_procgen as ppg
 
@@ -24,12 +24,11 @@ def first_state(args, agent, obs):
 def prepare(**flags):
     args = ppg.Args(num_envs=2, num_steps=8, n_iteration=2, num_aux_rollouts=2, num_minibatches=1, **flags)
     agent = ppg.Agent(3, args.dual_network)
-    state = jax.jit(partial(first_state, args, agent))(OBS[0])
-    return args, agent, jax.device_get(state)
+    return args, agent, jitted(first_state, args, agent, OBS[0])
 
 
 def test_the_weights_into_each_output_unit_have_the_published_norm():
-    state = prepare()[2]
+    state = prepare(dual_network=False)[2]
     layers = state.params["params"]["trunk"] | {name: state.params["params"][name] for name in ("policy", "value")}
     for name, layer in (layers | {"aux": state.aux_head}).items():
         kernel, bias = layer["kernel"], layer["bias"]
@@ -41,9 +40,9 @@ def test_the_weights_into_each_output_unit_have_the_published_norm():
 
 @pytest.mark.parametrize("dual, reached", [(False, {"value"}), (True, {"value", "critic_trunk"})])
 def test_the_value_heads_gradient_stays_out_of_the_policys_trunk(dual, reached):
-    _, agent, state = prepare(dual_network=True) if dual else prepare()
-    grads = jax.jit(jax.grad(lambda params: agent.apply(params, OBS[0])[1].sum()))(state.params)["params"]
-    assert {name for name, part in grads.items() if optax.tree.norm(part)} == reached
+    _, agent, state = prepare(dual_network=dual)
+    grads = jitted(jax.grad(lambda params: agent.apply(params, OBS[0])[1].sum()), state.params)["params"]
+    assert {name for name, part in grads.items() if any(map(np.any, jax.tree.leaves(part)))} == reached
 
 
 @pytest.mark.parametrize("terminate, last", [(False, 1 + 0.9 * 5), (True, 1)])
@@ -51,11 +50,10 @@ def test_the_value_heads_gradient_stays_out_of_the_policys_trunk(dual, reached):
 def test_the_stored_targets_bootstrap_at_a_time_limit_alone(script, probe, terminate, last):
     args = probe("AB", {"terminate": terminate}, num_steps=5, gamma=0.9, gae_lambda=0.0, norm_reward=False)
     envs, agent = ppg.ScaledEnvs(args, [1, 2]), ppg.Agent(2, dual=False)
-    state = jax.jit(partial(ppg.initialise, args, agent, envs))()
+    state = jitted(ppg.initialise, args, agent, envs)
     always_5 = {"kernel": np.zeros((256, 1), np.float32), "bias": np.float32([5])}
-    state = state._replace(params={"params": state.params["params"] | {"value": always_5}})
-    iterate = partial(ppg.iterate, args, agent, envs)
-    stored = jax.jit(lambda *inputs: iterate(*inputs)[-1])(state, envs.begin(state.moments), 1.0)
+    state.params["params"]["value"] = always_5
+    stored = jitted(lambda *inputs: ppg.iterate(*inputs)[-1], args, agent, envs, state, envs.begin(state.moments), 1.0)
     assert stored.valid[:, 0].tolist() == [True, True, False, True, True]
     assert stored.target.T[stored.valid.T].tolist() == approx([0.9 * 5, last] * 4)
 
@@ -71,8 +69,8 @@ def test_the_auxiliary_loss_on_worked_numbers():
 @pytest.mark.slow
 def test_the_auxiliary_phase_lowers_the_value_error_and_keeps_the_policy():
     args, agent, state = prepare(e_auxiliary=20, separate_optimisers=True)
-    sharper = optax.tree.scale(10, state.params["params"]["policy"])  # A sharper policy has more to lose.
-    state = state._replace(params={"params": state.params["params"] | {"policy": sharper}})
+    policy = state.params["params"]["policy"]
+    policy["kernel"] = 10 * policy["kernel"]  # A sharper policy has more to lose.
     rollouts = ppg.Rollouts(OBS, np.float32(OBS[:, :, :4, :4].mean(axis=(2, 3, 4)) / 10 - 12), np.ones((4, 8), bool))
     after, metrics = ppg.AuxiliaryPhase(args, agent)(state, rollouts, 1e-3)
     at_first = 0.5 * np.mean(rollouts.target**2)
@@ -85,7 +83,7 @@ def test_the_auxiliary_phase_lowers_the_value_error_and_keeps_the_policy():
     # With momentum in its optimiser, the auxiliary head still stands still in a policy phase.
     zeros, valid = np.zeros((8, 2), np.float32), np.ones((8, 2), bool)
     rollout = ppg.Transition(OBS[:2].swapaxes(0, 1), np.int32(zeros), zeros - 1, zeros, zeros, ~valid, ~valid, valid)
-    later, _ = jax.jit(partial(ppg.update, args, agent))(after, rollout, rollouts.target[:2].T, 1.0, after.key)
+    later, _ = jitted(ppg.update, args, agent, after, rollout, rollouts.target[:2].T, 1.0, after.key)
     assert not same(later.params, after.params)
     assert same(later[-3:], after[-3:])
 
@@ -102,7 +100,7 @@ def test_accumulating_the_auxiliary_gradient_takes_less_memory():
 
 
 def test_the_buffer_holds_whole_rollouts_of_bytes():
-    rollouts = ppg.Rollouts.empty(prepare()[0], OBS[0])
+    rollouts = ppg.Rollouts.empty(prepare(dual_network=False)[0], OBS[0])
     for i, obs in enumerate(np.split(OBS, 2)):
         rollouts.store(i, ppg.Rollouts(obs.swapaxes(0, 1), np.full((8, 2), i), np.ones((8, 2), bool)))
     assert (rollouts.obs.dtype, rollouts.target[:, 0].tolist()) == (np.uint8, [0, 0, 1, 1])

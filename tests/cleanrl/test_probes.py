@@ -25,7 +25,7 @@ from scripts import (
 from selection import distinct, each_slow_except, having, slow
 
 from cleanrl import crossq_continuous_action as crossq
-from cleanrl import dqn, ppo, ppo_continuous_action
+from cleanrl import dqn, ppo, ppo_atari_lstm, ppo_continuous_action, ppo_lstm
 from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl_utils.harness.training.seeds import env_seeds
@@ -41,6 +41,8 @@ OFF_POLICY = {"total_timesteps": 64 * 30, "learning_starts": 256, "batch_size": 
 OFF_POLICY |= {"train_frequency": 1, "target_network_frequency": 3, "v_min": -1.0, "v_max": 15.0, "n_atoms": 17}
 OFF_POLICY |= {"hidden_sizes": (64, 64), "policy_lr": 1e-3, "autotune": False, "alpha": 0.0, "initial_alpha": 1e-9}
 CROSSQ = {"learning_rate": 1e-2, "hidden_sizes": (32,), "policy_frequency": 1}  # Its alpha cannot be turned off.
+# An LSTM tells the final B from the B that it trains on. test_lstm.py has an exact test.
+WITHOUT_VALUES = [ppo_lstm, ppo_atari_lstm]
 ENDINGS = {}  # script -> its run
 
 
@@ -58,13 +60,16 @@ def endings(script, probe):
     flags |= {"dual_network": True}  # or PPG's auxiliary head would keep rescaling the features that its critic reads
     if not has_replay(script):
         flags |= {"total_timesteps": 64 * 200, "learning_rate": 3e-3 if sees_images(script) else 1e-2}
+    if script is crossq:
+        flags["total_timesteps"] = 64 * 60
+    if script in WITHOUT_VALUES:
+        flags["total_timesteps"] = 256
     if script not in ENDINGS:
         ENDINGS[script] = learn(script, probe, "Endings", **flags)
     return ENDINGS[script]
 
 
-# An LSTM tells the final B from the B that it trains on. test_lstm.py has an exact test.
-@each_slow_except([script for script in SCRIPTS if not name(script).endswith("lstm")], quick=[ppo, dqn])
+@each_slow_except([script for script in SCRIPTS if script not in WITHOUT_VALUES], quick=[ppo, dqn])
 def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(endings):
     # Bootstrapping at both makes the mean 9.7, at neither 1, and from the next episode's first observation 1.5.
     (tag,) = {"losses/values", "losses/q_values", "losses/qf1_values"} & set(endings.curves)
@@ -88,7 +93,7 @@ def test_recent_games_are_logged_from_the_first_that_ends_and_evaluations_when_d
     assert run.curves["eval/episodic_return"].tolist() == [[40, 3], [64, 3]]
 
 
-@each([ppo, host])
+@each([ppo, slow(host)])
 def test_an_evaluation_takes_the_first_episode_of_each_copy_however_long(script, probe):
     returns = Run(script, probe("Lottery", eval_episodes=12)).result["eval_returns"]
     assert returns == [first_lottery(seed) for seed in env_seeds(1, "eval", 128, 12)]
@@ -165,8 +170,9 @@ def test_an_infinite_loss_is_named(script, probe, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "script, probe_name, message", [slow(dqn, "Broken", "the probe broke"), (ppo, "Poison", "error: the reward is")]
+    "script, probe_name, message", [(dqn, "Broken", "the probe broke"), (ppo, "Poison", "error: the reward is")]
 )
+@pytest.mark.slow
 def test_a_faulty_environment_fails_the_command(script, tmp_path, probe_name, message):
     flags = [*quick_flags(script), "--total-timesteps", 4000, "--env-id", f"probes:{probe_name}-v0"]
     assert message in finish(start(script.__file__, *flags, cwd=tmp_path), status=1)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scripts import Run, assert_close, each, play, random_rollout
+from scripts import Run, assert_close, each, jitted, play, random_rollout
 
 from cleanrl import ppo
 from cleanrl import ppo_procgen as procgen
@@ -64,14 +64,14 @@ def test_rewards_are_scaled_by_the_spread_of_the_discounted_returns(script, prob
 def test_pooling_sends_the_gradient_of_a_tie_where_the_plain_one_does(rng):
     x = rng.integers(3, size=(2, 8, 6, 2)).astype(np.float32)
     plain = partial(nn.max_pool, window_shape=(3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
-    assert_close(*(jax.jit(jax.grad(lambda x, f=f: jnp.sum(f(x) ** 2)))(x) for f in (convolutions.max_pool, plain)))
+    assert_close(*(jitted(jax.grad(lambda x, f=f: jnp.sum(f(x) ** 2)), x) for f in (convolutions.max_pool, plain)))
 
 
 @pytest.mark.parametrize("norm_adv", [True, False])
 def test_an_update_in_parts_equals_ppos(norm_adv):
     args = procgen.Args(num_envs=4, num_steps=35, num_minibatches=2, norm_adv=norm_adv, learning_rate=0.01)
     agent, (rollout, advantage) = ppo.Agent(3, (64, 64)), random_rollout(35, 4)  # 70 samples leave the third part short
-    state = jax.jit(lambda obs: procgen.initialise(args, agent, SimpleNamespace(first_obs=obs)))(rollout.obs[0])
+    state = jitted(lambda obs: procgen.initialise(args, agent, SimpleNamespace(first_obs=obs)), rollout.obs[0])
     updates = [jax.jit(partial(update, args, agent)) for update in (procgen.update, ppo.update)]
     assert_close(*(update(state, rollout, advantage, 1.0, state.key) for update in updates))
 

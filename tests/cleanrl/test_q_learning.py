@@ -1,6 +1,6 @@
 """The mathematics of DQN and C51, against plain loops."""
 
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import jax
@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from pytest import approx
-from scripts import KEY, generators
+from scripts import KEY, generators, jitted
 
 from cleanrl import c51, dqn
 
@@ -21,7 +21,7 @@ def batch_and_weights(network):
     rng = np.random.default_rng(0)
     (obs, next_obs), reward = 5 * rng.normal(size=(2, 8, 3)), rng.normal(size=8)
     batch = dqn.Experience(obs, rng.integers(3, size=8), reward, next_obs, np.arange(8) < 3)
-    return batch, *(jax.jit(network.init)(jax.random.key(seed), obs) for seed in (0, 1))
+    return batch, *(jitted(network.init, jax.random.key(seed), obs) for seed in (0, 1))
 
 
 def plain_projection(values, probs):
@@ -39,9 +39,9 @@ def test_td_target_on_worked_numbers():
 def test_the_dqn_loss_equals_a_loop():
     network = dqn.QNetwork(3, (120, 84))
     batch, params, target = batch_and_weights(network)
-    q, next_q = np.array(network.apply(params, batch.obs)), np.array(network.apply(target, batch.next_obs))
+    q, next_q = jitted(network.apply, params, batch.obs), jitted(network.apply, target, batch.next_obs)
     errors = [q[i, a] - r - (0 if end else 0.9 * max(next_q[i])) for i, (_, a, r, _, end) in enumerate(zip(*batch))]  # noqa: B905
-    loss, metrics = dqn.dqn_loss(params, target, dqn.Args(gamma=0.9), network, batch)
+    loss, metrics = jitted(dqn.dqn_loss, params, target, dqn.Args(gamma=0.9), network, batch)
     assert loss == approx(np.mean(np.square(errors)), rel=1e-5)
     assert metrics["losses/q_values"] == approx(q[range(8), batch.action].mean(), rel=1e-5)
 
@@ -64,13 +64,13 @@ def test_the_projection_equals_a_loop_and_keeps_all_mass(rng, backend):
 def test_the_c51_loss_equals_a_loop():
     network = c51.CategoricalQNetwork(3, ATOMS, (120, 84))
     batch, params, target = batch_and_weights(network)
-    now = np.array(network.apply(params, batch.obs, method="distributions"))
-    following, losses = np.array(network.apply(target, batch.next_obs, method="distributions")), []
+    distributions = partial(jitted, partial(network.apply, method="distributions"))
+    now, following, losses = distributions(params, batch.obs), distributions(target, batch.next_obs), []
     for i, (_, action, reward, _, terminated) in enumerate(zip(*batch, strict=True)):
         best = max(following[i], key=lambda probs: probs @ ATOMS)
         losses.append(-plain_projection(reward + (not terminated) * 0.9 * ATOMS, best) @ np.log(now[i, action]))
-    assert c51.c51_loss(params, target, c51.Args(gamma=0.9), network, batch)[0] == approx(np.mean(losses), 1e-5)
-    assert_allclose(network.apply(params, batch.obs), now @ ATOMS, atol=1e-5)
+    assert jitted(c51.c51_loss, params, target, c51.Args(gamma=0.9), network, batch)[0] == approx(np.mean(losses), 1e-5)
+    assert_allclose(jitted(network.apply, params, batch.obs), now @ ATOMS, atol=1e-5)
 
 
 @pytest.mark.parametrize("fraction, expected", [(0.5, [0.525, 0.05, 0.05]), (0, [0.05] * 3)])

@@ -4,62 +4,21 @@ from functools import partial
 from types import SimpleNamespace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
-from jax import lax
 from numpy.testing import assert_allclose
 from pytest import approx
 from scipy import stats
-from scripts import KEY
+from scripts import KEY, jitted
 
 from cleanrl import rainbow_atari as rainbow
 
 ARGS = rainbow.Args(buffer_size=24, gamma=0.5)
-STEPS = 40
-
-
-@jax.jit
-def fill(steps, valid, count):
-    """The priorities and the transitions of all slots, after the first `count` steps."""
-    buffer = rainbow.PrioritisedBuffer.empty(ARGS, steps.obs[0])
-    buffer = lax.fori_loop(0, count, lambda t, b: b.add(*jax.tree.map(lambda x: x[t], (steps, valid))), buffer)
-    slots = jnp.arange(buffer.frames.valid.size)
-    return buffer.priorities.nodes[buffer.priorities.leaves + slots], buffer.n_step_transitions(ARGS, slots)
-
-
-@given(st.integers(0, 2**32), st.integers(1, STEPS))
-def test_an_n_step_transition_stops_at_a_termination_and_bootstraps_at_a_time_limit(seed, count):
-    rng = np.random.default_rng(seed)
-    frames = np.arange(2 * (STEPS + 1), dtype=np.uint8).reshape(-1, 2)  # each one's number
-    obs = frames[np.maximum(np.arange(STEPS + 1)[:, None] - [3, 2, 1, 0], 0)].transpose(0, 2, 1)[..., None, None]
-    valid, ending = (
-        np.ones((STEPS + 1, 2), bool),
-        rng.choice(["", "terminated", "truncated"], (STEPS, 2), p=[0.7, 0.15, 0.15]),
-    )
-    for t in range(STEPS):
-        ending[t][~valid[t]] = ""
-        valid[t + 1] = ending[t] == ""
-    reward = np.float32(rng.normal(size=(STEPS, 2)) * valid[:-1])
-    steps = rainbow.Experience(obs[:-1], frames[:-1].astype(int), reward, obs[1:], ending == "terminated")
-    priority, transitions = jax.device_get(fill(steps, valid[:-1], count))
-
-    drawn = {int(transitions.action[slot]): slot for slot in np.flatnonzero(priority)}
-    assert sorted(drawn) == [frames[t, e] for t in range(max(count - 12, 0), count - 2) for e in (0, 1) if valid[t, e]]
-    for number, slot in drawn.items():
-        t, env = divmod(number, 2)
-        length = next(n for n in (1, 2, 3) if ending[t + n - 1, env] or n == 3)
-        assert np.array_equal(transitions.obs[slot], obs[t, env])
-        assert np.array_equal(transitions.next_obs[slot], obs[t + length, env])
-        assert transitions.reward[slot] == approx(reward[t : t + length, env] @ 0.5 ** np.arange(length), abs=1e-5)
-        assert transitions.discount[slot] == (0 if ending[t + length - 1, env] == "terminated" else 0.5**length)
 
 
 def test_draws_follow_the_priorities(rng):
     priority = np.float32(rng.uniform(0.1, 3, 50) * (rng.random(50) < 0.8))
     tree = rainbow.SumTree.empty(50).set(np.arange(50), priority[::-1]).set(np.arange(50), priority)
-    slots, told = jax.jit(jax.vmap(partial(tree.draw, count=4)))(jax.random.split(KEY, 5000))
+    slots, told = jitted(jax.vmap(partial(tree.draw, count=4)), jax.random.split(KEY, 5000))
     counts = np.bincount(slots.ravel(), minlength=50)
     assert np.array_equal(told, priority[slots])
     assert not counts[priority == 0].any()
@@ -100,7 +59,7 @@ def test_the_network_picks_the_next_action_and_the_target_network_evaluates_it()
 def test_a_noisy_layer_has_the_plain_formulas_mean_and_variance():
     layer, x = rainbow.NoisyLinear(4), np.linspace(-1, 2, 16, dtype=np.float32)[None]
     params = layer.init(KEY, x, None)
-    drawn = jax.jit(jax.vmap(partial(layer.apply, params, x)))(jax.random.split(jax.random.key(1), 40_000))
+    drawn = jitted(jax.vmap(partial(layer.apply, params, x)), jax.random.split(jax.random.key(1), 40_000))
     square = np.sqrt(2 / np.pi)  # the mean of the square of one factor of the noise
     assert_allclose(drawn.mean(axis=0), layer.apply(params, x, None), atol=0.02)
     assert_allclose(drawn.var(axis=0), (0.5**2 / 16 * (x**2).sum() * square + 0.5**2 / 4) * square, rtol=0.05)

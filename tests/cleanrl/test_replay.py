@@ -1,7 +1,5 @@
 """The replay buffers, and the loop that fills them and learns from them."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,31 +17,35 @@ from scripts import (
     generators,
     is_atari,
     is_continuous,
+    jitted,
     name,
     offered,
     play,
     quick,
+    same,
     train,
     updates,
 )
-from selection import distinct, each_slow_except, having
+from selection import distinct, each_slow_except, having, slow
 
-from cleanrl import dqn, dqn_atari
+from cleanrl import dqn, dqn_atari, rainbow_atari
 from cleanrl import td3_continuous_action as td3
 from cleanrl_utils.harness.loops import for_range, updates_before
 
 
+def fill(buffer, steps, valid, count):
+    """With the first `count` steps."""
+    return lax.fori_loop(0, count, lambda t, b: b.add(*jax.tree.map(lambda x: x[t], (steps, valid))), buffer)
+
+
 @jax.jit
-def fill_and_sample(buffer, steps, valid, count):
-    """Many draws after the first `count` steps."""
-    buffer = lax.fori_loop(0, count, lambda t, b: b.add(*jax.tree.map(lambda x: x[t], (steps, valid))), buffer)
-    return buffer.sample(KEY, 4000)
+def fill_and_sample(*arguments):
+    return fill(*arguments).sample(KEY, 8000)
 
 
 def assert_uniform_over(kept, batch, steps):
-    """Each step's reward is its number."""
     batch = jax.device_get(batch)
-    drawn = batch.reward.astype(int)
+    drawn = batch.action
     numbers, counts = np.unique(drawn, return_counts=True)
     assert numbers.tolist() == kept.tolist()
     assert np.abs(counts - counts.mean()).max() < 5 * np.sqrt(counts.mean())
@@ -51,15 +53,27 @@ def assert_uniform_over(kept, batch, steps):
         assert_array_equal(sampled, played.reshape(-1, *played.shape[2:])[drawn])
 
 
-def numbered(rng, obs):
-    shape = (len(obs) - 1, obs.shape[1])
-    number = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
-    return dqn.Experience(obs[:-1], rng.integers(4, size=shape), number, obs[1:], rng.random(shape) < 0.5)
+def numbered(obs, terminated):
+    """The steps between these observations. Each one's action and reward are its number."""
+    number = np.arange(terminated.size).reshape(terminated.shape)
+    return dqn.Experience(obs[:-1], number, np.float32(number), obs[1:], terminated)
+
+
+def random_game(rng, shades):
+    """40 steps of 2 games with frames of one pixel, and which of them are valid. Half of the endings terminate."""
+    frames = rng.integers(shades, size=(41, 2, 1, 1, 1), dtype=np.uint8)
+    obs, valid = [frames[0].repeat(4, axis=1)], [np.ones(2, bool)]
+    for frame in frames[1:]:
+        new_game = ~valid[-1] & (rng.random(2) < 0.5)  # or else a lost life
+        obs.append(np.where(new_game[:, None, None, None], frame, np.hstack([obs[-1][:, 1:], frame])))
+        valid.append(~valid[-1] | (rng.random(2) > 0.3))
+    valid = np.array(valid)
+    return numbered(np.array(obs), ~valid[1:] & (rng.random((40, 2)) < 0.5)), valid[:-1]
 
 
 @given(generators, st.integers(1, 20))
 def test_the_buffer_holds_the_latest_valid_transitions(rng, count):
-    steps, valid = numbered(rng, rng.random((21, 3, 2), np.float32)), rng.random((20, 3)) < 0.7
+    steps, valid = numbered(rng.random((21, 3, 2), np.float32), rng.random((20, 3)) < 0.5), rng.random((20, 3)) < 0.7
     valid[0] = True
     buffer = dqn.ReplayBuffer.empty(dqn.Args(buffer_size=10), steps.obs[0, 0], jnp.int32(0))
     assert_uniform_over(np.flatnonzero(valid[:count])[-10:], fill_and_sample(buffer, steps, valid, count), steps)
@@ -67,18 +81,34 @@ def test_the_buffer_holds_the_latest_valid_transitions(rng, count):
 
 @given(generators, st.integers(1, 40), st.sampled_from([2, 256]))
 def test_rebuilt_stacks_are_what_the_agent_saw(rng, count, shades):
-    # With 2 shades, frames often repeat by chance.
-    frames, ended = rng.integers(shades, size=(41, 2, 1, 1, 1), dtype=np.uint8), rng.random((40, 2)) < 0.3
-    obs, valid = [frames[0].repeat(4, axis=1)], [np.ones(2, bool)]
-    for t in range(40):
-        new_game = ~valid[t] & (rng.random(2) < 0.5)  # or else a lost life
-        pushed = np.concatenate([obs[t][:, 1:], frames[t + 1]], axis=1)
-        obs.append(np.where(new_game[:, None, None, None], frames[t + 1], pushed))
-        valid.append(~(ended[t] & valid[t]))
-    steps, valid = numbered(rng, np.array(obs)), np.array(valid[:-1])
-    buffer = dqn_atari.FrameBuffer.empty(dqn_atari.Args(buffer_size=14), obs[0])
+    steps, valid = random_game(rng, shades)  # With 2 shades, frames often repeat by chance.
+    buffer = dqn_atari.FrameBuffer.empty(dqn_atari.Args(buffer_size=14), steps.obs[0])
     kept = np.flatnonzero(valid[:count])
     assert_uniform_over(kept[kept >= 2 * count - 14], fill_and_sample(buffer, steps, valid, count), steps)
+
+
+@jax.jit
+def n_step_transitions(steps, valid, count):
+    """The priorities and the transitions of all slots."""
+    args = rainbow_atari.Args(buffer_size=24, gamma=0.5)
+    buffer = fill(rainbow_atari.PrioritisedBuffer.empty(args, steps.obs[0]), steps, valid, count)
+    slots = jnp.arange(buffer.frames.valid.size)
+    return buffer.priorities.nodes[buffer.priorities.leaves + slots], buffer.n_step_transitions(args, slots)
+
+
+@given(generators, st.integers(1, 40))
+def test_an_n_step_transition_stops_at_a_termination_and_bootstraps_at_a_time_limit(rng, count):
+    steps, valid = random_game(rng, 256)
+    priority, found = jax.device_get(n_step_transitions(steps, valid, count))
+    slots = np.flatnonzero(priority)
+    assert sorted(found.action[slots]) == [n for n in np.flatnonzero(valid) if count - 12 <= n // 2 < count - 2]
+    for slot in slots:
+        t, env = divmod(found.action[slot], 2)
+        length = next(n for n in (1, 2, 3) if n == 3 or not valid[t + n, env])
+        last = t + length - 1, env
+        assert same((found.obs[slot], found.next_obs[slot]), (steps.obs[t, env], steps.next_obs[last]))
+        assert found.reward[slot] == steps.reward[t : t + length, env] @ 0.5 ** np.arange(length)
+        assert found.discount[slot] == (0 if steps.terminated[last] else 0.5**length)
 
 
 @pytest.mark.parametrize("kwargs", [{}, {"max_episode_steps": 40}], ids=["lives and game ends", "time limits"])
@@ -89,16 +119,12 @@ def test_rebuilt_stacks_are_what_the_emulator_showed(kwargs, rng):
     valid = np.vstack([[True, True], ~(seen.terminated | seen.truncated)[:-1]])
     assert (seen.truncated if kwargs else seen.episode_over & seen.terminated)[150:].any()
     assert (seen.terminated & ~seen.episode_over)[150:].any()
-    steps = numbered(rng, np.concatenate([envs.first_obs[None], seen.obs]))
+    steps = numbered(np.concatenate([envs.first_obs[None], seen.obs]), seen.terminated)
     batch = fill_and_sample(dqn_atari.FrameBuffer.empty(args, envs.first_obs), steps, valid, 400)
-    drawn = np.array(batch.reward, int)
-    assert valid.ravel()[drawn].all()
-    assert drawn.min() == 300
-    assert np.array_equal(batch.obs, steps.obs[drawn // 2, drawn % 2])
-    assert np.array_equal(batch.next_obs, steps.next_obs[drawn // 2, drawn % 2])
+    assert_uniform_over(300 + np.flatnonzero(valid[150:]), batch, steps)
 
 
-@pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
+@pytest.mark.parametrize("backend", ["envpool", slow("gymnasium")])
 @each([dqn, td3])
 def test_a_time_limit_stores_the_true_final_observation(script, backend):
     flags = {"env_id": "Pendulum-v1" if script is td3 else "CartPole-v1", "env_kwargs": {"max_episode_steps": 3}}
@@ -138,7 +164,7 @@ def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, t
         delayed = 3 * thirds if "sac" in name(script) else thirds
         assert updates(state.actor) == (delayed if "policy_frequency" in flags else every)
         keys, steps = jax.random.split(state.key, 4), np.array([20, 20, 21, 21])  # two random, and two by the actor
-        actions = jax.jit(partial(script.explore, args, parts.network))(state, parts.envs.first_obs, steps, keys)
+        actions = jitted(script.explore, args, parts.network, state, parts.envs.first_obs, steps, keys)
         assert len(np.unique(actions, axis=0)) == 4
     else:
         assert updates(state[0]) == thirds
@@ -156,7 +182,7 @@ def test_the_target_is_copied_on_its_own_schedule():
         first = [jax.tree.leaves(params)[0] for params in (state.q.target, after.q.target, after.q.params)]
         return after, jnp.any(first[0] != first[1]) & jnp.all(first[1] == first[2])
 
-    copied = jax.jit(lambda: lax.scan(one, dqn.TrainState.initial(args, module, obs), jnp.arange(1, 2100))[1])()
+    copied = jitted(lambda: lax.scan(one, dqn.TrainState.initial(args, module, obs), jnp.arange(1, 2100))[1])
     assert (np.flatnonzero(copied) + 1).tolist() == [501, 1002, 1503, 2004]
 
 
@@ -167,7 +193,8 @@ def test_the_updates_before_a_step_are_counted_exactly(count, steps, step):
 
 
 @pytest.mark.parametrize("updates_per_step, num_envs, expected", [(3, 2, 3 * 112), (1 / 3, 2, 37), (1 / 16, 8, 7)])
-@each_slow_except(distinct(filter(is_continuous, having("ReplayBuffer")), "updates_before"), [])
+@each(distinct(filter(is_continuous, having("ReplayBuffer")), "updates_before"))
+@pytest.mark.slow
 def test_updates_per_step_is_whole_or_a_fraction(script, updates_per_step, num_envs, expected):
     state = train(script, env_id="Pendulum-v1", updates_per_step=updates_per_step, num_envs=num_envs).state
     assert updates(state.critics) == expected

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from images import shrink_the_network
-from scripts import KEY, SMALL_FRAMES, each, quick, refused, same, stop_at, train, updates
+from scripts import KEY, SMALL_FRAMES, each, jitted, quick, refused, same, stop_at, train, updates
 from selection import each_slow_except
 
 from cleanrl import c51_atari, dqn_atari, rainbow_atari, sac_atari
@@ -37,7 +37,7 @@ def watch(method, monkeypatch):
     return states
 
 
-@each_slow_except(ATARI, quick=[rainbow_atari])
+@each_slow_except(ATARI, quick=[dqn_atari])
 def test_a_resumed_run_has_its_buffer_learns_at_once_and_marks_the_restart(script, tmp_path, monkeypatch):
     shrink_the_network(script, monkeypatch)
     args = quick(script, tmp_path, **SMALL_GAME)
@@ -78,17 +78,17 @@ def frames_of(batch):
 
 
 def test_no_transition_spans_a_restart():
-    buffer = jax.jit(partial(interrupted, dqn_atari, dqn_atari.FrameBuffer, dqn_atari.Args(buffer_size=12)))()
+    buffer = jitted(interrupted, dqn_atari, dqn_atari.FrameBuffer, dqn_atari.Args(buffer_size=12))
     old = [[t - 3, t - 2, t - 1, t, t - 2, t - 1, t, t + 1] for t in range(15, 20)]
     new = [np.maximum([t - 3, t - 2, t - 1, t, t - 2, t - 1, t, t + 1], 50).tolist() for t in range(50, 56)]
-    assert frames_of(buffer.sample(KEY, 500)) == old + new
+    assert frames_of(jitted(type(buffer).sample, buffer, KEY, 500)) == old + new
 
 
 def test_an_n_step_return_stops_at_a_restart_and_bootstraps():
     args = rainbow_atari.Args(buffer_size=12, gamma=0.5)
-    buffer = jax.jit(partial(interrupted, rainbow_atari, rainbow_atari.PrioritisedBuffer, args))()
+    buffer = jitted(interrupted, rainbow_atari, rainbow_atari.PrioritisedBuffer, args)
     slots = np.flatnonzero(buffer.priorities.nodes[buffer.priorities.leaves :])
-    batch = buffer.n_step_transitions(args, slots)
+    batch = jitted(type(buffer).n_step_transitions, buffer, args, slots)
     found = np.c_[batch.action, batch.next_obs[:, -1, 0, 0], batch.reward, batch.discount].tolist()
     whole = [[t, t + 3, 1.75, 0.125] for t in (15, 16, 17, 50, 51, 52, 53)]
     assert sorted(found) == sorted([*whole, [18, 20, 1.5, 0.25], [19, 20, 1, 0.5]])

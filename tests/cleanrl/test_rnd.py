@@ -1,11 +1,10 @@
 """The bonus of Random Network Distillation."""
 
-from functools import partial
 from types import SimpleNamespace
 
 import jax
 import numpy as np
-from scripts import updates
+from scripts import jitted, updates
 
 from cleanrl import ppo_rnd_envpool as rnd
 
@@ -31,13 +30,13 @@ def test_the_bonus_falls_for_frames_that_it_has_seen_and_stays_for_new_ones(monk
     )
     seen, new = np.uint8(rng.integers(240, size=(2, 1, 4, 8, 8)) + rng.integers(16, size=(2, 8, 4, 8, 8)))  # two rooms
     agent = rnd.Agent(2)
-    state, _ = jax.jit(partial(rnd.initialise, args, agent, SimpleNamespace(first_obs=seen, handle=None)))()
+    state, _ = jitted(rnd.initialise, args, agent, SimpleNamespace(first_obs=seen, handle=None))
     state = state._replace(
         frames=rnd.update_frame_moments(state.frames, np.vstack([seen, new])[:, -1], np.ones(16, bool))
     )
     zeros = np.zeros((1, 8), np.float32)
     old = rnd.Transition(0 * seen[None], zeros.astype(int), *[zeros] * 4, seen[None, :, -1], *[zeros] * 3, zeros == 0)
-    after, _ = jax.jit(partial(rnd.update, args, agent))(state, rnd.Sample(old, zeros, zeros, zeros), 1.0, state.key)
+    after, _ = jitted(rnd.update, args, agent, state, rnd.Sample(old, zeros, zeros, zeros), 1.0, state.key)
 
     errors = jax.jit(rnd.prediction_errors)
 

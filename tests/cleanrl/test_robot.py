@@ -1,10 +1,8 @@
 """What ppo_robot.py adds to PPO."""
 
 import csv
-from functools import partial
 
 import gymnasium as gym
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -16,6 +14,7 @@ from scripts import (
     checkpoint,
     edited_copy,
     exported,
+    jitted,
     play,
     refused,
     replay,
@@ -24,6 +23,7 @@ from scripts import (
     stop_at,
     train,
 )
+from selection import slow
 
 from cleanrl import ppo_robot as robot
 from cleanrl_utils import load_policy
@@ -83,7 +83,9 @@ def test_the_loss_on_worked_numbers():
     assert logged["losses/kl"] == approx(0.5)
 
 
-@pytest.mark.parametrize("desired_kl, least, most", [(None, 0.999999, 1.000001), (1e-6, 0, 0.2), (10.0, 4, 5.1)])
+@pytest.mark.parametrize(
+    "desired_kl, least, most", [slow(None, 0.999999, 1.000001), slow(1e-6, 0, 0.2), (10.0, 4, 5.1)]
+)
 def test_training_moves_the_learning_rate_only_if_asked(desired_kl, least, most):
     run = train(robot, desired_kl=desired_kl, learning_rate=2e-3, update_epochs=3, **SCALES)
     assert least < run.values("charts/learning_rate")[-1] / 2e-3 < most
@@ -115,7 +117,7 @@ def test_each_unroll_bootstraps_from_the_observation_after_it():
     opt_state = robot.OptimiserState(robot.make_optimiser(args, 0.0).init(jnp.zeros(())), jnp.zeros(()))
     state = robot.TrainState(jnp.zeros(()), opt_state, (), ())
     last = robot.Observation(numbers[4], numbers[4])
-    _, logged = jax.jit(partial(robot.update, args, Echo()))(state, rollout, last, KEY)
+    _, logged = jitted(robot.update, args, Echo(), state, rollout, last, KEY)
     targets = [1.5 + numbers[2] / 4, 1 + numbers[2] / 2, 1.5 + numbers[4] / 4, 1 + numbers[4] / 2]
     assert logged["losses/value_loss"] == approx(0.5 * np.mean((numbers[:4] - targets) ** 2))
 
@@ -185,6 +187,7 @@ def test_envpools_robot_shows_each_network_its_own_observation():
     assert (obs.actor.shape, obs.critic.shape) == ((1, 48), (1, 123))
 
 
+@pytest.mark.slow
 def test_more_of_envpools_robots_than_fit_are_refused(monkeypatch):
     monkeypatch.setattr("cleanrl_utils.harness.simulators.envpool.ram_left", lambda: (10**9, "this machine"))
     with refused(r"8,192 copies .* take [\d,.]+ GB.*use playground/Go1JoystickFlatTerrain$"):

@@ -32,6 +32,7 @@ class Sides:
         pass
 
 
+@pytest.mark.slow
 def test_each_player_learns_from_its_own_reward(monkeypatch, optimised):
     monkeypatch.setattr(zoo, "open_game", lambda args: Sides())
     monkeypatch.setattr(zoo.Match, "SIZE", (36, 36))

@@ -1,6 +1,5 @@
 """What simbav2_continuous_action.py adds to SAC."""
 
-from functools import partial
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -8,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 from numpy.testing import assert_allclose
+from probes import Probe
 from pytest import approx
-from scripts import KEY, exported, train, updates
+from scripts import KEY, exported, jitted, train, updates
 
 from cleanrl import simbav2_continuous_action as simba
 from cleanrl_utils import load_policy
@@ -23,7 +24,7 @@ def unit(x):
 def test_the_critic_is_the_papers_formula(rng):
     args = simba.Args(critic_width=8, critic_blocks=2, n_atoms=5)
     obs, action = np.float32(rng.normal(size=(2, 3, 2)))
-    first = jax.jit(simba.SphereCritic(args).init)(KEY, obs, action)["params"]
+    first = jitted(simba.SphereCritic(args).init, KEY, obs, action)["params"]
     assert [first[f"Scaler_{i}"]["scale"][0] for i in (0, 1, 2, 5)] == approx([0.5, 0.25, 8**-0.5, 1])
     params = jax.tree.map(lambda x: np.float32(rng.normal(size=x.shape)), first)
     w = [params[f"Dense_{i}"]["kernel"] for i in range(7)]
@@ -33,7 +34,7 @@ def test_the_critic_is_the_papers_formula(rng):
         m = unit((np.maximum(s[i] * (h @ w[i]), 0) + 1e-8) @ w[i + 1])
         h = unit(h + s[i + 1] * 8**0.5 / 3 * (m - h))
     expected = (s[5] * (h @ w[5])) @ w[6] + params["Dense_6"]["bias"]
-    assert_allclose(jax.jit(simba.SphereCritic(args).apply)({"params": params}, obs, action), expected, atol=1e-4)
+    assert_allclose(jitted(simba.SphereCritic(args).apply, {"params": params}, obs, action), expected, atol=1e-4)
     assert w[1].shape == (8, 32)
 
 
@@ -83,22 +84,17 @@ def test_the_settings_that_follow_the_task(flags, time_limit, expected):
     assert (args.steps_per_action, args.critic_count, simba.discount(args, time_limit)) == approx(expected)
 
 
-class Clock(gym.Env):
-    """Shows and pays the number of the step, plus the action's hundredth. Its episodes last `length` steps."""
+class Clock(Probe):
+    """Shows and pays the number of the step, plus the action's hundredth, for 5 steps."""
 
-    observation_space = gym.spaces.Box(0, 9, (1,))
-    action_space = gym.spaces.Box(-1, 1, (1,))
+    observation_space = spaces.Box(0, 9, (1,))
+    action_space = spaces.Box(-1, 1, (1,))
 
-    def __init__(self, length=5):
-        self.length = length
+    def observe(self):
+        return np.float32([self.t])
 
-    def reset(self, *, seed=None, options=None):
-        self.t = 0
-        return np.float32([0]), {}
-
-    def step(self, action):
-        self.t += 1
-        return np.float32([self.t]), self.t + action[0] / 100, self.t == self.length, False, {}
+    def act(self, action):
+        return self.t + action[0] / 100, self.t == 5, False
 
 
 gym.register("Clock-v0", Clock)
@@ -132,7 +128,7 @@ def test_updates_count_actions_and_the_learning_rate_falls_over_them(repeated):
 
 def test_the_weights_stay_on_the_sphere(repeated):
     state, args = repeated.state, repeated.args
-    first = jax.jit(partial(simba.TrainState.initial, args, simba.SphereActor(1, 16, 1)))(np.zeros((1, 1)))
+    first = jitted(simba.TrainState.initial, args, simba.SphereActor(1, 16, 1), np.zeros((1, 1)))
     pairs = zip(*(jax.tree.leaves([own.actor.params, own.critics.params]) for own in (first, state)), strict=True)
     matrices = [(before, after) for before, after in pairs if after.ndim == 2]
     assert len(matrices) == 7 + 2 * 7
@@ -147,4 +143,8 @@ def test_the_loaded_policy_repeats_its_actions_in_a_plain_loop(repeated):
     policy.reset()
     actions.append(policy([0]).item())
     assert (np.diff(actions) != 0).tolist() == [False, False, True, False, True]
+
+
+@pytest.mark.slow
+def test_a_policy_that_repeats_its_actions_is_exported(repeated):
     assert exported(repeated.folder).get_outputs()

@@ -1,6 +1,5 @@
 """The mathematics of RPO, CrossQ and SAC for Atari."""
 
-from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
-from scripts import KEY, train
+from scripts import KEY, jitted, train
 
 from cleanrl import crossq_continuous_action as crossq
 from cleanrl import rpo_continuous_action as rpo
@@ -81,11 +80,11 @@ def test_worked_updates_of_sac_for_atari():
     )
     state, batch = jax.device_put((state, batch))
 
-    _, metrics = jax.jit(partial(sac_atari.update_discrete_critics, args, network))(batch, state)
+    _, metrics = jitted(sac_atari.update_discrete_critics, args, network, batch, state)
     target = 1 + 0.5 * (0.25 * (2 - np.log(0.25)) + 0.75 * (0 - np.log(0.75)))
     assert metrics["losses/qf1_loss"] == approx(((1 - target) ** 2 + (2 - 1) ** 2) / 2)
 
-    after, metrics = jax.jit(partial(sac_atari.update_discrete_actor, args, network))(batch, state)
+    after, metrics = jitted(sac_atari.update_discrete_actor, args, network, batch, state)
     assert metrics["losses/actor_loss"] == approx(-(0.5 * 1 + 0.5 * 0 + np.log(2)) / 2)
     assert metrics["losses/alpha_loss"] == approx(0.1 * np.log(2) / 2, rel=1e-4)
     assert after.log_alpha.params < 0 < after.actor.params[0, 0] - after.actor.params[0, 1]

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 from jax_probes import BraxState
+from probes import Probe
 
 FAINT = 2.0**-40  # far below what a normaliser amplifies
 
@@ -33,7 +34,7 @@ class WithGoals(gym.Wrapper):
         return achieved_goal[..., 0] / FAINT
 
 
-class Walk(gym.Env):
+class Walk(Probe):
     """A point in the plane, which is paid 3 within 0.5 of its goal. `fault` names a mistake in `compute_reward`."""
 
     action_space = spaces.Box(-1, 1, (2,))
@@ -42,20 +43,17 @@ class Walk(gym.Env):
     def __init__(self, fault="", moves_goal=False):
         self.fault, self.moves_goal, self.asked = fault, moves_goal, 0
 
-    def show(self):
+    def observe(self):
+        if self.t == 0:
+            self.place, self.goal = self.np_random.uniform(-0.5, 0.5, (2, 2))
         return {"achieved_goal": np.float32(self.place), "desired_goal": np.float32(self.goal)}
 
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.place, self.goal = self.np_random.uniform(-0.5, 0.5, (2, 2))
-        return self.show(), {}
-
-    def step(self, action):
-        self.place = self.place + 0.3 * action
+    def act(self, action):
+        self.place += 0.3 * action
         reward = 3.0 * (np.linalg.norm(self.place - self.goal) < 0.5)
         if reward and self.moves_goal:
-            self.goal = self.goal + 2
-        return self.show(), reward, False, False, {}
+            self.goal += 2
+        return reward, False, False
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         self.asked += 1

@@ -17,16 +17,19 @@ class Probe(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.t = 0
-        return self.observe(), {}
+        return self.observe(), self.info()
 
     def step(self, action):
         assert self.action_space.contains(action), f"{action} is outside {self.action_space}"
         self.t, self.lifetime = self.t + 1, self.lifetime + 1
         outcome = self.act(action)
-        return self.observe(), *outcome, {}
+        return self.observe(), *outcome, self.info()
 
     def observe(self):
         return np.eye(2, dtype=np.float32)[min(self.t, 1)]
+
+    def info(self):
+        return {}
 
 
 class AB(Probe):

@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 from gymnasium import spaces
 from jax_probes import BraxState
+from probes import Probe
 
 
 def show(cue, coin):
@@ -20,17 +21,17 @@ def pay(cue, coin, action):
     return 8.0 * coin + 2.0 * ((action[0] > 0) == cue) + 1.0 * ((action[1] > 0) == coin)
 
 
-class Secret(gym.Env):
+class Secret(Probe):
     action_space = spaces.Box(-1, 1, (2,))
     observation_space = spaces.Dict(state=spaces.Box(50, 51, (1,)), privileged_state=spaces.Box(0, 1000, (1,)))
 
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.cue, self.coin = self.np_random.integers(2, size=2).astype(np.float32)
-        return show(self.cue, self.coin), {}
+    def observe(self):
+        if self.t == 0:
+            self.cue, self.coin = np.float32(self.np_random.integers(2, size=2))
+        return show(self.cue, self.coin)
 
-    def step(self, action):
-        return show(self.cue, self.coin), float(pay(self.cue, self.coin, action)), True, False, {}
+    def act(self, action):
+        return pay(self.cue, self.coin, action), True, False
 
 
 gym.register("Secret-v0", Secret, disable_env_checker=True)

@@ -231,6 +231,17 @@ def assert_close(a, b):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-3, atol=2e-5), a, b)
 
 
+def jitted(f, *arguments):
+    """`f(*arguments)` as one program, with NumPy's arrays as results. Operation by operation, each would compile."""
+    leaves, structure = jax.tree.flatten(arguments)
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, np.ndarray | jax.Array)}
+
+    def call(arrays):
+        return f(*structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves)))
+
+    return jax.device_get(jax.jit(call)(arrays))
+
+
 def play(envs, handle, actions):
     return jax.device_get(jax.jit(partial(jax.lax.scan, envs.step))(handle, actions))
 

@@ -10,7 +10,8 @@ import pytest
 import recorded
 from numpy.testing import assert_allclose, assert_array_equal
 from pytest import approx
-from scripts import KEY, OFFLINE, each, offered, refused, train
+from scripts import KEY, OFFLINE, each, jitted, offered, refused, train
+from selection import each_slow_except
 
 from cleanrl import bc, iql, rebrac, td3_bc
 from cleanrl_utils import load_policy
@@ -23,7 +24,7 @@ WITH_CRITICS = [td3_bc, iql, rebrac]
 LONGER = {"num_steps": 1000, "batch_size": 64, "hidden_sizes": (32, 32), "learning_rate": 3e-3}
 
 
-@each(WITH_CRITICS)
+@each_slow_except(WITH_CRITICS, quick=[td3_bc])
 def test_a_time_limit_bootstraps_and_a_termination_does_not(script):
     env_id = recorded.write(recorded.random_play(gym.make("probes:ContinuousEndings-v0"), 200))
     flags = LONGER | {"total_timesteps": 5000, "learning_rate": 1e-3, "gamma": 0.9, "tau": 0.05, "critic_bc_coef": 0.0}
@@ -128,7 +129,7 @@ def test_each_of_iqls_losses_trains_its_own_network(linear_critics, monkeypatch)
     params = {"actor": np.zeros(2), "critics": [8.0, 4.0], "value": 0.5}
     state = SimpleNamespace(critics=STATE.critics, value=SimpleNamespace(params=0.5))
     args = iql.Args(gamma=0.5, expectile=0.8, beta=2, max_weight=2)
-    grads, metrics = jax.grad(iql.iql_loss, has_aux=True)(params, args, actor, state, BATCH)
+    grads, metrics = jitted(jax.grad(iql.iql_loss, has_aux=True), params, args, actor, state, BATCH)
 
     advantage = np.array([1, 0, -3]) - 0.5  # by the lower target critic
     weight = np.array([2, np.exp(-1), np.exp(-7)])  # The first would be e.
@@ -154,8 +155,8 @@ def test_iqls_rewards_are_scaled_by_the_range_of_returns_and_then_shifted():
 
 def test_rebracs_networks_start_as_in_its_paper():
     obs, action = np.ones((1, 64)), np.ones((1, 40))
-    actor = rebrac.Actor(40, (256,)).init(KEY, obs)["params"]
-    critic = rebrac.Critic((256,)).init(KEY, obs, action)["params"]
+    actor = jitted(rebrac.Actor(40, (256,)).init, KEY, obs)["params"]
+    critic = jitted(rebrac.Critic((256,)).init, KEY, obs, action)["params"]
     assert (set(actor), set(critic)) == ({"Dense_0", "Dense_1"}, {"Dense_0", "LayerNorm_0", "Dense_1"})
     assert set(np.r_[actor["Dense_0"]["bias"], critic["Dense_0"]["bias"]]) == {np.float32(0.1)}
     kernels = [actor["Dense_0"]["kernel"], actor["Dense_1"]["kernel"], critic["Dense_1"]["kernel"]]

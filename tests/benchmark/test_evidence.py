@@ -122,6 +122,9 @@ def test_the_rule_for_value_clipping(monkeypatch, variant, verdict):
     assert "has not been run" in scores.ablation("ppo", "unclipped", "CartPole-v1", "Acrobot-v1")
 
 
+NO_FLAGS = {"tuned_from", "_task"}
+
+
 @cache
 def flag_blocks():
     """The text of each of the manual's flag tables, by the scripts that it is for. The shared flags' is for none."""
@@ -142,7 +145,7 @@ def test_every_flag_of_a_script_is_in_the_manual_with_its_default(script):
     manual |= {flag: (cells[scripts.index(name(script))], cells[-1]) for flag, cells in rows(blocks[scripts]).items()}
     (line,) = re.findall(rf"^- `{name(script)}\.py`: (.*)", blocks[scripts], re.MULTILINE)
     changed = dict(re.findall(r"`(--\S+)` (.+?)(?:, |$)", line))
-    for field in (field for field in dataclasses.fields(script.Args) if field.name != "tuned_from"):
+    for field in (field for field in dataclasses.fields(script.Args) if field.name not in NO_FLAGS):
         flag = f"--{field.name.replace('_', '-')}"
         default, meaning = manual[flag]
         assert changed.get(flag, default) == flag_tables.shown(field.default), flag
@@ -152,7 +155,7 @@ def test_every_flag_of_a_script_is_in_the_manual_with_its_default(script):
 def test_a_flag_that_all_scripts_share_has_one_row_in_the_manual():
     shared = set.intersection(*({field.name for field in dataclasses.fields(script.Args)} for script in ALL_SCRIPTS))
     counts = Counter(flag for block in flag_blocks().values() for flag in rows(block))
-    assert {counts[f"--{field.replace('_', '-')}"] for field in shared - {"tuned_from"}} == {1}
+    assert {counts[f"--{field.replace('_', '-')}"] for field in shared - NO_FLAGS} == {1}
 
 
 def test_the_docs_tables_are_current():

@@ -35,8 +35,8 @@ from scripts import (
 from selection import distinct
 
 from cleanrl import dqn, mappo, ppo_continuous_action, ppo_procgen, sac_her
-from cleanrl_utils.harness.simulators.python.checks import sample_observations
-from cleanrl_utils.policy.loading import load_agent
+from cleanrl_utils.harness.simulators.spaces import sample_observations
+from cleanrl_utils.harness.training.loading import load_agent
 
 DDPG = "qf1_values qf1_loss qf_loss actor_loss"
 TD3 = f"{DDPG} qf2_values qf2_loss"
@@ -82,7 +82,7 @@ def test_it_says_where_it_runs(run):
 def test_the_folder_has_its_code_flags_and_result(script, run):
     config = json.loads((run.folder / "config.json").read_text())
     assert (run.folder / "script.py").read_bytes() == Path(script.__file__).read_bytes()
-    assert (config["format"], config["flags"]["num_steps"], config["versions"]["jax"]) == (3, 16, jax.__version__)
+    assert (config["format"], config["flags"]["num_steps"], config["versions"]["jax"]) == (4, 16, jax.__version__)
     assert run.result["steps"] == checkpoint(run.folder)["step"] == 128
 
 
@@ -119,7 +119,7 @@ def test_its_checkpoint_replays_the_final_evaluation_with_no_buffer_and_changes_
 
 def test_its_agent_loads_as_a_function_from_observations_to_actions(folder):
     agent = load_agent(folder, "best", greedy=True)
-    memory = agent.evaluator.blank_memory and agent.evaluator.blank_memory(3)
+    memory = agent.evaluator.blank_memory(3)
     obs = sample_observations(agent.spaces.observation, 3)
     action, _ = jax.eval_shape(agent.decide, agent.state, obs, KEY, memory)
     assert jax.tree.map(np.shape, action) == jax.tree.map(lambda x: (3, *np.shape(x)), agent.spaces.action.sample())

@@ -12,7 +12,7 @@ from scripts import checkpoint, exported, refused, trace_only, train
 
 from cleanrl import ppo_general
 from cleanrl_utils import load_policy
-from cleanrl_utils.harness.simulators.python.checks import unstack_actions
+from cleanrl_utils.harness.simulators.spaces import unstack_actions
 
 STRICT = "any_spaces:Strict-v0"
 DRAWS = {

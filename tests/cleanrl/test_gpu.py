@@ -4,7 +4,8 @@ import jax
 from scripts import refused
 
 from cleanrl import ppo
-from cleanrl_utils.harness import device, memory
+from cleanrl_utils.harness import memory
+from cleanrl_utils.harness.system import device
 
 
 def test_a_fall_back_to_the_cpu_stops_the_run_and_names_the_flag(tmp_path, monkeypatch):
@@ -12,7 +13,6 @@ def test_a_fall_back_to_the_cpu_stops_the_run_and_names_the_flag(tmp_path, monke
     (tmp_path / "jax_cuda12_plugin-1.dist-info/METADATA").write_text("Name: jax-cuda12-plugin\nVersion: 1\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    monkeypatch.setattr(device, "asked_for_cpu", lambda: False)
     with refused(r"jax-cuda12-plugin is installed, but .*--no-cuda"):
         device.choose_device(ppo.Args())
     monkeypatch.setattr(jax.config, "update", lambda *_: None)

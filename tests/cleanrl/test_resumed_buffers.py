@@ -13,7 +13,7 @@ from selection import each_slow_except
 from cleanrl import c51_atari, dqn_atari, rainbow_atari, sac_atari
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.storage import frames
-from cleanrl_utils.harness.training.seeds import all_env_seeds
+from cleanrl_utils.harness.training.seeds import env_seeds
 
 ATARI = [dqn_atari, c51_atari, rainbow_atari, sac_atari]
 SMALL_GAME = {"env_id": "Seaquest-v5", "env_kwargs": SMALL_FRAMES, "buffer_size": 200}
@@ -53,7 +53,7 @@ def test_a_resumed_run_has_its_buffer_learns_at_once_and_marks_the_restart(scrip
     env = np.arange(2)
     assert np.flatnonzero(~after.valid[: after.added].all(axis=1)).tolist() == [32]
     assert same(after.stack(np.full(2, 32), env), before.stack(np.full(2, 32), env))
-    new_games = script.Envs(args, all_env_seeds(args, "train", 64, 2))
+    new_games = script.Envs(args, env_seeds(args.seed, "train", 64, 2))
     assert same(after.stack(np.full(2, 33), env), new_games.first_obs)
 
 

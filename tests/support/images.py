@@ -5,39 +5,37 @@ from functools import partial
 import flax.linen as nn
 import gymnasium as gym
 import numpy as np
-from scripts import is_procgen
 
 from cleanrl_utils.harness import atari, procgen
-from cleanrl_utils.harness.envs import Outcome
-from cleanrl_utils.harness.python_envs import gymnasium_simulator
+from cleanrl_utils.harness.simulators.python_pool import PythonSimulator
+from cleanrl_utils.harness.simulators.simulator import Outcome
+from cleanrl_utils.harness.simulators.task import Task
 
 
-def halves(obs, side):
-    """Features [batch, 2] -> grey images [batch, side, side], whose left and right halves show them."""
-    return (255 * obs).astype(np.uint8).repeat(side // 2, axis=1)[:, None].repeat(side, axis=1)
-
-
-def as_image(env):
-    """A wrapper for --env-wrappers."""
-    space = gym.spaces.Box(0, 255, (4, 4), np.uint8)
-    return gym.wrappers.TransformObservation(env, lambda obs: halves(obs[None], 4)[0], space)
-
-
-def painted_simulator(script, env_id, seeds, kwargs, on_host=False):
-    probe = gymnasium_simulator(kwargs["probe"], seeds, kwargs["kwargs"])
+def as_image(env, shape=(4, 4)):
+    """A wrapper. The left and right halves of a grey image show the two features. Its colours may be on a last axis."""
 
     def paint(obs):
-        if is_procgen(script):
-            return halves(obs, 8)[..., None].repeat(3, axis=3)
-        return halves(obs, 36)[:, None].repeat(kwargs.get("stack_num", 4), axis=1)
+        row = np.uint8(255 * obs).repeat(shape[1] // 2)
+        return np.broadcast_to(row[:, None] if shape[-1] == 3 else row, shape)
 
-    def step(handle, action):
-        outcome = Outcome(*probe.pool.step(action)) if on_host else probe.step(None, action)[1]
+    return gym.wrappers.TransformObservation(env, paint, gym.spaces.Box(0, 255, shape, np.uint8))
+
+
+class Painted(PythonSimulator):
+    """The probe that `kwargs` names, opened as EnvPool's games are."""
+
+    def __init__(self, env_id, seeds, kwargs, on_host=False):
+        is_procgen = "num_levels" in kwargs
+        shape = (8, 8, 3) if is_procgen else (kwargs.get("stack_num", 4), 36, 36)
+        super().__init__(Task(kwargs["probe"], kwargs["kwargs"], last_wrapper=partial(as_image, shape=shape)), seeds)
+        self.on_host, self.handle = on_host, np.zeros(1)
+
+    def advance(self, handle, action):
+        outcome = Outcome(*self.step_on_host(action)) if self.on_host else super().advance(None, action)[1]
         as_envpool = {"reward": outcome.reward, "terminated": outcome.terminated}
         as_ale = {"raw_reward": outcome.reward, "game_over": outcome.terminated | outcome.truncated}
-        return handle, outcome._replace(obs=paint(outcome.obs), info=as_envpool | as_ale)
-
-    return probe._replace(first_obs=paint(probe.first_obs), handle=None if on_host else np.zeros(1), step=step)
+        return handle, outcome._replace(info=as_envpool | as_ale)
 
 
 class TwoPlayerProbe:
@@ -46,28 +44,24 @@ class TwoPlayerProbe:
     possible_agents = agents = ("left", "right")
 
     def __init__(self, args):
-        self.copies = {
-            player: gym.make(args.env_kwargs["probe"], **args.env_kwargs["kwargs"]) for player in self.agents
-        }
+        probe, kwargs = args.env_kwargs.values()
+        self.copies = {player: as_image(gym.make(probe, **kwargs), (36, 36, 3)) for player in self.agents}
 
     def action_space(self, player):
         return self.copies[player].action_space
 
-    def screens(self, observations):
-        return {player: halves(obs[None], 36)[0, ..., None].repeat(3, axis=2) for player, obs in observations.items()}
-
     def reset(self, seed=None):
         self.frames = 0
-        return self.screens({player: env.reset(seed=seed)[0] for player, env in self.copies.items()}), {}
+        return {player: env.reset(seed=seed)[0] for player, env in self.copies.items()}, {}
 
     def step(self, actions):
         if self.frames % 4 == 0:
-            self.outcomes = [env.step(actions[player]) for player, env in self.copies.items()]
+            self.outcomes = {player: env.step(actions[player]) for player, env in self.copies.items()}
         self.frames += 1
-        obs, *results, infos = (dict(zip(self.agents, x, strict=True)) for x in zip(*self.outcomes, strict=True))
+        obs, *results, infos = ({player: own[i] for player, own in self.outcomes.items()} for i in range(5))
         if self.frames % 4:  # The reward and the ending come with the last frame.
             results = [dict.fromkeys(self.agents, False)] * 3
-        return self.screens(obs), *results, infos
+        return obs, *results, infos
 
     def close(self):
         pass
@@ -94,9 +88,9 @@ def shrink_the_network(script, monkeypatch):
 
 def show_as_images(script, monkeypatch):
     """Puts the probe that `env_kwargs` names in place of whichever emulator the script opens."""
-    simulator = partial(painted_simulator, script)
-    monkeypatch.setattr(procgen if is_procgen(script) else atari, "envpool_simulator", simulator)
-    monkeypatch.setattr(atari, "ale_simulator", lambda args, seeds, _: simulator(args.env_id, seeds, args.env_kwargs))
+    monkeypatch.setattr(procgen, "EnvPoolSimulator", Painted)
+    monkeypatch.setattr(atari, "EnvPoolSimulator", Painted)
+    monkeypatch.setattr(atari, "PythonSimulator", lambda task, seeds, **_: Painted(task.env_id, seeds, task.kwargs))
     if hasattr(script, "open_game"):
         monkeypatch.setattr(script, "open_game", TwoPlayerProbe)
         monkeypatch.setattr(script.Match, "SIZE", (36, 36))

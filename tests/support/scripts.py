@@ -23,7 +23,6 @@ from flax import serialization
 from hypothesis import strategies as st
 
 from cleanrl import ppo
-from cleanrl_utils import export
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.flags import parse_flags
 from cleanrl_utils.harness.run import TrainingRun
@@ -48,12 +47,8 @@ def is_atari(script):
     return any(hasattr(script, opener) for opener in ("EnvPoolGames", "AleGames", "open_game"))
 
 
-def is_procgen(script):
-    return hasattr(script, "procgen_simulator")
-
-
 def sees_images(script):
-    return is_atari(script) or is_procgen(script)
+    return is_atari(script) or hasattr(script, "Impala")
 
 
 def is_continuous(script):
@@ -184,23 +179,18 @@ def trace_only(script, monkeypatch):
     """Makes `train` do one iteration, in which it compiles nothing and gets zeros. Returns the list of its traces."""
     traces = []
 
-    def zeros_from(compiled, *inputs):
-        traces.append(compiled.trace(*inputs))
-        return jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), traces[-1].out_info)
+    def zeros(shapes):
+        return jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), shapes)
 
-    def jit(f, **options):
-        return partial(zeros_from, jax.jit(f))
+    def trace(f, *inputs):
+        traces.append(jax.jit(f).trace(*inputs))
+        return zeros(traces[-1].out_info)
 
     def run_jit(run, f, *fixed, **options):
-        return jit(for_each_seed(run.args.num_seeds, f, *fixed, spread=run.compiler.spread))
+        return partial(trace, for_each_seed(run.args.num_seeds, f, *fixed, spread=run.spread))
 
-    def run_once(f):
-        results = jit(f)()
-        traces.pop()  # A QR factorisation lowers only with CUDA's libraries at hand.
-        return results
-
-    monkeypatch.setattr("cleanrl_utils.harness.run.run_once", run_once)
-    monkeypatch.setattr(script, "jit_convolutions", jit, raising=False)
+    monkeypatch.setattr(script, "jit_convolutions", lambda f, **options: partial(trace, f), raising=False)
+    monkeypatch.setattr(TrainingRun, "compute", lambda _, f: zeros(jax.eval_shape(f)))
     monkeypatch.setattr(TrainingRun, "jit", run_jit)
     monkeypatch.setattr(TrainingRun, "iterations", lambda *_, **__: [1.0])
     monkeypatch.setattr(TrainingRun, "record", lambda *_: None)
@@ -254,6 +244,8 @@ def updates(weights):
 def exported(folder):
     """The run's policy as an ONNX file, which the command has checked against JAX."""
     import onnxruntime
+
+    from cleanrl_utils import export
 
     export.main([str(folder), "--out", f"{folder}/policy.onnx"])
     return onnxruntime.InferenceSession(folder / "policy.onnx")

@@ -16,7 +16,7 @@ from selection import each_slow_except
 from cleanrl import bc, iql, rebrac, td3_bc
 from cleanrl_utils import load_policy
 from cleanrl_utils.harness.datasets import Experience
-from cleanrl_utils.harness.offline.reading import read_dataset
+from cleanrl_utils.harness.training.dataset import read_dataset
 
 pytestmark = pytest.mark.usefixtures("minari_folder")
 

@@ -31,8 +31,8 @@ from selection import each_slow_except, slow
 
 from cleanrl import bc, iql, rebrac, td3_bc
 from cleanrl_utils import load_policy, plot
+from cleanrl_utils.harness.storage.experiment import is_outdated
 from cleanrl_utils.harness.training.spread import Spread
-from cleanrl_utils.launch.folders import is_outdated
 
 pytestmark = pytest.mark.usefixtures("minari_folder")
 
@@ -67,8 +67,8 @@ def test_a_resumed_run_equals_the_unbroken_one_and_logs_each_step_once(script, t
 @pytest.mark.parametrize("num_seeds", [2, slow(3)])
 def test_seeds_that_train_together_equal_those_alone_and_share_one_copy_of_the_data(tmp_path, monkeypatch, num_seeds):
     calls = []
-    share = Spread.share
-    monkeypatch.setattr(Spread, "share", lambda own, data: calls.append((data, share(own, data))) or calls[-1][1])
+    place = Spread.place
+    monkeypatch.setattr(Spread, "place", lambda own, x: calls.append((x, place(own, x))) or calls[-1][1])
     flags = {"env_id": pendulum(count=num_seeds), "total_timesteps": 32, "eval_episodes": 2, "held_out_share": 0.5}
     train(iql, tmp_path, seed=4, num_seeds=num_seeds, **flags)
     train(iql, tmp_path / "alone", seed=5, **flags)
@@ -76,7 +76,7 @@ def test_seeds_that_train_together_equal_those_alone_and_share_one_copy_of_the_d
     assert_close(second, alone)
     assert not same(first, alone)
     assert_close(result(tmp_path / "seed-5")["eval_returns"], result(tmp_path / "alone")["eval_returns"])
-    (original, shared), (_, shared_again) = calls
+    (original, shared), (_, shared_again) = (call for call in calls if hasattr(call[0], "rows"))
     assert shared.obs is shared_again.obs
     shards = shared.obs.addressable_shards
     assert (len(shards), shards[0].data.shape) == (2, (13 * num_seeds, 3))

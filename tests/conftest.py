@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from images import show_as_images, shrink_the_network
-from scripts import SCRIPTS, has_goals, is_continuous, name, quick, sees_images
+from scripts import SCRIPTS, has_goals, is_continuous, name, plays_games, quick, sees_images
 
 CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
 
@@ -115,7 +115,7 @@ def probe(script, tmp_path, monkeypatch):
             if not real_network:
                 shrink_the_network(script, monkeypatch)
             return quick(script, tmp_path, env_kwargs=both, **flags)
-        if hasattr(script, "GameEnvs"):
+        if plays_games(script):
             env_id, kwargs = "games:pair", both
         if hasattr(script, "sort_out_pictures"):
             flags["env_wrappers"] = ("images:as_image",)

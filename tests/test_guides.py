@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from textwrap import indent
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,45 +116,40 @@ def test_the_project_of_several_files_ends_in_two_experiments(tmp_path):
 
 @pytest.fixture(scope="module")
 def idea(tmp_path_factory):
-    """The folder in which "Test an idea" was followed, and what it printed."""
+    """The folder in which "Test an idea" was followed. What it printed is in the file `output`."""
     folder = tmp_path_factory.mktemp("idea")
     smaller = {
         r"(python \S+\.py)": r"\1 --total-timesteps 2048",
         "--num-seeds 10": "--num-seeds 2",
         " Acrobot-v1 --n": " --n",
     }
-    return folder, follow("idea.md", folder, smaller)
+    (folder / "output").write_text(follow("idea.md", folder, smaller))
+    return folder
 
 
 def test_the_guide_ends_in_a_verdict_on_both_versions_and_a_figure(idea):
-    folder, output = idea
-    assert re.search(r"On CartPole-v1.* ppo_no_bootstrap .* ppo\b", output)
-    assert (folder / "results/CartPole-v1-steps.png").exists()
+    assert re.search(r"On CartPole-v1.* ppo_no_bootstrap .* ppo\b", (idea / "output").read_text())
+    assert (idea / "results/CartPole-v1-steps.png").exists()
 
 
 def test_the_first_patch_counts_a_time_limit_as_a_termination(idea):
-    folder, _ = idea
-    patched = import_file(folder / "ppo_no_bootstrap.py")
-    one = np.ones(1)
-    rollout = ppo.Transition(None, None, None, 0 * one, one, terminated=one < 0, truncated=one > 0, valid=None)
-    assert [script.gae(rollout, 2 * one, 0.5, 1.0).item() for script in (ppo, patched)] == [2, 1]
+    patched = import_file(idea / "ppo_no_bootstrap.py")
+    rollout = SimpleNamespace(value=0, reward=1, terminated=False, truncated=np.ones(1, bool))
+    assert [script.gae(rollout, np.full(1, 2.0), 0.5, 1.0).item() for script in (ppo, patched)] == [2, 1]
 
 
 def test_the_second_patch_keeps_its_counts_and_draws_their_curve(idea):
-    folder, _ = idea
-    visits, logged = checkpoint(folder / "bonus")["state"]["visits"], curves(folder / "bonus")
+    visits, logged = checkpoint(idea / "bonus")["state"]["visits"], curves(idea / "bonus")
     assert 0 <= visits.sum() - (2048 - len(logged["charts/episodic_return"])) <= 4  # all steps but the resets
     assert logged["charts/states_seen"][0, 1] < logged["charts/states_seen"][-1, 1] == (visits > 0).sum()
 
 
 def test_the_second_patch_learns_from_its_bonus(idea):
-    folder, _ = idea
-    patched = import_file(folder / "ppo_bonus.py")
+    patched = import_file(idea / "ppo_bonus.py")
     assert not same(*(train(script, env_id="FrozenLake-v1").state.params for script in (ppo, patched)))
 
 
 def test_the_third_patch_trains_a_network_in_nnx_that_loads(idea):
-    folder, _ = idea
-    weights = checkpoint(folder / "nnx/seed-2")["state"]["params"]
+    weights = checkpoint(idea / "nnx/seed-2")["state"]["params"]
     assert set(weights) == {"actor", "critic"}
-    assert load_policy(folder / "nnx/seed-2")(np.zeros(4)) in (0, 1)
+    assert load_policy(idea / "nnx/seed-2")(np.zeros(4)) in (0, 1)

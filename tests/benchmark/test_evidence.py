@@ -1,21 +1,19 @@
 """The benchmark's commands, and the way from run folders to the docs."""
 
 import dataclasses
-import importlib
 import re
 import shlex
 import shutil
 import subprocess
 from collections import Counter
 from functools import cache
-from pathlib import Path
 
 import envpool
 import numpy as np
 import pytest
 from logs import add_run
 from pytest import approx
-from scripts import ALL_SCRIPTS, OFFLINE, ROOT, each, name, parse, refused, train
+from scripts import ALL_SCRIPTS, OFFLINE, ROOT, each, name, named, parse, refused, train
 
 from benchmark import flag_tables, publish, record, scores
 from benchmark.tasks import TASKS
@@ -42,7 +40,7 @@ def launched(tmp_path_factory):
                 assert launch.workers == 7
                 for _, file, *flags in map(shlex.split, launch.command):
                     assert (folder / file).exists()
-                    script = importlib.import_module(f"cleanrl.{Path(file).stem.removesuffix('_no_bootstrap')}")
+                    script = named(file.replace("_no_bootstrap", ""))
                     own = {(script, env_id): parse(script, [*flags, "--env-id", env_id]) for env_id in launch.env_ids}
                     found = own | found
     return found
@@ -70,7 +68,7 @@ def test_the_speed_benchmarks_commands_parse():
     for file, *flags in (ours.command.split() for task in TASKS.values() for ours in task.ours.values()):
         assert (ROOT / "cleanrl" / file).exists()
         if "/" not in file:
-            parse(importlib.import_module(f"cleanrl.{Path(file).stem}"), flags)
+            parse(named(file), flags)
 
 
 @pytest.fixture(scope="module")

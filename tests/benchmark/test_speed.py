@@ -1,9 +1,8 @@
 import csv
-import importlib
 import re
 
 import pytest
-from scripts import parse
+from scripts import named, parse
 
 from benchmark import gpu, speed
 from benchmark.tasks import Task, script
@@ -58,4 +57,4 @@ def test_the_gpu_commands_flags_parse(name):
     file, *flags = case.command.split()
     for mode in gpu.MODES.values():
         words = [*flags, *mode, "--num-seeds", case.seeds, "--total-timesteps", case.least_steps]
-        assert parse(importlib.import_module(f"cleanrl.{file.removesuffix('.py')}"), words).num_seeds == case.seeds
+        assert parse(named(file), words).num_seeds == case.seeds

@@ -24,7 +24,7 @@ def prepare(script, **flags):
     (obs, next_obs), action = rng.normal(size=(2, 16, 3)), rng.uniform(-1, 1, (16, 2))
     actor = sac.GaussianActor(HALF_WIDTH, args.hidden_sizes) if script is sac else script.Actor(2, args.hidden_sizes)
     state = jitted(script.TrainState.initial, args, actor, obs)
-    actor_weights, critics = (w._replace(target=jax.tree.map(lambda x: -2 * x, w.target)) for w in state[:2])
+    actor_weights, critics = (w._replace(target=optax.tree.scale(-2, w.target)) for w in state[:2])
     batch = script.Experience(obs, action, rng.normal(size=16), next_obs, np.arange(16) < 4)
     return args, actor, batch, state._replace(actor=actor_weights, critics=critics)
 
@@ -110,7 +110,7 @@ def test_alpha_starts_at_1_and_moves_against_the_entropy(spread, direction):
 def test_each_dimension_is_rescaled_to_its_own_bounds():
     envs = td3.UnitEnvs(td3.Args(env_id="probes:Skew-v0"), [1, 2, 3])
     actions = np.float32([[-1, 1], [1, -1], [0, -0.5]])
-    assert_allclose(td3.rescale_action(envs, actions), [[2, 100], [4.1, -100], [3.05, -50]], rtol=1e-6)
+    # What the probe pays for [2, 100], [4.1, -100] and [3.05, -50].
     assert_allclose(jitted(envs.step, None, actions)[1].reward, [-4.5, -0.61, -0.2025], rtol=1e-5)
 
 

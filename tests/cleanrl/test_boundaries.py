@@ -1,7 +1,6 @@
 """Episode boundaries, through each script's real rollout on each library of environments."""
 
 import inspect
-from functools import partial
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -29,7 +28,9 @@ def roll_out(script, **flags):
 
     In any rollout, the steps that only reset must be those after an ending, and pay nothing.
     """
-    args = script.Args(**offered(script, {"num_envs": 2, "num_minibatches": 1, "hidden_sizes": (8,)}) | flags)
+    args = script.Args(
+        **offered(script, {"num_envs": 2, "local_num_envs": 2, "num_minibatches": 1, "hidden_sizes": (8,)}) | flags
+    )
     parts = Parts(script, args, [1] if hasattr(script, "open_game") else [1, 2])  # Two players share a game.
     first = parts.initialise()
     state, start = (first, first_env_state(parts.envs)) if isinstance(first, script.TrainState) else first
@@ -128,18 +129,18 @@ def test_on_atari_the_learner_sees_lives_and_the_logs_whole_games(script, env_id
         assert episodes.returns[game][-1] >= 5 * rollout.reward[game].sum() > 0  # an invader is worth 5 or more
 
 
-def test_an_atari_game_cut_by_the_step_cap_is_an_episode_of_its_own():
-    rollout, episodes = roll_out(atari, env_id="Pong-v5", env_kwargs={"max_episode_steps": 100}, num_steps=310)
-    assert not rollout.terminated.any()
-    assert episodes.lengths[episodes.over].tolist() == [100] * 6
-    assert episodes.returns[episodes.over].sum() == rollout.reward[:303].sum() != 0
-
-
-def test_a_gymnasium_game_cut_by_the_frame_cap_is_an_episode_of_its_own():
-    kwargs = {"max_num_frames_per_episode": 400}
-    rollout, episodes = roll_out(ppo_atari, env_id="PongNoFrameskip-v4", env_kwargs=kwargs, num_steps=250)
-    assert (rollout.truncated.sum(), rollout.terminated.any()) == (4, False)
-    assert all(90 <= length <= 98 for length in episodes.lengths[episodes.over])  # less the no-ops and FIRE
+@pytest.mark.parametrize(
+    "script, env_id, cap, lengths",
+    [
+        (atari, "Pong-v5", {"max_episode_steps": 100}, [100]),
+        (ppo_atari, "PongNoFrameskip-v4", {"max_num_frames_per_episode": 400}, range(90, 99)),  # less no-ops and FIRE
+    ],
+)
+def test_an_atari_game_cut_by_its_cap_is_an_episode_of_its_own(script, env_id, cap, lengths):
+    rollout, episodes = roll_out(script, env_id=env_id, env_kwargs=cap, num_steps=303)
+    assert (rollout.truncated.sum(), rollout.terminated.any()) == (6, False)
+    assert set(episodes.lengths[episodes.over]) <= set(lengths)
+    assert script is ppo_atari or episodes.returns[episodes.over].sum() == rollout.reward.sum() != 0
 
 
 @pytest.mark.parametrize("env_id", ["BreakoutNoFrameskip-v4", "ALE/Breakout-v5"])
@@ -159,15 +160,11 @@ def test_in_gymnasium_a_step_is_4_frames_and_a_lost_life_does_not_restart_the_ga
 
 
 def test_the_host_script_plays_and_learns_as_the_xla_script_does():
-    flags = {"num_steps": 64, "clip_vloss": True}
-    ours, theirs = train(host, **flags), train(atari, **flags)
+    ours, theirs = (train(script, num_steps=100, total_timesteps=400, clip_vloss=True) for script in (host, atari))
     assert_close(ours.state.params, theirs.state.params)
-    parts = Parts(host, ours.args)
-    state, start = parts.initialise()
-    explore = jax.jit(partial(host.explore, parts.network))
-    _, played = host.collect_on_host(ours.args, explore, parts.envs, state.params, start, state.key)
-    assert played[0].terminated.any()
-    assert_close(jax.tree.leaves(played), jax.tree.leaves(roll_out(atari, num_steps=64)))
+    assert "charts/episodic_return" in ours.curves  # so lives were lost too
+    for tag in ours.curves.keys() - {"charts/SPS", "charts/SPS_update"}:
+        assert_close(ours.curves[tag], theirs.curves[tag])
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_the_gaussian_equals_scipys(rng):
 
 @pytest.mark.parametrize("shape", [(3, 4, 2), (5_000_000, 1)])
 def test_running_moments_equal_numpys_and_do_not_drift(shape, optimised, rng):
-    data = (10 + rng.normal(size=shape) + np.linspace(0, 1, shape[0]).reshape(-1, *[1] * len(shape[1:]))).astype("f")
+    data = np.float32(rng.normal(size=shape).T + np.linspace(10, 11, shape[0])).T
     mask = rng.random(shape[:2]) < 0.9
     moments = lax.scan(lambda m, x: (m.merge(*x), None), ppo.Moments.initial(shape[2:]), (data, mask))[0]
     kept = data[mask].astype(float)

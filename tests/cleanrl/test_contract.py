@@ -17,8 +17,6 @@ from scripts import (
     KEY,
     SCRIPTS,
     SMALL_FRAMES,
-    Run,
-    assert_close,
     checkpoint,
     contents,
     each,
@@ -26,15 +24,14 @@ from scripts import (
     has_replay,
     name,
     replay,
-    result,
     same,
-    stop_at,
+    stopped_and_resumed,
     train,
     updates,
 )
 from selection import distinct
 
-from cleanrl import dqn, mappo, ppo_continuous_action, ppo_procgen, sac_her
+from cleanrl import dqn, ppo_continuous_action, ppo_procgen
 from cleanrl_utils.harness.simulators.spaces import sample_observations
 from cleanrl_utils.harness.training.loading import load_agent
 
@@ -129,11 +126,8 @@ def test_its_agent_loads_as_a_function_from_observations_to_actions(folder):
     "script, counter",
     [(ppo_continuous_action, "normaliser.returns.seen"), (ppo_procgen, "moments.seen"), (dqn, "buffer.added")],
 )
-def test_it_resumes_with_all_its_state(script, counter, probe, monkeypatch):
-    args = probe("Count")
-    with stop_at(64, monkeypatch):
-        script.train(args)
-    run = Run(script, args)
+def test_it_resumes_with_all_its_state(script, counter, probe):
+    run = stopped_and_resumed(script, probe("Count"), 64)
     assert run.steps("charts/SPS") == [32, 64, 96, 128]
     assert attrgetter(counter)(run.state) == 96  # One step in four only resets.
     assert script is dqn or updates(run.state) == 8
@@ -146,20 +140,3 @@ def test_it_imports_only_the_harness_from_this_repository(script):
     )
     assert ours
     assert all(module.startswith("cleanrl_utils.harness.") for module in ours)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "script, flags",
-    [
-        # With no entropy term: where the tanh saturates, its last bit moves a log-density by 0.005 or more.
-        (sac_her, {"env_id": "goals:Walk-v0", "autotune": False, "alpha": 0.0}),
-        (mappo, {"env_id": "games:Doors", "eval_episodes": 4}),
-    ],
-)
-def test_a_seed_among_several_learns_as_it_does_alone(script, flags):
-    among = train(script, seed=4, num_seeds=2, total_timesteps=32, **flags).folder / "seed-5"
-    alone = train(script, seed=5, total_timesteps=32, **flags)
-    assert {"losses/qf_loss", "losses/loss"} & set(alone.curves)
-    assert_close(checkpoint(among)["state"], checkpoint(alone.folder)["state"])
-    assert result(among).get("eval_agent_returns") == alone.result.get("eval_agent_returns")

@@ -1,22 +1,26 @@
 """The multi-device script, on two CPU devices in one process and as two processes on loopback."""
 
+import json
 import re
 import signal
 import socket
-from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from jax.sharding import Mesh
 from pytest import approx
 from scripts import (
-    KEY,
+    AGENT,
+    SMALL_FRAMES,
     assert_close,
     checkpoint,
     curves,
     finish,
+    first_state,
+    jitted,
     quick_flags,
     random_rollout,
     result,
@@ -39,20 +43,21 @@ for device in range(jax.local_device_count()):
 """
 
 
+def on_each_device(f, in_specs, *inputs):
+    mesh = Mesh(jax.devices("cpu"), ("devices",))
+    return jitted(jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=multi.SPLIT, check_vma=False), *inputs)
+
+
 def update_on_two_devices(rollout, advantage, **flags):
     """The first state, then each device's state and metrics."""
-    args, agent = multi.Args(local_num_envs=2, num_steps=8, num_minibatches=1, **flags), ppo.Agent(3, (64, 64))
-    params = jax.jit(agent.init)(KEY, rollout.obs[0])
-    opt_state = multi.make_optimiser(args, 1.0).init(params)
-    state = jax.device_get(multi.TrainState(params, opt_state, KEY))
+    args = multi.Args(local_num_envs=2, num_steps=8, num_minibatches=1, **flags)
+    state = first_state(args)
 
     def update(rollout, advantage):
-        results = multi.update(args, agent, state, rollout, advantage, 1.0, state.key)
-        return jax.tree.map(lambda x: jax.numpy.asarray(x)[None], results)
+        results = multi.update(args, AGENT, state, rollout, advantage, 1.0, state.key)
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], results)
 
-    mesh, by_env = Mesh(jax.devices("cpu"), ("devices",)), jax.P(None, "devices")
-    on_each = jax.shard_map(update, mesh=mesh, in_specs=by_env, out_specs=multi.SPLIT, check_vma=False)
-    both = jax.device_get(jax.jit(on_each)(rollout, advantage))
+    both = on_each_device(update, jax.P(None, "devices"), rollout, advantage)
     return state, *(jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
 
 
@@ -62,8 +67,7 @@ def test_the_gradient_is_the_joined_batchs_and_is_clipped_after_averaging():
     flags = {"update_epochs": 1, "norm_adv": False, "max_grad_norm": 0.01}
     state, *results = update_on_two_devices(rollout, advantage, **flags)
     args = ppo.Args(num_envs=4, num_steps=8, num_minibatches=1, clip_coef=0.1, **flags)
-    update = jax.jit(partial(ppo.update, args, ppo.Agent(3, (64, 64))))
-    joined, metrics = update(state, rollout, advantage, 1.0, state.key)
+    joined, metrics = jitted(ppo.update, args, AGENT, state, rollout, advantage, 1.0, state.key)
     for own, own_metrics in results:
         # After one step, Adam's momentum is a tenth of the clipped gradient.
         assert_close(*(1000 * optax.tree.get(s.opt_state, "mu") for s in (own, joined)))
@@ -80,14 +84,8 @@ def test_all_devices_stop_at_the_same_epoch(target_kl, epochs):
 
 
 def launch(folder, processes, second_flags=()):
-    flags = [*quick_flags(multi), "--num-devices", 2, "--total-timesteps", 64 * 12, "--checkpoint-interval", 0]
-    flags += [
-        "--no-cuda",
-        "--env-kwargs",
-        '{"max_episode_steps": 7, "img_height": 36, "img_width": 36}',
-        "--run-dir",
-        folder,
-    ]
+    flags = [*quick_flags(multi), *"--num-devices 2 --total-timesteps 768 --checkpoint-interval 0 --no-cuda".split()]
+    flags += ["--env-kwargs", json.dumps(SMALL_FRAMES | {"max_episode_steps": 7}), "--run-dir", folder]
     if processes == 1:
         return [start("-c", REPORT_WEIGHTS, *flags, cwd=folder.parent)]
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -135,9 +133,8 @@ def test_processes_with_different_flags_are_refused(tmp_path):
 
 def test_each_device_plays_games_of_its_own():
     envs = multi.DeviceEnvs(multi.Args(env_id="SpaceInvaders-v5"), [[1, 2], [3, 4]])
-    mesh, specs = Mesh(jax.devices("cpu"), ("devices",)), {"in_specs": multi.SPLIT, "out_specs": multi.SPLIT}
-    step = jax.jit(jax.shard_map(envs.step, mesh=mesh, check_vma=False, **specs))
-    together = step(np.concatenate([member.handle for member in envs.members]), np.zeros(4, np.int32))[1].obs
+    handles = np.concatenate([member.handle for member in envs.members])
+    together = on_each_device(envs.step, multi.SPLIT, handles, np.zeros(4, np.int32))[1].obs
     plain = multi.Envs(multi.Args(env_id="SpaceInvaders-v5"), [1, 2, 3, 4])
-    assert np.array_equal(together, jax.jit(plain.step)(plain.handle, np.zeros(4, np.int32))[1].obs)
+    assert np.array_equal(together, jitted(plain.step, plain.handle, np.zeros(4, np.int32))[1].obs)
     assert not np.array_equal(together[:2], together[2:])

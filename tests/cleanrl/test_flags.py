@@ -110,14 +110,17 @@ def traced_for_a_gpu(script):
     return programs, unread - read
 
 
-@each_slow_except(ALL_SCRIPTS, quick=[ppo, sac_continuous_action, c51_atari])
+each_traced = each_slow_except(ALL_SCRIPTS, quick=[ppo, sac_continuous_action, c51_atari])
+
+
+@each_traced
 def test_every_flag_of_the_script_is_read(script, minari_folder):
     always_greedy = name(script).startswith(("ddpg", "td3", "iql", "rebrac"))  # Their evaluations never sample.
     _, unread = traced_for_a_gpu(script)
     assert unread == ({"eval_greedy"} if always_greedy else set())
 
 
-@each_slow_except(ALL_SCRIPTS, quick=[ppo, sac_continuous_action, c51_atari])
+@each_traced
 def test_it_lowers_for_cuda_without_what_is_slow_there(script, minari_folder):
     programs, _ = traced_for_a_gpu(script)
     assert "stablehlo.dot_general" in programs

@@ -1,5 +1,7 @@
 """What a GPU's user is told, as far as that can be known without one. test_flags.py lowers each script for one."""
 
+from types import SimpleNamespace
+
 import jax
 from scripts import refused
 
@@ -20,10 +22,6 @@ def test_a_fall_back_to_the_cpu_stops_the_run_and_names_the_flag(tmp_path, monke
 
 
 def test_a_buffer_that_does_not_fit_the_card_names_the_variable(monkeypatch):
-    class Card:
-        def memory_stats(self):
-            return {"bytes_limit": 10**6}
-
-    monkeypatch.setattr(jax, "devices", lambda: [Card()])
+    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(memory_stats=lambda: {"bytes_limit": 10**6})])
     with refused(r"on the device.*XLA_CLIENT_MEM_FRACTION"):
         memory.check_buffer_fits(ppo.Args(num_seeds=2), 600_000)

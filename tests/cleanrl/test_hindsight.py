@@ -3,13 +3,23 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
-from scripts import KEY, Run, assert_close, generators, jitted, quick, stop_at, train, updates
+from scripts import (
+    KEY,
+    among_seeds,
+    assert_close,
+    generators,
+    jitted,
+    quick,
+    same,
+    stopped_and_resumed,
+    train,
+    updates,
+)
 from selection import slow
 
 from cleanrl import sac_her as her
@@ -21,47 +31,42 @@ JAX_WALK = {"env_id": "goals:walk", "env_backend": "jax"}
 
 
 @jax.jit
-def fill_and_sample(labels, position, over, count):
+def fill_and_sample(labels, over, count):
     """Each step's observations and goals are its label: its copy, its episode, and its place in that."""
 
     def add(t, buffer):
-        obs = her.Observation(labels[t], labels[t], labels[t])
-        new = her.GoalExperience(obs, labels[t], labels[t, :, 0], obs, over[t])
-        return buffer.add(new, position[t], over[t])
+        obs = her.Observation(*[labels[t]] * 3)
+        return buffer.add(her.GoalExperience(obs, labels[t], 1.0 * over[t], obs, over[t]), labels[t, :, 2], over[t])
 
-    blank = jnp.zeros(3)
-    args = her.Args(num_envs=COPIES, buffer_size=COPIES * SIZE)
-    buffer = lax.fori_loop(0, count, add, her.EpisodeBuffer.empty(args, her.Observation(blank, blank, blank), blank))
+    args, blank = her.Args(num_envs=COPIES, buffer_size=COPIES * SIZE), labels[0, 0]
+    buffer = lax.fori_loop(0, count, add, her.EpisodeBuffer.empty(args, her.Observation(*[blank] * 3), blank))
     batch, future = buffer.sample(KEY, 20_000)
     return batch.obs.features, future
 
 
 @given(generators, st.integers(8, STEPS))
 def test_goals_come_from_later_in_the_same_whole_episode_also_when_the_ring_wraps(rng, count):
-    labels, position, over, kept = np.zeros((STEPS, COPIES, 3), np.float32), [], [], {}
+    labels, over, kept = np.zeros((STEPS, COPIES, 3), np.int32), np.zeros((STEPS, COPIES), bool), {}
     for copy in range(COPIES):
-        steps, written, reached, finished = [], 0, 0, {}
-        for episode in range(STEPS):
-            length, is_abandoned = rng.integers(1, 7), episode > 0 and rng.random() < 0.2  # as by a resume
-            own = [(episode, t, t == length - 1 and not is_abandoned) for t in range(length)]
-            for _, t, is_last in own[: max(count - len(steps), 0)]:
-                reached = max(reached, written + t + 1)
-                if is_last:
-                    finished[episode], written = (written, length), written + length
-            steps += own
-            if not is_abandoned:
-                reached = max(reached, written + (len(steps) < count))
-                steps.append((-1, 0, False))  # It only resets.
-        episodes, places, endings = np.array(steps[:STEPS]).T
-        labels[:, copy] = np.c_[np.full(STEPS, copy), episodes, places]
-        position.append(places), over.append(endings > 0)
-        kept |= {(copy, episode): length for episode, (first, length) in finished.items() if first > reached - SIZE}
-    drawn, future = map(np.array, fill_and_sample(labels, np.transpose(position), np.transpose(over), count))
-    assert (future[:, :2] == drawn[:, :2]).all()
-    pairs, counts = np.unique(np.c_[drawn, future[:, 2]].astype(int), axis=0, return_counts=True)
-    expected = {(*key, t, later): 1 / (n - t) for key, n in kept.items() for t in range(n) for later in range(t, n)}
-    assert list(map(tuple, pairs)) == sorted(expected)
-    means = 20_000 / sum(kept.values()) * np.array([expected[pair] for pair in sorted(expected)])
+        episode = place = written = 0
+        for t in range(count):
+            labels[t, copy] = copy, episode, place
+            reached = written + place + 1
+            kept = {key: rows for key, rows in kept.items() if key[0] != copy or rows.start > reached - SIZE}
+            resets = t and over[t - 1, copy]
+            if not resets and (place == 5 or rng.random() < 0.25):
+                over[t, copy], kept[copy, episode], written = True, range(written, reached), reached
+            if resets or over[t, copy] or (written and rng.random() < 0.07):  # The last is abandoned, as by a resume.
+                episode, place = episode + 1, 0
+            else:
+                place += 1
+    drawn, future = jax.device_get(fill_and_sample(labels, over, count))
+    assert same(future[:, :2], drawn[:, :2])
+    pairs, counts = np.unique(np.c_[drawn, future[:, 2]], axis=0, return_counts=True)
+    lengths = {key: len(rows) for key, rows in kept.items()}
+    shares = {(*key, t, later): 1 / (n - t) for key, n in lengths.items() for t in range(n) for later in range(t, n)}
+    assert list(map(tuple, pairs)) == list(shares)
+    means = 20_000 / sum(lengths.values()) * np.array(list(shares.values()))
     assert (np.abs(counts - means) < 5 * np.sqrt(means)).all()
 
 
@@ -101,11 +106,9 @@ def test_relabelled_rewards_are_the_environments_own(backend, rng):
     envs.pool.close()
 
 
-def test_the_buffer_gets_true_final_observations_and_no_reset_or_abandoned_episode(tmp_path, monkeypatch):
+def test_the_buffer_gets_true_final_observations_and_no_reset_or_abandoned_episode(tmp_path):
     args = quick(her, tmp_path, env_id="goals:Walk-v0", env_kwargs={"moves_goal": True}, num_steps=12)
-    with stop_at(72, monkeypatch):  # in the middle of each copy's fifth episode
-        her.train(args)
-    state = Run(her, args).state
+    state = stopped_and_resumed(her, args, 72).state  # in the middle of each copy's fifth episode
     assert state.buffer.added.tolist() == [7 * (4 + 3)] * 2
     rows = jax.tree.map(lambda x: x[:, :49].reshape(14, 7, -1), state.buffer.rows)
     assert_close(rows.next_obs.achieved_goal, rows.obs.achieved_goal + 0.3 * rows.action)
@@ -129,3 +132,10 @@ def test_the_buffer_is_changed_in_place(num_seeds):
     iterate = jax.jit(for_each_seed(num_seeds, her.play_and_learn, args, actor, envs), donate_argnums=0)
     memory = iterate.lower(state, env_state, 0).compile().memory_analysis()
     assert memory.temp_size_in_bytes < args.buffer_size  # a quarter of its smallest array
+
+
+@pytest.mark.slow
+def test_a_seed_among_several_learns_as_it_does_alone():
+    """With no entropy term: where the tanh saturates, its last bit moves a log-density by 0.005 or more."""
+    _, alone = among_seeds(her, env_id="goals:Walk-v0", autotune=False, alpha=0.0)
+    assert "losses/qf_loss" in alone.curves

@@ -12,12 +12,14 @@ from scipy import stats
 from scripts import (
     KEY,
     Parts,
+    among_seeds,
     assert_close,
     edited_copy,
     exported,
     generators,
     jitted,
     refused,
+    result,
     train,
 )
 from selection import slow
@@ -101,7 +103,7 @@ def test_each_agents_episodes_are_logged_and_an_absent_one_enters_no_statistic(b
     }
     flags = {"env_backend": backend, "num_envs": 4, "num_steps": 2, "total_timesteps": 64, "eval_episodes": 3}
     run = train(mappo, env_kwargs=agents, **SIDE_BY_SIDE, **flags)
-    steps = [16 * episode + 8 + copy for episode in range(4) for copy in range(1, 5)]
+    steps = [step for step in range(64) if 8 < step % 16 <= 12]
     for tag, value in {"length": 3, "return": 4, "return-short": 1, "return-long": 3, "return-late": 8}.items():
         assert run.curves[f"charts/episodic_{tag}"].tolist() == [[step, value] for step in steps]
     assert not [tag for tag in run.curves if "never" in tag]
@@ -139,7 +141,7 @@ def test_an_agent_that_never_joins_is_not_learned_from():
 def test_only_a_central_critic_explains_a_secret(central_critic, has_state, explained, remark):
     flags = FAST | {"central_critic": central_critic, "total_timesteps": 64 * 60}
     run = train(mappo, env_id="games:Secret", env_kwargs={"has_state": has_state}, **flags)
-    assert run.values("losses/explained_variance")[-5:].mean() == approx(explained, abs=0.05)
+    assert run.recent("losses/explained_variance", 5) == approx(explained, abs=0.05)
     assert remark in run.output
 
 
@@ -148,7 +150,7 @@ def test_a_change_to_one_network_reaches_those_who_share_it(sharing, sizes):
     agents = dict.fromkeys(["red_0", "blue_0", "red_1"], ("probes:AB-v0", {}, 0))
     parts = Parts(mappo, mappo.Args(env_kwargs=agents, sharing=sharing, hidden_sizes=(4,), **SIDE_BY_SIDE))
     envs, network = parts.envs, parts.network
-    params = jax.tree.map(lambda x: np.zeros(x.shape), jax.eval_shape(network.init, KEY, envs.first_obs))
+    params = jax.tree.map(np.zeros_like, jitted(network.init, KEY, envs.first_obs))
     params["params"]["critic_0"]["Dense_1"]["bias"] += 1
     _, values = jitted(network.apply, params, envs.first_obs)
     assert (envs.names, envs.group_sizes) == (["red_0", "red_1", "blue_0"], sizes)
@@ -175,7 +177,7 @@ def test_one_network_serves_agents_whose_spaces_differ():
 def test_masks_are_heeded_in_training_and_by_the_policy_in_a_plain_loop(masks):
     flags = FAST | {"log_info": ("is_success",), "total_timesteps": 64 * 60}
     run = train(mappo, env_id="games:Doors", env_kwargs={"masks": masks}, **flags)
-    assert run.values("info/is_success")[-100:].mean() > 0.95
+    assert run.recent("info/is_success", 100) > 0.95
     policy, game = load_policy(run.folder, greedy=True), games.Doors(masks)
     for seed in range(10):
         obs, infos = game.reset(seed)
@@ -202,3 +204,9 @@ def test_smax_is_played_with_its_masks_and_global_state_and_recorded():
     assert not run.values("info/is_success").any()  # Random play loses.
     frames = imageio.mimread(run.folder / "videos/128.mp4")
     assert not np.array_equal(frames[0], frames[-1])
+
+
+@pytest.mark.slow
+def test_a_seed_among_several_learns_as_it_does_alone():
+    among, alone = among_seeds(mappo, env_id="games:Doors", eval_episodes=4)
+    assert result(among)["eval_agent_returns"] == alone.result["eval_agent_returns"]

@@ -14,7 +14,7 @@ from cleanrl_utils.harness.training.seeds import env_seeds
 
 
 def transitions(**fields):
-    return ppo.Transition(**dict.fromkeys(ppo.Transition._fields) | {k: np.asarray(v) for k, v in fields.items()})
+    return ppo.Transition(**dict.fromkeys(ppo.Transition._fields) | fields)
 
 
 def minibatch(rng, size=12):
@@ -27,8 +27,8 @@ def minibatch(rng, size=12):
 
 @pytest.mark.parametrize("ending, expected", [("truncated", [1.985, 2.3, 0.95]), ("terminated", [1.175, 0.5, 0.95])])
 def test_gae_on_worked_numbers(ending, expected):
-    flags = {"terminated": [False] * 3, "truncated": [False] * 3} | {ending: [False, True, False]}
-    rollout = transitions(reward=[1.0] * 3, value=[0.5] * 3, **flags)
+    endings = {"terminated": False, "truncated": False, ending: np.arange(3) == 1}
+    rollout = transitions(reward=1.0, value=0.5, **endings)
     assert ppo.gae(rollout, np.array([0.5, 2.0, 0.5]), 0.9, 0.5).tolist() == approx(expected)
 
 
@@ -93,8 +93,8 @@ def test_samples_follow_the_policy():
 
 
 def test_explained_variance():
-    target, mask = np.array([1.0, 2.0, 3.0, 99.0]), np.array([True, True, True, False])
-    assert ppo.explained_variance(np.array([1.0, 2.0, 3.0, 0.0]), target, mask) == 1
+    target, mask = np.array([1.0, 2.0, 3.0, 99.0]), np.arange(4) < 3
+    assert ppo.explained_variance(target * mask, target, mask) == 1
     assert ppo.explained_variance(np.zeros(4), target, mask) == 0
     assert ppo.explained_variance(target / 2, target, mask) == approx(0.75)
     assert np.isnan(ppo.explained_variance(target, np.ones(4), mask))

@@ -1,6 +1,5 @@
 """What a mistake gets: a line or two that name it."""
 
-import importlib
 import os
 import tempfile
 from contextlib import contextmanager
@@ -10,13 +9,26 @@ import numpy as np
 import pytest
 import recorded
 from images import shrink_the_network
-from scripts import OFFLINE, ROOT, SCRIPTS, each, finish, name, offered, parse, quick_flags, refused, start, train
+from scripts import (
+    OFFLINE,
+    ROOT,
+    SCRIPTS,
+    each,
+    finish,
+    name,
+    named,
+    offered,
+    parse,
+    quick_flags,
+    refused,
+    start,
+    train,
+)
 from selection import having
 
 from cleanrl import bc, ppo
 from cleanrl_utils.harness.errors import UserError
 
-NAN = float("nan")
 # Each goes to every script that has its flags.
 COMMON = [
     ({"env_id": "Nothing-v0"}, "Nothing"),
@@ -24,17 +36,23 @@ COMMON = [
     ({"env_kwargs": [1]}, "--env-kwargs takes a JSON object"),
     ({"total_timesteps": 1}, "--total-timesteps must be (from 2 to|at least the batch of (32|64))"),
     ({"num_envs": 0}, "num-envs must be (from|at least) 1"),
+    ({"local_num_envs": 0}, "num-envs must be (from|at least) 1"),
     ({"gamma": 1.5}, "--gamma must be from 0 to 1, not 1.5"),
     ({"seed": -1}, "--seed must be"),
     ({"capture_video": True}, "--eval-episodes 0"),
     ({"eval_only": True, "eval_episodes": 1}, "latest.msgpack is missing"),
-    ({"learning_rate": NAN}, "--learning-rate must be (from|at least) 0"),
-    ({"q_lr": NAN}, "--q-lr must be (from|at least) 0"),
+    ({"learning_rate": np.nan}, "--learning-rate must be (from|at least) 0"),
+    ({"q_lr": np.nan}, "--q-lr must be (from|at least) 0"),
+    ({"lstm_size": 16_385}, "--lstm-size must be from [01] to"),
     ({"buffer_size": 1}, "--buffer-size must be at least"),
     ({"buffer_size": 10**12}, r"the replay buffer takes [\d,.]+ GB .*: lower --buffer-size"),
 ]
-IMPOSSIBLE_SIZES = dict.fromkeys(["update_epochs", "e_policy", "e_auxiliary", "n_atoms"], (0, 10_001))
-IMPOSSIBLE_SIZES |= dict.fromkeys(["hidden_sizes", "critic_sizes"], ((8, 0), (65_537,))) | {"lstm_size": (0, 16_385)}
+for flag, sizes in {
+    **dict.fromkeys(["update_epochs", "e_policy", "e_auxiliary", "n_atoms"], (0, 10_001)),
+    **dict.fromkeys(["hidden_sizes", "critic_sizes"], ((8, 0), (65_537,))),
+}.items():
+    COMMON += [({flag: size}, f"--{flag.replace('_', '-')} must be (from|at least) [12]") for size in sizes]
+
 
 # A command, whose flags add to those of a quick run -> what it is told.
 BEFORE_TRAINING = {
@@ -58,6 +76,7 @@ BEFORE_TRAINING = {
     "ppo --env-id no_such_module:Env-v0": "no_such_module",
     "ppo --env-id probes:Count-v0 --capture-video --eval-episodes 1": "render_mode",
     "ppo --env-id minari/mine/data-v0": "is a data set: use bc.py",
+    "ppo_lstm --lstm-size 0": "--lstm-size must be from 1",
     "ppo_cnn --env-id CartPole-v1": "shows no image: use ppo.py",
     "ppo_masked --env-id Pendulum-v1": "use ppo_general.py",
     "ppo_continuous_action --env-id CartPole-v1": "not a Box of real numbers: use ppo.py",
@@ -130,7 +149,7 @@ OFFLINE_MISTAKES = {
 
 def run_command(command, folder):
     stem, *words = command.split()
-    script = importlib.import_module(f"cleanrl.{stem}")
+    script = named(stem)
     script.train(parse(script, [*quick_flags(script), *words, "--run-dir", folder]))
 
 
@@ -152,22 +171,6 @@ def test_a_common_mistake_is_named(script, flags, message, monkeypatch):
     shrink_the_network(script, monkeypatch)
     with refusal(message) as folder:
         train(script, folder, **flags)
-
-
-@pytest.mark.parametrize(
-    "script, flag, value",
-    [
-        (script, flag, value)
-        for flag, values in IMPOSSIBLE_SIZES.items()
-        for script in having(flag)
-        for value in values
-        if value != getattr(script.Args, flag)  # An LSTM of 0 may mean none.
-    ],
-)
-def test_an_impossible_size_is_named(script, flag, value):
-    least = "0" if getattr(script.Args, flag) == 0 else "[12]"
-    with refusal(f"--{flag.replace('_', '-')} must be (from|at least) {least}") as folder:
-        train(script, folder, **{flag: value})
 
 
 @each(script for script in having("norm_adv") if not hasattr(script, "LSTMState"))

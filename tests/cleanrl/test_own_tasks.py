@@ -7,7 +7,8 @@ import pytest
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 from pytest import approx
-from scripts import KEY, Parts, curves, each, jitted, quick, train
+from scipy import stats
+from scripts import KEY, Parts, curves, each, jitted, quick, same, train
 from selection import having, slow
 
 from cleanrl import ppo_cnn, ppo_general, ppo_lstm, ppo_masked
@@ -15,16 +16,15 @@ from cleanrl_utils.harness.pictures import channels_last, picture_scales
 
 
 def test_a_masked_policy_sums_over_its_parts_and_gives_a_forbidden_choice_nothing():
-    allowed = np.array([[[1, 1, 0], [1, 0, 1]]], bool)
+    allowed, logits = np.bool([[[1, 1, 0], [1, 0, 1]]]), np.log([[[1, 3, 99], [1, 99, 1]]])
 
-    def policy(logits):
-        return ppo_masked.Policy(jnp.where(allowed, logits, -1e8))
+    def log_prob_and_entropy(logits):
+        policy = ppo_masked.Policy(jnp.where(allowed, logits, -1e8))
+        return jnp.hstack([policy.log_prob(np.array([[1, 2]])), policy.entropy()])
 
-    logits = np.log([[[1, 3, 99], [1, 99, 1]]])
-    assert np.exp(policy(logits).log_prob(np.array([[1, 2]]))).item() == approx(3 / 4 * 1 / 2)
-    assert policy(logits).entropy().item() == approx(-0.25 * np.log(0.25) - 0.75 * np.log(0.75) + np.log(2))
-    gradient = jax.grad(lambda x: (policy(x).entropy() + policy(x).log_prob(np.array([[1, 2]]))).sum())(logits)
-    assert (np.asarray(gradient) != 0).tolist() == allowed.tolist()
+    expected = [np.log(3 / 4 * 1 / 2), stats.entropy([1, 3]) + np.log(2)]
+    assert jitted(log_prob_and_entropy, logits) == approx(expected)
+    assert same(jitted(jax.jacobian(log_prob_and_entropy), logits).any(axis=0), allowed)
 
 
 def test_the_loss_applies_the_mask_that_the_acting_did():

@@ -9,7 +9,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
-from scripts import Run, checkpoint, each, jitted, same, stop_at
+from scripts import KEY, each, jitted, random_rollout, same, stopped_and_resumed
 
 from cleanrl import ppg_procgen as ppg
 
@@ -28,34 +28,30 @@ def prepare(**flags):
 
 
 def test_the_weights_into_each_output_unit_have_the_published_norm():
-    state = prepare(dual_network=False)[2]
-    layers = state.params["params"]["trunk"] | {name: state.params["params"][name] for name in ("policy", "value")}
-    for name, layer in (layers | {"aux": state.aux_head}).items():
-        kernel, bias = layer["kernel"], layer["bias"]
+    *_, state = prepare()
+    heads = state.params["params"] | {"aux": state.aux_head}
+    for name, layer in (heads.pop("trunk") | heads).items():
         expected = {"entry": 1, "block": 0.639, "dense": 1.4}.get(name.split("_")[0], 0.1)
-        norms = [np.linalg.norm(kernel[..., unit]) for unit in range(len(bias))]
-        assert norms == approx([expected] * len(bias), rel=1e-3)
-        assert not bias.any()
+        assert np.linalg.norm(layer["kernel"].reshape(-1, len(layer["bias"])), axis=0) == approx(expected, rel=1e-3)
+        assert not layer["bias"].any()
 
 
-@pytest.mark.parametrize("dual, reached", [(False, {"value"}), (True, {"value", "critic_trunk"})])
-def test_the_value_heads_gradient_stays_out_of_the_policys_trunk(dual, reached):
-    _, agent, state = prepare(dual_network=dual)
+@pytest.mark.parametrize("flags, reached", [({}, {"value"}), ({"dual_network": True}, {"value", "critic_trunk"})])
+def test_the_value_heads_gradient_stays_out_of_the_policys_trunk(flags, reached):
+    _, agent, state = prepare(**flags)
     grads = jitted(jax.grad(lambda params: agent.apply(params, OBS[0])[1].sum()), state.params)["params"]
     assert {name for name, part in grads.items() if any(map(np.any, jax.tree.leaves(part)))} == reached
 
 
-@pytest.mark.parametrize("terminate, last", [(False, 1 + 0.9 * 5), (True, 1)])
 @each([ppg])
-def test_the_stored_targets_bootstrap_at_a_time_limit_alone(script, probe, terminate, last):
-    args = probe("AB", {"terminate": terminate}, num_steps=5, gamma=0.9, gae_lambda=0.0, norm_reward=False)
+def test_the_stored_targets_bootstrap_at_a_time_limit_alone(script, probe):
+    args = probe("Endings", num_steps=4, gamma=0.9, gae_lambda=0.0, norm_reward=False)
     envs, agent = ppg.ScaledEnvs(args, [1, 2]), ppg.Agent(2, dual=False)
     state = jitted(ppg.initialise, args, agent, envs)
-    always_5 = {"kernel": np.zeros((256, 1), np.float32), "bias": np.float32([5])}
-    state.params["params"]["value"] = always_5
+    state.params["params"]["value"] = {"kernel": np.zeros((256, 1)), "bias": np.full(1, 5.0)}
     stored = jitted(lambda *inputs: ppg.iterate(*inputs)[-1], args, agent, envs, state, envs.begin(state.moments), 1.0)
-    assert stored.valid[:, 0].tolist() == [True, True, False, True, True]
-    assert stored.target.T[stored.valid.T].tolist() == approx([0.9 * 5, last] * 4)
+    assert stored.valid[:, 0].tolist() == [True, True, False, True]
+    assert stored.target.T[stored.valid.T] == approx([0.9 * 5, 1 + 0.9 * 5, 1] * 2)
 
 
 def test_the_auxiliary_loss_on_worked_numbers():
@@ -81,9 +77,8 @@ def test_the_auxiliary_phase_lowers_the_value_error_and_keeps_the_policy():
     assert [optax.tree.get(opt_state, "count") for opt_state in optimisers] == [0, 40, 40]
 
     # With momentum in its optimiser, the auxiliary head still stands still in a policy phase.
-    zeros, valid = np.zeros((8, 2), np.float32), np.ones((8, 2), bool)
-    rollout = ppg.Transition(OBS[:2].swapaxes(0, 1), np.int32(zeros), zeros - 1, zeros, zeros, ~valid, ~valid, valid)
-    later, _ = jitted(ppg.update, args, agent, after, rollout, rollouts.target[:2].T, 1.0, after.key)
+    rollout, advantage = random_rollout(8, 2)
+    later, _ = jitted(ppg.update, args, agent, after, rollout._replace(obs=OBS[:2].swapaxes(0, 1)), advantage, 1.0, KEY)
     assert not same(later.params, after.params)
     assert same(later[-3:], after[-3:])
 
@@ -100,7 +95,7 @@ def test_accumulating_the_auxiliary_gradient_takes_less_memory():
 
 
 def test_the_buffer_holds_whole_rollouts_of_bytes():
-    rollouts = ppg.Rollouts.empty(prepare(dual_network=False)[0], OBS[0])
+    rollouts = ppg.Rollouts.empty(prepare()[0], OBS[0])
     for i, obs in enumerate(np.split(OBS, 2)):
         rollouts.store(i, ppg.Rollouts(obs.swapaxes(0, 1), np.full((8, 2), i), np.ones((8, 2), bool)))
     assert (rollouts.obs.dtype, rollouts.target[:, 0].tolist()) == (np.uint8, [0, 0, 1, 1])
@@ -108,13 +103,10 @@ def test_the_buffer_holds_whole_rollouts_of_bytes():
 
 
 @each([ppg])
-def test_a_run_stopped_inside_a_phase_repeats_that_phase(script, probe, tmp_path, monkeypatch, capsys):
+def test_a_run_stopped_inside_a_phase_repeats_that_phase(script, probe, capsys):
     args = probe("Count", total_timesteps=170, anneal_lr=True, checkpoint_interval=0.0)
-    with stop_at(96, monkeypatch):
-        ppg.train(args)
+    run = stopped_and_resumed(ppg, args, 96)
     assert "Stopped at step 96. To go on from step 64" in capsys.readouterr().out
-    assert checkpoint(tmp_path)["step"] == 64
-    run = Run(ppg, args)
     assert "Resuming at step 64." in run.output
     rates = [[32 * (i + 1), args.learning_rate * (1 - i / 4)] for i in range(4)]  # over the run, not within a phase
     assert_allclose(run.curves["charts/learning_rate"], rates, rtol=1e-6)

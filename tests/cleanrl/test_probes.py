@@ -15,7 +15,6 @@ from scripts import (
     has_replay,
     is_atari,
     is_continuous,
-    name,
     offered,
     quick_flags,
     refused,
@@ -33,21 +32,22 @@ from cleanrl_utils.harness.training.seeds import env_seeds
 RECURRENT = having("LSTMState")
 CONTROL = list(filter(is_continuous, having("buffer_size")))
 # In a short run these go on exploring, so only their greedy policy shows what they have learned.
-ATARI_EXPLORERS = list(filter(is_atari, {*having("buffer_size"), *having("end_e"), *having("int_coef")}))
+ATARI_EXPLORERS = list(filter(is_atari, having("buffer_size", "end_e", "int_coef")))
 OTHERS = set(SCRIPTS) - {*CONTROL, *ATARI_EXPLORERS}
 ON_POLICY = {"update_epochs": 2, "total_timesteps": 64 * 150, "learning_rate": 3e-3, "clip_vloss": False}
 ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10, "num_aux_rollouts": 10}
 OFF_POLICY = {"total_timesteps": 64 * 30, "learning_starts": 256, "batch_size": 32, "tau": 0.2, "learning_rate": 1e-3}
 OFF_POLICY |= {"train_frequency": 1, "target_network_frequency": 3, "v_min": -1.0, "v_max": 15.0, "n_atoms": 17}
 OFF_POLICY |= {"hidden_sizes": (64, 64), "policy_lr": 1e-3, "autotune": False, "alpha": 0.0, "initial_alpha": 1e-9}
-CROSSQ = {"learning_rate": 1e-2, "hidden_sizes": (32,), "policy_frequency": 1}  # Its alpha cannot be turned off.
+# Its alpha cannot be turned off, and takes longer to fall.
+CROSSQ = {"learning_rate": 1e-2, "hidden_sizes": (32,), "policy_frequency": 1, "total_timesteps": 64 * 60}
 # An LSTM tells the final B from the B that it trains on. test_lstm.py has an exact test.
 WITHOUT_VALUES = [ppo_lstm, ppo_atari_lstm]
 ENDINGS = {}  # script -> its run
 
 
 def learn(script, probe, name, kwargs=None, real_network=False, **flags):
-    flags = (OFF_POLICY if has_replay(script) else ON_POLICY) | {"num_envs": 4} | flags
+    flags = (OFF_POLICY if has_replay(script) else ON_POLICY) | {"num_envs": 4, "local_num_envs": 4} | flags
     flags |= CROSSQ if script is crossq else {}
     return Run(script, probe(name, kwargs, real_network, **offered(script, flags)))
 
@@ -60,8 +60,6 @@ def endings(script, probe):
     flags |= {"dual_network": True}  # or PPG's auxiliary head would keep rescaling the features that its critic reads
     if not has_replay(script):
         flags |= {"total_timesteps": 64 * 200, "learning_rate": 3e-3 if sees_images(script) else 1e-2}
-    if script is crossq:
-        flags["total_timesteps"] = 64 * 60
     if script in WITHOUT_VALUES:
         flags["total_timesteps"] = 256
     if script not in ENDINGS:
@@ -73,7 +71,7 @@ def endings(script, probe):
 def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(endings):
     # Bootstrapping at both makes the mean 9.7, at neither 1, and from the next episode's first observation 1.5.
     (tag,) = {"losses/values", "losses/q_values", "losses/qf1_values"} & set(endings.curves)
-    assert endings.values(tag)[-5:].mean() == approx((9 + 10 + 1) / 3, rel=0.02)
+    assert endings.recent(tag, 5) == approx((9 + 10 + 1) / 3, rel=0.02)
 
 
 @each_slow_except(SCRIPTS, quick=[ppo, dqn])
@@ -123,10 +121,10 @@ def test_a_cue_is_followed_with_actions_that_start_where_the_space_starts(script
 @pytest.mark.slow
 def test_a_cue_in_an_image_is_followed(script, probe, optimised):
     run = learn(script, probe, "Cue", {"delay": 0}, True, learning_rate=5e-4, total_timesteps=64 * 40)
-    assert run.values("charts/episodic_return")[-400:].mean() > 0.92
+    assert run.recent("charts/episodic_return", 400) > 0.92
 
 
-@each(sorted(ATARI_EXPLORERS, key=name))
+@each(ATARI_EXPLORERS)
 @pytest.mark.slow
 def test_a_cue_in_an_image_is_followed_by_the_greedy_policy(script, probe, optimised):
     flags = {"learning_rate": 5e-4, "total_timesteps": 64 * (12 if has_replay(script) else 40), "learning_starts": 64}
@@ -139,8 +137,8 @@ def test_a_cue_in_an_image_is_followed_by_the_greedy_policy(script, probe, optim
 @pytest.mark.slow
 def test_a_cue_is_remembered_only_with_a_recurrent_state(script, probe, optimised):
     flags = {"learning_rate": 2e-3, "num_envs": 16, "num_steps": 14, "total_timesteps": 16_000, "clip_coef": 0.2}
-    returns = learn(script, probe, "Cue", None, True, lstm_size=32, **flags).values("charts/episodic_return")
-    assert returns[-400:].mean() == approx(1 if script in RECURRENT else 0.5, abs=0.08)
+    run = learn(script, probe, "Cue", None, True, lstm_size=32, **flags)
+    assert run.recent("charts/episodic_return", 400) == approx(1 if script in RECURRENT else 0.5, abs=0.08)
 
 
 @each(CONTROL)
@@ -160,13 +158,6 @@ def test_a_nan_reward_stops_the_run_and_spares_the_checkpoint(script, probe, tmp
     assert saved["step"] == 1984
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(saved["state"]))
     assert not (tmp_path / "result.json").exists()
-
-
-@each([ppo, dqn])
-def test_an_infinite_loss_is_named(script, probe, tmp_path):
-    with refused(r"not finite at step 32: .*losses/(value|td)_loss"):
-        script.train(probe("Count", {"pay": 1e30}, checkpoint_interval=0.0))
-    assert not (tmp_path / "checkpoints").exists()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import dataclasses
 from functools import partial
-from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
@@ -10,19 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scripts import Run, assert_close, each, jitted, play, random_rollout
+from scripts import AGENT, KEY, Run, assert_close, each, first_state, jitted, play, random_rollout
 
 from cleanrl import ppo
 from cleanrl import ppo_procgen as procgen
 from cleanrl_utils.harness import convolutions
 
-GAMES = "bigfish bossfight caveflyer chaser climber coinrun dodgeball fruitbot heist jumper leaper maze miner ninja"
+GAMES = """bigfish bossfight caveflyer chaser climber coinrun dodgeball fruitbot heist jumper leaper maze miner ninja
+    plunder starpilot"""
 STAND_STILL = 4
 
 
 @pytest.mark.parametrize("mode", ["easy", "hard"])
 def test_all_16_games_open_by_their_plain_names(mode):
-    for game in [*GAMES.split(), "plunder", "starpilot"]:
+    for game in GAMES.split():
         envs = procgen.Envs(procgen.Args(env_id=game, distribution_mode=mode), [1])
         assert (envs.first_obs.shape, envs.first_obs.dtype, envs.num_actions) == ((1, 64, 64, 3), np.uint8, 15)
         assert (envs.pool.config["env_name"], envs.pool.config["distribution_mode"]) == (game, mode == "hard")
@@ -63,17 +63,15 @@ def test_rewards_are_scaled_by_the_spread_of_the_discounted_returns(script, prob
 
 def test_pooling_sends_the_gradient_of_a_tie_where_the_plain_one_does(rng):
     x = rng.integers(3, size=(2, 8, 6, 2)).astype(np.float32)
-    plain = partial(nn.max_pool, window_shape=(3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+    plain = partial(nn.max_pool, window_shape=(3, 3), strides=(2, 2), padding=[(1, 1)] * 2)
     assert_close(*(jitted(jax.grad(lambda x, f=f: jnp.sum(f(x) ** 2)), x) for f in (convolutions.max_pool, plain)))
 
 
 @pytest.mark.parametrize("norm_adv", [True, False])
 def test_an_update_in_parts_equals_ppos(norm_adv):
     args = procgen.Args(num_envs=4, num_steps=35, num_minibatches=2, norm_adv=norm_adv, learning_rate=0.01)
-    agent, (rollout, advantage) = ppo.Agent(3, (64, 64)), random_rollout(35, 4)  # 70 samples leave the third part short
-    state = jitted(lambda obs: procgen.initialise(args, agent, SimpleNamespace(first_obs=obs)), rollout.obs[0])
-    updates = [jax.jit(partial(update, args, agent)) for update in (procgen.update, ppo.update)]
-    assert_close(*(update(state, rollout, advantage, 1.0, state.key) for update in updates))
+    inputs = args, AGENT, first_state(args), *random_rollout(35, 4), 1.0, KEY  # 70 samples leave the third part short.
+    assert_close(jitted(procgen.update, *inputs), jitted(ppo.update, *inputs))
 
 
 @each([procgen])

@@ -1,6 +1,7 @@
-"""The mathematics of DQN and C51, against plain loops."""
+"""The mathematics of DQN, C51 and PQN."""
 
 from functools import cache, partial
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -10,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from pytest import approx
-from scripts import KEY, generators, jitted
+from scripts import KEY, Parts, generators, jitted
 
-from cleanrl import c51, dqn
+from cleanrl import c51, dqn, ppo, pqn, pqn_atari_envpool
 
 ATOMS = np.linspace(-3, 4, 11, dtype=np.float32)
 
@@ -84,3 +85,38 @@ def test_epsilon_greedy_takes_a_random_action_with_probability_epsilon():
     draws = dqn.uniform_and_randint(keys, (len(keys),), 3)
     actions = dqn.epsilon_greedy(np.tile([0.0, 1.0, 0.5], (len(keys), 1)), 0.3, *draws)
     assert_allclose(np.bincount(actions) / len(keys), [0.1, 0.8, 0.1], atol=0.005)
+
+
+def test_pqns_returns_on_worked_numbers():
+    # The last is 1 + 0.9 * 3. The middle one is cut off: 1 + 0.9 * 2. The first is 1 + 0.9 * (0.5 * 2.8 + 0.5 * 1).
+    rollout = SimpleNamespace(reward=np.ones(3), terminated=np.zeros(3, bool), truncated=np.arange(3) == 1)
+    found = pqn.lambda_returns(rollout, np.array([1.0, 2, 3]), 0.9, 0.5)
+    assert found.tolist() == approx([2.71, 2.8, 3.7])
+
+
+@given(generators, st.floats(0, 1), st.floats(0, 1))
+def test_pqns_return_is_the_value_plus_its_generalised_advantage(rng, gamma, q_lambda):
+    (reward, value), (terminated, truncated) = rng.normal(size=(2, 9)), rng.random((2, 8)) < 0.2
+    rollout = ppo.Transition(None, None, None, value[:8], reward[:8], terminated, truncated, None)
+    expected = value[:8] + jax.jit(ppo.gae)(rollout, value[1:], gamma, q_lambda)
+    assert_allclose(jax.jit(pqn.lambda_returns)(rollout, value[1:], gamma, q_lambda), expected, atol=1e-4)
+
+
+def test_pqns_loss_is_over_the_actions_taken_in_real_steps():
+    old = SimpleNamespace(action=np.array([1, 0, 0]), valid=np.arange(3) < 2)
+    loss, metrics = pqn.pqn_loss(np.array([[9.0, 1], [2, 9], [99, 99]]), old, np.array([2.0, 5, 0]))
+    assert (loss, metrics["losses/q_values"]) == (5, 1.5)
+
+
+@pytest.mark.parametrize(
+    "script, env_id, scales",
+    [
+        (pqn, "CartPole-v1", [120, 84]),
+        (pqn, "gymnax/Breakout-MinAtar", [16, 128]),
+        (pqn_atari_envpool, "Breakout-v5", [32 * 20 * 20, 64 * 9 * 9, 64 * 7 * 7, 512]),
+    ],
+)
+def test_each_of_pqns_networks_normalises_what_its_authors_do(script, env_id, scales):
+    parts = Parts(script, script.Args(env_id=env_id))
+    layers = jax.eval_shape(parts.network.init, KEY, parts.envs.first_obs)["params"]
+    assert [layer["scale"].size for name, layer in layers.items() if name.startswith("LayerNorm")] == scales

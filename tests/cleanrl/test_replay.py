@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from jax import lax
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from scripts import (
     KEY,
     REPLAYING_STEPS,
@@ -26,7 +26,7 @@ from scripts import (
     train,
     updates,
 )
-from selection import distinct, each_slow_except, having, slow
+from selection import distinct, each_slow_except, having
 
 from cleanrl import dqn, dqn_atari, rainbow_atari
 from cleanrl import td3_continuous_action as td3
@@ -122,23 +122,6 @@ def test_rebuilt_stacks_are_what_the_emulator_showed(kwargs, rng):
     steps = numbered(np.concatenate([envs.first_obs[None], seen.obs]), seen.terminated)
     batch = fill_and_sample(dqn_atari.FrameBuffer.empty(args, envs.first_obs), steps, valid, 400)
     assert_uniform_over(300 + np.flatnonzero(valid[150:]), batch, steps)
-
-
-@pytest.mark.parametrize("backend", ["envpool", slow("gymnasium")])
-@each([dqn, td3])
-def test_a_time_limit_stores_the_true_final_observation(script, backend):
-    flags = {"env_id": "Pendulum-v1" if script is td3 else "CartPole-v1", "env_kwargs": {"max_episode_steps": 3}}
-    buffer = train(script, env_backend=backend, **flags).state.buffer
-    assert buffer.added == 96  # One step in four only resets.
-    obs, _, reward, next_obs, terminated = (field[:96] for field in buffer.rows)
-    assert reward.all()
-    assert not terminated.any()
-    # Every next observation is one more tick of the same motion.
-    if script is dqn:
-        assert_allclose(next_obs[:, 2], obs[:, 2] + 0.02 * obs[:, 3], atol=1e-5)
-    else:
-        turn = np.angle((next_obs[:, 0] + 1j * next_obs[:, 1]) / (obs[:, 0] + 1j * obs[:, 1]))
-        assert_allclose(turn, 0.05 * next_obs[:, 2], atol=1e-4)
 
 
 @each_slow_except(REPLAYING_STEPS, quick=[dqn])

@@ -7,15 +7,14 @@ import jax
 import numpy as np
 import pytest
 from images import shrink_the_network
-from scripts import KEY, SMALL_FRAMES, each, jitted, quick, refused, same, stop_at, train, updates
-from selection import each_slow_except
+from scripts import KEY, SMALL_FRAMES, each, jitted, quick, refused, same, train, updates
+from selection import each_slow_except, having
 
-from cleanrl import c51_atari, dqn_atari, rainbow_atari, sac_atari
+from cleanrl import dqn_atari, rainbow_atari
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.storage import frames
 from cleanrl_utils.harness.training.seeds import env_seeds
 
-ATARI = [dqn_atari, c51_atari, rainbow_atari, sac_atari]
 SMALL_GAME = {"env_id": "Seaquest-v5", "env_kwargs": SMALL_FRAMES, "buffer_size": 200}
 
 
@@ -24,37 +23,27 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(frames, "PIECE", 30_000)
 
 
-def watch(method, monkeypatch):
-    """A list that gets a copy of the run's state after each call of this method."""
-    states, original = [], getattr(TrainingRun, method)
-
-    def call(run, *arguments):
-        result = original(run, *arguments)
-        states.append(jax.tree.map(np.array, run.state))
-        return result
-
-    monkeypatch.setattr(TrainingRun, method, call)
-    return states
-
-
-@each_slow_except(ATARI, quick=[dqn_atari])
-def test_a_resumed_run_has_its_buffer_learns_at_once_and_marks_the_restart(script, tmp_path, monkeypatch):
+@each_slow_except(having("FrameBuffer"), quick=[dqn_atari])
+def test_a_resumed_run_has_its_buffer_learns_at_once_and_marks_the_restart(script, monkeypatch):
     shrink_the_network(script, monkeypatch)
-    args = quick(script, tmp_path, **SMALL_GAME)
-    started, recorded = watch("start", monkeypatch), watch("record", monkeypatch)
-    with stop_at(64, monkeypatch):
-        script.train(args)
-    assert any(tmp_path.glob("checkpoints/latest.frames/*.zst"))
-    state = script.train(args)
-    assert same(started[1], recorded[1])
+    first = train(script, total_timesteps=64, **SMALL_GAME)
+    assert any(first.folder.glob("checkpoints/latest.frames/*.zst"))
+    start = TrainingRun.start
+
+    def start_as_it_stopped(*arguments):
+        state = start(*arguments)
+        assert same(state, first.state)
+        return state
+
+    monkeypatch.setattr(TrainingRun, "start", start_as_it_stopped)
+    state = train(script, first.folder, **SMALL_GAME).state
     assert updates(state[0]) == len(range(16, 128, 4))
 
-    before, after = (getattr(x.buffer, "frames", x.buffer) for x in (recorded[1], state))
-    env = np.arange(2)
-    assert np.flatnonzero(~after.valid[: after.added].all(axis=1)).tolist() == [32]
-    assert same(after.stack(np.full(2, 32), env), before.stack(np.full(2, 32), env))
-    new_games = script.Envs(args, env_seeds(args.seed, "train", 64, 2))
-    assert same(after.stack(np.full(2, 33), env), new_games.first_obs)
+    before, after = (getattr(x.buffer, "frames", x.buffer) for x in (first.state, state))
+    row, env = np.full(2, 32), np.arange(2)
+    assert np.flatnonzero(~after.valid[:65].all(axis=1)).tolist() == [32]
+    assert same(after.stack(row, env), before.stack(row, env))
+    assert same(after.stack(row + 1, env), script.Envs(first.args, env_seeds(1, "train", 64, 2)).first_obs)
 
 
 def play(buffer, first_frame, count):
@@ -72,16 +61,12 @@ def interrupted(script, kind, args):
     return play(script.add_restart(state, first_obs).buffer, 50, 6)
 
 
-def frames_of(batch):
-    """The frames in each observation and in its next, once each."""
-    return np.unique(np.c_[batch.obs[..., 0, 0], batch.next_obs[..., 0, 0]], axis=0).tolist()
-
-
 def test_no_transition_spans_a_restart():
     buffer = jitted(interrupted, dqn_atari, dqn_atari.FrameBuffer, dqn_atari.Args(buffer_size=12))
-    old = [[t - 3, t - 2, t - 1, t, t - 2, t - 1, t, t + 1] for t in range(15, 20)]
-    new = [np.maximum([t - 3, t - 2, t - 1, t, t - 2, t - 1, t, t + 1], 50).tolist() for t in range(50, 56)]
-    assert frames_of(jitted(type(buffer).sample, buffer, KEY, 500)) == old + new
+    batch = jitted(type(buffer).sample, buffer, KEY, 500)
+    stacks = np.unique(np.hstack([batch.obs, batch.next_obs]).squeeze(), axis=0)
+    offsets = [-3, -2, -1, 0, -2, -1, 0, 1]
+    assert same(stacks, np.r_[np.c_[15:20] + offsets, np.maximum(np.c_[50:56] + offsets, 50)])
 
 
 def test_an_n_step_return_stops_at_a_restart_and_bootstraps():
@@ -100,8 +85,9 @@ def test_the_restart_is_added_in_place(script, tmp_path):
     kind = getattr(script, "PrioritisedBuffer", script.FrameBuffer)
     state = script.TrainState(q=None, key=None, buffer=jax.eval_shape(partial(kind.empty, args, obs)))
     memory = jax.jit(script.add_restart, donate_argnums=0).lower(state, obs).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < args.buffer_size * 84 * 84 / 10
-    assert memory.alias_size_in_bytes > args.buffer_size * 84 * 84
+    frame_bytes = args.buffer_size * 84 * 84
+    assert memory.temp_size_in_bytes < frame_bytes / 10
+    assert memory.alias_size_in_bytes > frame_bytes
 
 
 def test_only_training_on_reads_the_frames(monkeypatch):

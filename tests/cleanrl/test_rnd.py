@@ -38,10 +38,8 @@ def test_the_bonus_falls_for_frames_that_it_has_seen_and_stays_for_new_ones(monk
     old = rnd.Transition(0 * seen[None], zeros.astype(int), *[zeros] * 4, seen[None, :, -1], *[zeros] * 3, zeros == 0)
     after, _ = jitted(rnd.update, args, agent, state, rnd.Sample(old, zeros, zeros, zeros), 1.0, state.key)
 
-    errors = jax.jit(rnd.prediction_errors)
-
     def bonus(state, obs):
-        return errors(state, state.params["predictor"], obs[:, -1]).mean().item()
+        return jax.jit(rnd.prediction_errors)(state, state.params["predictor"], obs[:, -1]).mean()
 
     assert updates(after) == 25
     assert bonus(after, seen) < 0.1 * bonus(state, seen)

@@ -1,26 +1,26 @@
 """What ppo_robot.py adds to PPO."""
 
 import csv
+from types import SimpleNamespace
 
-import gymnasium as gym
-import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 from numpy.testing import assert_allclose
 from pytest import approx
 from scipy import integrate, stats
 from scripts import (
     KEY,
-    checkpoint,
     edited_copy,
     exported,
     jitted,
     play,
+    quick,
     refused,
     replay,
     result,
     same,
-    stop_at,
+    stopped_and_resumed,
     train,
 )
 from selection import slow
@@ -69,7 +69,7 @@ def test_the_kl_divergence_is_from_the_old_policy_to_the_new():
     ],
 )
 def test_the_learning_rate_follows_the_kl_divergence(rate, kl, expected):
-    assert robot.adapt_learning_rate(jnp.float32(rate), jnp.float32(kl), 0.01) == approx(expected)
+    assert robot.adapt_learning_rate(rate, kl, 0.01) == approx(expected)
 
 
 def test_the_loss_on_worked_numbers():
@@ -101,25 +101,20 @@ def test_a_child_starts_at_its_own_learning_rate_and_a_replay_may_randomise_the_
 
 
 def test_each_unroll_bootstraps_from_the_observation_after_it():
-    class Echo:
-        """A critic that values an observation at its number."""
+    def policy(mean):
+        return robot.Policy(mean, 0 * mean + 1)
 
-        def apply(self, params, obs):
-            return robot.Policy(0 * obs.actor + params, 1 + 0 * obs.actor), obs.critic[..., 0]
-
+    # Its critic values an observation at its number.
+    agent = SimpleNamespace(apply=lambda params, obs: (policy(params * obs.actor), obs.critic[..., 0]))
     sizes = {"num_envs": 2, "num_steps": 4, "num_unrolls": 2, "num_minibatches": 1, "update_epochs": 1}
     args = robot.Args(gamma=0.5, gae_lambda=1.0, desired_kl=None, **sizes)
-    numbers = np.arange(10.0).reshape(5, 2, 1) ** 2
-    obs, no = robot.Observation(numbers[:4], numbers[:4]), np.zeros((4, 2), bool)
-    rollout = robot.Transition(
-        obs, 0 * obs.actor, robot.Policy(0 * obs.actor, 1 + 0 * obs.actor), no + 1.0, no, no, ~no
-    )
-    opt_state = robot.OptimiserState(robot.make_optimiser(args, 0.0).init(jnp.zeros(())), jnp.zeros(()))
-    state = robot.TrainState(jnp.zeros(()), opt_state, (), ())
-    last = robot.Observation(numbers[4], numbers[4])
-    _, logged = jitted(robot.update, args, Echo(), state, rollout, last, KEY)
-    targets = [1.5 + numbers[2] / 4, 1 + numbers[2] / 2, 1.5 + numbers[4] / 4, 1 + numbers[4] / 2]
-    assert logged["losses/value_loss"] == approx(0.5 * np.mean((numbers[:4] - targets) ** 2))
+    numbers, no, zero = np.arange(10.0).reshape(5, 2, 1) ** 2, np.zeros((4, 2), bool), np.zeros(())
+    seen, last = numbers[:4], numbers[4]
+    rollout = robot.Transition(robot.Observation(seen, seen), 0 * seen, policy(0 * seen), no + 1.0, no, no, ~no)
+    state = robot.TrainState(zero, robot.OptimiserState(robot.make_optimiser(args, 0.0).init(zero), zero), (), ())
+    _, logged = jitted(robot.update, args, agent, state, rollout, robot.Observation(last, last), KEY)
+    targets = [1.5 + seen[2] / 4, 1 + seen[2] / 2, 1.5 + last / 4, 1 + last / 2]
+    assert logged["losses/value_loss"] == approx(0.5 * np.mean((seen - targets) ** 2))
 
 
 # ---- The privileged state ----
@@ -129,11 +124,13 @@ JAX_SECRET = {"env_id": "robots:secret", "env_backend": "jax"}
 
 
 def learn_the_secret(script, **flags):
-    """The folder, the mean reward beyond the coin's own, and the share of the variance that the critic explains."""
-    sizes = {"num_envs": 16, "total_timesteps": 256 * 60, "update_epochs": 2, "learning_rate": 1e-2, "desired_kl": None}
-    run = train(script, **sizes, **flags)
-    reward = run.values("charts/episodic_return")[-1500:] % 8
-    return run.folder, reward.mean(), run.values("losses/explained_variance")[-9:].mean()
+    """The run, with the mean reward beyond the coin's own, and the share of the variance that the critic explains."""
+    run = train(
+        script, num_envs=16, total_timesteps=15_360, update_epochs=2, learning_rate=1e-2, desired_kl=None, **flags
+    )
+    run.reward = np.mean(run.values("charts/episodic_return")[-1500:] % 8)
+    run.explained = run.recent("losses/explained_variance", 9)
+    return run
 
 
 @pytest.fixture(scope="module", params=[SECRET, JAX_SECRET], ids=["python", "jax"])
@@ -142,27 +139,24 @@ def secret(request):
 
 
 def test_the_critic_uses_the_privileged_state_and_the_actor_cannot(secret):
-    _, reward, explained = secret
-    assert reward == approx(2.5, abs=0.1)  # It names the cue, and guesses the coin.
-    assert explained > 0.95
+    assert secret.reward == approx(2.5, abs=0.1)  # It names the cue, and guesses the coin.
+    assert secret.explained > 0.95
 
 
 @pytest.mark.slow
 def test_without_a_privileged_state_the_critic_explains_nothing():
-    *_, explained = learn_the_secret(robot, env_wrappers=("robots:without_the_secret",), **SECRET)
-    assert explained < 0.05
+    assert learn_the_secret(robot, env_wrappers=("robots:without_the_secret",), **SECRET).explained < 0.05
 
 
 def test_each_network_has_its_own_normaliser(secret):
-    moments = checkpoint(secret[0])["state"]["normaliser"]
-    assert [moments[name]["mean"][0, 0] for name in ("actor", "critic")] == approx([50.5, 500], rel=0.03)
+    assert [moments.mean[0, 0] for moments in secret.state.normaliser] == approx([50.5, 500], rel=0.03)
 
 
 def test_the_policy_and_its_onnx_file_take_the_state_alone(secret):
     states = np.float32([[50], [51]])
-    actions = load_policy(secret[0], greedy=True)({"state": states})
+    actions = load_policy(secret.folder, greedy=True)({"state": states})
     assert np.sign(actions[:, 0]).tolist() == [-1, 1]
-    session = exported(secret[0])
+    session = exported(secret.folder)
     assert [given.name for given in session.get_inputs()] == ["obs.state"]
     assert_allclose(session.run(None, {"obs.state": states})[0], actions, atol=1e-5)
 
@@ -170,16 +164,16 @@ def test_the_policy_and_its_onnx_file_take_the_state_alone(secret):
 @pytest.mark.slow
 def test_a_teacher_that_reads_the_privileged_state_is_never_loaded_without_it(tmp_path):
     teacher = edited_copy(robot, tmp_path, {"flatten(actor_space(space), obs)": "flatten(space, obs)"})
-    folder, reward, _ = learn_the_secret(teacher, **JAX_SECRET)
-    assert reward > 2.9
+    run = learn_the_secret(teacher, **JAX_SECRET)
+    assert run.reward > 2.9
     with refused(r"must be a dictionary that has \['privileged_state'"):
-        load_policy(folder)({"state": [50]})
+        load_policy(run.folder)({"state": [50]})
 
 
 def test_a_nested_privileged_state_is_refused():
-    part = gym.spaces.Box(0, 1)
+    part = spaces.Box(0, 1)
     with refused(r"obs\['arm'\]\['privileged_state'\]: move it to the top"):
-        critic_space(gym.spaces.Dict(arm=gym.spaces.Dict(state=part, privileged_state=part)))
+        critic_space(spaces.Dict(arm=spaces.Dict(state=part, privileged_state=part)))
 
 
 def test_envpools_robot_shows_each_network_its_own_observation():
@@ -216,11 +210,8 @@ def test_without_the_flag_the_physics_are_the_tasks_own_and_a_script_can_set_the
 
 
 @pytest.mark.slow
-def test_randomised_seeds_resume_with_their_physics(tmp_path, monkeypatch):
+def test_randomised_seeds_resume_with_their_physics(tmp_path):
     flags = SCALES | {"domain_randomisation": True, "num_seeds": 2, "eval_episodes": 3}
     whole = train(robot, **flags)
-    with stop_at(64, monkeypatch):
-        train(robot, tmp_path, **flags)
-    train(robot, tmp_path, **flags)
-    assert same(*(checkpoint(folder / "seed-2")["state"] for folder in (whole.folder, tmp_path)))
+    assert same(stopped_and_resumed(robot, quick(robot, tmp_path, **flags), 64).state, whole.state)
     assert len(set(result(tmp_path / "seed-2")["eval_returns"])) == 3

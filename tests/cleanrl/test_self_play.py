@@ -4,39 +4,26 @@ import sys
 
 import numpy as np
 import pytest
-from gymnasium import spaces
-from scripts import play, refused, train
+from images import TwoPlayerProbe
+from scripts import Run, each, play, refused
 
 from cleanrl import ppo_pettingzoo_ma_atari as zoo
 
 
-class Sides:
+class Sides(TwoPlayerProbe):
     """One step of 4 frames. The first player earns 2 a frame for action 0, and the second 3 a frame for action 1."""
 
-    possible_agents = agents = ("left", "right")
-
-    def action_space(self, player):
-        return spaces.Discrete(2)
-
-    def reset(self, seed=None):
-        self.frames = 0
-        return dict.fromkeys(self.agents, np.zeros((40, 40, 3), np.uint8)), {}
-
     def step(self, actions):
-        self.frames += 1
-        obs, ended = dict.fromkeys(self.agents, np.zeros((40, 40, 3), np.uint8)), self.frames == 4
-        rewards = {"right": 3 * (actions["right"] == 1), "left": 2 * (actions["left"] == 0)}
-        return obs, rewards, dict.fromkeys(self.agents, ended), dict.fromkeys(self.agents, False), {}
-
-    def close(self):
-        pass
+        obs, _, *others = super().step(actions)
+        return obs, {"right": 3 * (actions["right"] == 1), "left": 2 * (actions["left"] == 0)}, *others
 
 
 @pytest.mark.slow
-def test_each_player_learns_from_its_own_reward(monkeypatch, optimised):
-    monkeypatch.setattr(zoo, "open_game", lambda args: Sides())
-    monkeypatch.setattr(zoo.Match, "SIZE", (36, 36))
-    run = train(zoo, num_envs=4, total_timesteps=64 * 40, learning_rate=1e-3, eval_episodes=4)
+@each([zoo])
+def test_each_player_learns_from_its_own_reward(script, probe, monkeypatch, optimised):
+    args = probe("Count", {"length": 1}, True, num_envs=4, total_timesteps=64 * 40, learning_rate=1e-3, eval_episodes=4)
+    monkeypatch.setattr(zoo, "open_game", Sides)
+    run = Run(zoo, args)
     for player, best in enumerate([8, 12]):
         returns = run.values(f"charts/episodic_return-player{player}")
         assert (len(returns), set(returns)) == (640, {0, best})

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -50,16 +51,15 @@ def test_crossq_evaluates_both_actions_in_one_pass_and_stops_only_at_a_terminati
     batch = crossq.Experience(obs, action, np.ones(6), next_obs + 3, np.arange(6) < 3)
     actor = crossq.RenormalisedActor(args, 1)
 
-    @jax.jit
     def outcome():
         state = crossq.TrainState.initial(args, actor, obs)
         next_action, log_prob = actor.apply(state.actor.variables(), batch.next_obs, KEY)
-        joined = jax.numpy.vstack([obs, batch.next_obs]), jax.numpy.vstack([action, next_action])
+        joined = jnp.vstack([obs, batch.next_obs]), jnp.vstack([action, next_action])
         both, _ = crossq.Critics(args).apply(state.critics.variables(), *joined, mutable="moments")
         after, metrics = crossq.update_crossq_critics(args, actor, batch, state, KEY)
         return both, log_prob, metrics, crossq.update_crossq_actor(args, actor, batch, after, KEY)[0]
 
-    both, log_prob, metrics, after = jax.device_get(outcome())
+    both, log_prob, metrics, after = jitted(outcome)
     target = 1 + 0.9 * ~batch.terminated * (both[:, 6:].min(axis=0) - log_prob)
     assert metrics["losses/qf_loss"] == approx(np.mean((both[:, :6] - target) ** 2), rel=1e-5)
     critic, own = (part.moments["BatchRenorm_0"]["running"] for part in (after.critics, after.actor))
@@ -75,10 +75,7 @@ def test_worked_updates_of_sac_for_atari():
     critics = weights([np.float32([[1, 2], [4, 0]]), np.float32([[3, 0], [2, 8]])])
     actor = weights(np.log(np.float32([[1, 1], [1, 3]])))
     state = sac_atari.TrainState(actor, critics, weights(np.float32(0)), buffer=None, key=KEY)
-    batch = sac_atari.Experience(
-        np.array([0, 0]), np.array([0, 1]), np.ones(2), np.array([1, 1]), np.array([False, True])
-    )
-    state, batch = jax.device_put((state, batch))
+    batch = sac_atari.Experience(np.zeros(2, int), np.arange(2), np.ones(2), np.ones(2, int), np.arange(2) == 1)
 
     _, metrics = jitted(sac_atari.update_discrete_critics, args, network, batch, state)
     target = 1 + 0.5 * (0.25 * (2 - np.log(0.25)) + 0.75 * (0 - np.log(0.75)))

@@ -9,7 +9,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 from pytest import approx
-from scripts import KEY, jitted, random_rollout, train, updates
+from scripts import AGENT, KEY, first_state, jitted, random_rollout, train, updates
 
 from cleanrl import ppo
 
@@ -18,10 +18,7 @@ from cleanrl import ppo
 def iterate(remaining=1.0, **flags):
     """The weights, Adam's step count and the metrics after one update."""
     args = ppo.Args(**{"learning_rate": 0.01, "num_steps": 16} | flags)
-    agent, (rollout, advantage) = ppo.Agent(3, (8,)), random_rollout(16, 4)
-    params = jitted(agent.init, KEY, rollout.obs[0])
-    state = ppo.TrainState(params, ppo.make_optimiser(args, 1.0).init(params), KEY)
-    state, metrics = jitted(ppo.update, args, agent, state, rollout, advantage, remaining, KEY)
+    state, metrics = jitted(ppo.update, args, AGENT, first_state(args), *random_rollout(16, 4), remaining, KEY)
     return ravel_pytree(state.params)[0], updates(state), metrics
 
 

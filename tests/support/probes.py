@@ -1,7 +1,5 @@
 """Tiny environments whose right answers are known. Their ids read like probes:AB-v0."""
 
-from typing import ClassVar
-
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -64,15 +62,6 @@ class Count(Probe):
 
     def act(self, action):
         return self.pay, self.t == self.length, False
-
-
-class Favoured(Probe):
-    """Pays 1 for three steps, or in the copies with certain seeds something else."""
-
-    pay: ClassVar = {}
-
-    def act(self, action):
-        return self.pay.get(self.np_random_seed, 1.0), self.t == 3, False
 
 
 class Lottery(Probe):
@@ -146,6 +135,6 @@ def continuous(probe):
     )
 
 
-for probe in (AB, Endings, Count, Favoured, Lottery, Offset, Cue, Poison, Broken, Nested, Skew, Unbounded):
+for probe in (AB, Endings, Count, Lottery, Offset, Cue, Poison, Broken, Nested, Skew, Unbounded):
     gym.register(f"{probe.__name__}-v0", probe, disable_env_checker=True)
     gym.register(f"Continuous{probe.__name__}-v0", continuous(probe), disable_env_checker=True)

@@ -10,10 +10,11 @@ import sys
 import sysconfig
 import tempfile
 import time
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from functools import cached_property, partial
 from io import StringIO
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -29,9 +30,15 @@ from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.storage.events import read_scalars
 from cleanrl_utils.harness.training.seeds import for_each_seed
 
+
+def named(file):
+    """The script of this name or path."""
+    return importlib.import_module(f"cleanrl.{Path(file).stem}")
+
+
 ROOT = Path(__file__).parents[2]
 PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
-ALL_SCRIPTS = [importlib.import_module(f"cleanrl.{path.stem}") for path in PATHS]
+ALL_SCRIPTS = list(map(named, PATHS))
 OFFLINE = [script for script in ALL_SCRIPTS if hasattr(script, "DatasetEnvs")]  # tested in tests/cleanrl/offline
 SCRIPTS = [script for script in ALL_SCRIPTS if script not in OFFLINE]  # those that play
 KEY = np.uint32([0, 0])  # `jax.random.PRNGKey(0)`, which would start JAX before conftest.py has set it up
@@ -63,6 +70,10 @@ def has_goals(script):
     return hasattr(script, "relabel")
 
 
+def plays_games(script):
+    return hasattr(script, "GameEnvs")
+
+
 def each(scripts):
     """Runs a test that takes `script` on these scripts alone."""
     return pytest.mark.parametrize("script", list(scripts))
@@ -75,31 +86,23 @@ REPLAYING_STEPS = [script for script in SCRIPTS if has_replay(script) and not ha
 # For four iterations of 32 steps, each of which learns.
 QUICK = {"num_envs": 2, "num_steps": 16, "total_timesteps": 128, "eval_episodes": 0}
 QUICK |= {"learning_starts": 15, "batch_size": 8, "buffer_size": 5000, "num_minibatches": 2, "update_epochs": 1}
-QUICK |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1}
+QUICK |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1, "local_num_envs": 2}
 QUICK |= {"hidden_sizes": (32,), "critic_sizes": (32,), "num_iterations_obs_norm_init": 1}
 QUICK |= {"num_unrolls": 1, "actor_width": 16, "critic_width": 16}
 SMALL_FRAMES = {"img_height": 36, "img_width": 36}  # the least that the Nature CNN takes
 
 
 def quick_flags(script):
-    return [
-        word for flag, value in offered(script, QUICK).items() for word in (f"--{flag}", *map(str, np.ravel(value)))
-    ]
+    return [str(word) for flag, value in offered(script, QUICK).items() for word in (f"--{flag}", *np.ravel(value))]
 
 
 def offered(script, flags):
     """Those of the flags that this script has."""
-    return {flag: value for flag, value in respelt(script, flags).items() if flag in script.Args.__dataclass_fields__}
-
-
-def respelt(script, flags):
-    """The script for several devices counts the environments of each."""
-    per_device = hasattr(script.Args, "local_num_envs")
-    return {"local_num_envs" if k == "num_envs" and per_device else k: v for k, v in flags.items()}
+    return {flag: value for flag, value in flags.items() if flag in script.Args.__dataclass_fields__}
 
 
 def quick(script, folder, **flags):
-    return script.Args(**offered(script, QUICK) | {"run_dir": str(folder)} | respelt(script, flags))
+    return script.Args(**offered(script, QUICK) | {"run_dir": str(folder)} | flags)
 
 
 class Run:
@@ -121,6 +124,9 @@ class Run:
 
     def values(self, tag):
         return self.curves[tag][:, 1]
+
+    def recent(self, tag, count):
+        return self.values(tag)[-count:].mean()
 
     def steps(self, tag):
         return self.curves[tag][:, 0].tolist()
@@ -198,9 +204,8 @@ def trace_only(script, monkeypatch):
     return traces
 
 
-@contextmanager
-def stop_at(step, monkeypatch):
-    """The run inside gets a SIGTERM at this step, and must obey it."""
+def stopped_and_resumed(script, args, step):
+    """The run gets a SIGTERM at this step, and must obey it. Returns its continuation."""
     add = TrainingRun.add
 
     def add_and_signal(run, *results):
@@ -208,9 +213,18 @@ def stop_at(step, monkeypatch):
         if run.step == step:
             signal.raise_signal(signal.SIGTERM)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(TrainingRun, "add", add_and_signal)
-        yield
+    with mock.patch.object(TrainingRun, "add", add_and_signal), pytest.raises(SystemExit, match="143"):
+        script.train(args)
+    return Run(script, args)
+
+
+def among_seeds(script, num_seeds=2, **flags):
+    """The folder of seed 5 in a run of several. It must learn as it does alone, and that run is returned too."""
+    among = train(script, seed=4, num_seeds=num_seeds, total_timesteps=32, **flags).folder / "seed-5"
+    alone = train(script, seed=5, total_timesteps=32, **flags)
+    assert_close(checkpoint(among)["state"], checkpoint(alone.folder)["state"])
+    assert_close(result(among)["eval_returns"], alone.result["eval_returns"])
+    return among, alone
 
 
 def same(a, b):
@@ -249,6 +263,14 @@ def exported(folder):
 
     export.main([str(folder), "--out", f"{folder}/policy.onnx"])
     return onnxruntime.InferenceSession(folder / "policy.onnx")
+
+
+AGENT = ppo.Agent(3, (8,))  # for `random_rollout`
+
+
+def first_state(args):
+    params = jitted(AGENT.init, KEY, np.zeros((1, 2)))
+    return ppo.TrainState(params, ppo.make_optimiser(args, 1.0).init(params), KEY)
 
 
 def random_rollout(steps, envs):

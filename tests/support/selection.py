@@ -1,5 +1,6 @@
 """Choosing the scripts of a test by what they define, so that a new script is found without being listed."""
 
+import os
 import re
 from functools import cache
 from pathlib import Path
@@ -9,10 +10,7 @@ from scripts import SCRIPTS, each, name
 
 from tools.sync import sources
 
-
-@cache
-def definitions(script):
-    return sources(Path(script.__file__))
+definitions = cache(sources)
 
 
 def distinct(scripts, pattern):
@@ -21,24 +19,22 @@ def distinct(scripts, pattern):
     The others would compile the same code again. A script with no such definition is always chosen.
     """
     chosen = {}
-    for script in sorted(scripts, key=lambda script: Path(script.__file__).stat().st_size):
-        matching = frozenset(source for source in definitions(script).values() if re.search(pattern, source))
+    for script in sorted(scripts, key=lambda script: os.path.getsize(script.__file__)):
+        matching = frozenset(
+            source for source in definitions(Path(script.__file__)).values() if re.search(pattern, source)
+        )
         chosen.setdefault(matching or script, script)
     return sorted(chosen.values(), key=name)
 
 
-def slow_except(scripts, quick):
-    """Parameters for all of `scripts`. Those not in `quick` belong to the slow suite."""
-    return [script if script in quick else slow(script) for script in scripts]
-
-
 def each_slow_except(scripts, quick):
-    return each(slow_except(scripts, quick))
+    """Runs a test on all of `scripts`. Those not in `quick` belong to the slow suite."""
+    return each(script if script in quick else slow(script) for script in scripts)
 
 
-def having(word, scripts=SCRIPTS):
-    """The scripts that define or import this name, or have a flag of it."""
-    return [script for script in scripts if hasattr(script, word) or hasattr(script.Args, word)]
+def having(*words):
+    """The scripts that define or import one of these names, or have a flag of it."""
+    return [script for script in SCRIPTS if {*dir(script), *dir(script.Args)} & set(words)]
 
 
 def slow(*values):

@@ -75,7 +75,7 @@ BATCH = Experience(
 # The actor takes its parameters as its action. A critic's value is its parameter times the sum of the action.
 ACTOR = SimpleNamespace(apply=lambda params, obs: jnp.tile(params, (len(obs), 1)), num_actions=2)
 STATE = SimpleNamespace(
-    actor=SimpleNamespace(target=np.array([0.5, 0.5])), critics=SimpleNamespace(params=[8.0, 4.0], target=[6.0, 2.0])
+    actor=SimpleNamespace(target=np.array([0.5, 0.5])), critics=SimpleNamespace(params=[8.0, -4.0], target=[6.0, 2.0])
 )
 
 
@@ -104,23 +104,15 @@ def test_the_noise_on_the_targets_action_is_clipped(script, linear_critics):
 @pytest.mark.parametrize(
     "script, flags, loss, gradient",
     [
-        # The squared errors sum to 2 over the 3 rows. Their gradient is 2 x [1, 2].
-        (td3_bc, {"alpha": 2.0}, 2 / 6 - 2, [2 / 6 - 2, 4 / 6 - 2]),
-        (rebrac, {"actor_bc_coef": 0.3}, 0.3 * 2 / 3 - 1, [0.3 * 2 / 3 - 1, 0.3 * 4 / 3 - 1]),
+        # The squared errors sum to 2 over the 3 rows, and their gradient is 2 x [1, 2].
+        (td3_bc, {"alpha": 2.0}, 2 / 6 - 2, [2 / 6 - 2, 4 / 6 - 2]),  # by the first critic
+        (rebrac, {"actor_bc_coef": 0.3}, 0.2 + 1, [0.2 + 1, 0.4 + 1]),  # by the lower, which is negative
     ],
 )
-def test_the_actors_loss_divides_by_the_values_size_as_by_a_constant(script, flags, loss, gradient, linear_critics):
+def test_the_actors_loss_divides_by_its_critics_size_as_by_a_constant(script, flags, loss, gradient, linear_critics):
     differentiate = jax.value_and_grad(script.actor_loss, has_aux=True)
-    (found, metrics), grads = differentiate(np.array([0.5, 0.5]), script.Args(**flags), ACTOR, STATE, BATCH)
-    assert_allclose([found, metrics["losses/bc_loss"], *grads], [loss, 2 / 6, *gradient], rtol=1e-5)
-
-
-@pytest.mark.parametrize("script, uses", [(td3_bc, 8.0), (rebrac, -4.0)])
-def test_td3_bc_follows_its_first_critic_and_rebrac_the_lower(script, uses, linear_critics):
-    state = SimpleNamespace(critics=SimpleNamespace(params=[8.0, -4.0]))
-    args = script.Args(**{"alpha": 1e6} if script is td3_bc else {"actor_bc_coef": 0})
-    grads, _ = jax.grad(script.actor_loss, has_aux=True)(np.array([0.5, 0.5]), args, ACTOR, state, BATCH)
-    assert (np.sign(grads) == -np.sign(uses)).all()
+    (found, metrics), grads = differentiate(np.full(2, 0.5), script.Args(**flags), ACTOR, STATE, BATCH)
+    assert [found, metrics["losses/bc_loss"], *grads] == approx([loss, 2 / 6, *gradient], rel=1e-5)
 
 
 def test_each_of_iqls_losses_trains_its_own_network(linear_critics, monkeypatch):

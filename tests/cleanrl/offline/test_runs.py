@@ -14,15 +14,15 @@ from launches import tool
 from pytest import approx
 from scripts import (
     OFFLINE,
-    assert_close,
+    among_seeds,
     checkpoint,
     exported,
     finish,
+    quick,
     refused,
     replay,
-    result,
     same,
-    stop_at,
+    stopped_and_resumed,
     trace_only,
     train,
     updates,
@@ -46,13 +46,11 @@ def pendulum(name="mine/pendulum-v0", count=2, **options):
 
 
 @each_slow_except(OFFLINE, quick=[td3_bc])
-def test_a_resumed_run_equals_the_unbroken_one_and_logs_each_step_once(script, tmp_path, monkeypatch):
+def test_a_resumed_run_equals_the_unbroken_one_and_logs_each_step_once(script, tmp_path):
     flags = {"env_id": pendulum(), "total_timesteps": 71, "eval_episodes": 2, "eval_frequency": 32}
     flags["held_out_share"] = 0.5
     unbroken = train(script, **flags)
-    with stop_at(48, monkeypatch):
-        train(script, tmp_path, **flags)
-    run = train(script, tmp_path, **flags)
+    run = stopped_and_resumed(script, quick(script, tmp_path, **flags), 48)
     assert same(run.state, unbroken.state)
     assert updates(run.state.actor) == (35 if script in (td3_bc, rebrac) else 71)
     for tag in (f"{group}/{loss}" for group in ("losses", "held_out") for loss in LOSSES[script].split()):
@@ -65,17 +63,12 @@ def test_a_resumed_run_equals_the_unbroken_one_and_logs_each_step_once(script, t
 
 
 @pytest.mark.parametrize("num_seeds", [2, slow(3)])
-def test_seeds_that_train_together_equal_those_alone_and_share_one_copy_of_the_data(tmp_path, monkeypatch, num_seeds):
+def test_seeds_that_train_together_equal_those_alone_and_share_one_copy_of_the_data(monkeypatch, num_seeds):
     calls = []
     place = Spread.place
     monkeypatch.setattr(Spread, "place", lambda own, x: calls.append((x, place(own, x))) or calls[-1][1])
-    flags = {"env_id": pendulum(count=num_seeds), "total_timesteps": 32, "eval_episodes": 2, "held_out_share": 0.5}
-    train(iql, tmp_path, seed=4, num_seeds=num_seeds, **flags)
-    train(iql, tmp_path / "alone", seed=5, **flags)
-    first, second, alone = (checkpoint(tmp_path / folder)["state"] for folder in ("seed-4", "seed-5", "alone"))
-    assert_close(second, alone)
-    assert not same(first, alone)
-    assert_close(result(tmp_path / "seed-5")["eval_returns"], result(tmp_path / "alone")["eval_returns"])
+    among, _ = among_seeds(iql, num_seeds, env_id=pendulum(count=num_seeds), eval_episodes=2, held_out_share=0.5)
+    assert not same(checkpoint(among)["state"], checkpoint(among.with_name("seed-4"))["state"])
     (original, shared), (_, shared_again) = (call for call in calls if hasattr(call[0], "rows"))
     assert shared.obs is shared_again.obs
     shards = shared.obs.addressable_shards
@@ -182,8 +175,8 @@ def test_other_data_under_the_same_name_is_another_experiment(tmp_path, capsys):
 @pytest.mark.slow
 def test_the_tuner_launches_groups_of_seeds_and_scores_them_by_their_evaluations(tmp_path):
     command = f"python {bc.__file__} --total-timesteps 8 --hidden-sizes 4 --eval-episodes 1"
-    flags = ["--num-trials", 1, "--num-seeds", 2, "--confirm-seeds", 2, "--search", "learning-rate=log:0.01:0.1"]
-    output = finish(tool("tuner", "--command", command, "--env-ids", pendulum(), *flags, "--out", "out", cwd=tmp_path))
+    flags = "--num-trials 1 --num-seeds 2 --confirm-seeds 2 --search learning-rate=log:0.01:0.1 --out out".split()
+    output = finish(tool("tuner", "--command", command, "--env-ids", pendulum(), *flags, cwd=tmp_path))
     assert "trial 0 complete" in output
     assert "last 1 values of eval/episodic_return" in (tmp_path / "out/results/results.md").read_text()
     assert "Seeds train together" in output

@@ -10,7 +10,7 @@ import pytest
 from images import shrink_the_network
 from numpy.testing import assert_allclose, assert_array_equal
 from probes import Nested
-from scripts import REPLAYING_STEPS, SCRIPTS, Parts, assert_close, has_replay, offered, train
+from scripts import REPLAYING_STEPS, SCRIPTS, Parts, assert_close, has_replay, is_procgen, offered, train
 from selection import distinct, each_slow_except, slow
 
 from cleanrl import dqn, mappo, ppo, ppo_atari, ppo_lstm, pqn
@@ -68,7 +68,7 @@ def small_networks(monkeypatch):
 
 def short_episodes(script):
     """The flags under which the script's default environment ends some episodes within one iteration."""
-    if hasattr(script, "Impala"):  # Its time limits are fixed, but an untrained agent soon dies.
+    if is_procgen(script):  # Its time limits are fixed, but an untrained agent soon dies.
         return {"num_steps": 400}
     if hasattr(script, "AleGames"):
         return {"num_steps": 64, "env_kwargs": {"max_num_frames_per_episode": 100}}
@@ -89,7 +89,7 @@ def assert_episodes_count_their_valid_steps(episodes, valid):
 def test_a_rollout_marks_the_steps_that_only_reset(script):
     rollout, episodes = roll_out(script, **short_episodes(script))
     assert_episodes_count_their_valid_steps(episodes, rollout.valid)
-    if not hasattr(script, "Impala"):  # A time limit is no termination.
+    if not is_procgen(script):  # A time limit is no termination.
         assert rollout.truncated[episodes.over].all()
         assert not rollout.terminated[episodes.over].any()
 
@@ -160,7 +160,7 @@ def test_in_gymnasium_a_step_is_4_frames_and_a_lost_life_does_not_restart_the_ga
 
 
 def test_the_host_script_plays_and_learns_as_the_xla_script_does():
-    ours, theirs = (train(script, num_steps=100, total_timesteps=400, clip_vloss=True) for script in (host, atari))
+    ours, theirs = (train(script, num_steps=150, total_timesteps=600, clip_vloss=True) for script in (host, atari))
     assert_close(ours.state.params, theirs.state.params)
     assert "charts/episodic_return" in ours.curves  # so lives were lost too
     for tag in ours.curves.keys() - {"charts/SPS", "charts/SPS_update"}:

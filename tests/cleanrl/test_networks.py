@@ -86,7 +86,7 @@ def test_cpu_convolve_has_the_gradients_of_the_plain_convolution(side, size, str
     dy = np.float32(rng.normal(size=jax.eval_shape(partial(convolutions.convolve, stride=stride), x, kernel).shape))
 
     def with_gradients(convolve):
-        y, backward = jax.vjp(lambda *inputs: convolve(*inputs, stride), x, kernel)
+        y, backward = jax.vjp(lambda *inputs: convolve(*inputs, stride, 0), x, kernel)
         return y, *backward(dy)
 
     fast, plain = (jitted(with_gradients, f) for f in (convolutions.cpu_convolve, convolutions.convolve))

@@ -25,7 +25,7 @@ def test_all_16_games_open_by_their_plain_names(mode):
     for game in GAMES.split():
         envs = procgen.Envs(procgen.Args(env_id=game, distribution_mode=mode), [1])
         assert (envs.first_obs.shape, envs.first_obs.dtype, envs.num_actions) == ((1, 64, 64, 3), np.uint8, 15)
-        assert (envs.pool.config["env_name"], envs.pool.config["distribution_mode"]) == (game, mode == "hard")
+        assert {"env_name": game, "distribution_mode": mode == "hard"}.items() <= envs.pool.pools[0].config.items()
 
 
 def test_a_time_limit_shows_the_final_image_and_a_death_terminates():
@@ -41,7 +41,7 @@ def test_a_time_limit_shows_the_final_image_and_a_death_terminates():
 
 def test_the_seeds_choose_the_levels_and_held_out_ones_are_others():
     def levels(args, seeds):
-        return procgen.Envs(args, seeds).pool.reset()[1]["level_seed"].tolist()
+        return procgen.Envs(args, seeds).pool.pools[0].reset()[1]["level_seed"].tolist()
 
     first, second, third = levels(procgen.Args(), [7, 8, 7])
     assert first == third != second

@@ -89,7 +89,7 @@ def test_epsilon_greedy_takes_a_random_action_with_probability_epsilon():
 
 def test_pqns_returns_on_worked_numbers():
     # The last is 1 + 0.9 * 3. The middle one is cut off: 1 + 0.9 * 2. The first is 1 + 0.9 * (0.5 * 2.8 + 0.5 * 1).
-    rollout = SimpleNamespace(reward=np.ones(3), terminated=np.zeros(3, bool), truncated=np.arange(3) == 1)
+    rollout = pqn.Transition(None, None, None, np.ones(3), np.zeros(3, bool), np.arange(3) == 1, None)
     found = pqn.lambda_returns(rollout, np.array([1.0, 2, 3]), 0.9, 0.5)
     assert found.tolist() == approx([2.71, 2.8, 3.7])
 

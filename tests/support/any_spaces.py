@@ -59,7 +59,7 @@ class Strict(Probe):
         self.counts = [count for count, _ in choices_of(self.action_space, self.action_space.sample())]
         self.source = self.source if self.counts else None
         if self.source == "obs":
-            self.observation_space = spaces.Dict(seen=self.seen, action_mask=spaces.MultiBinary(sum(self.counts)))
+            self.observation_space = spaces.Dict(seen=self.seen, action_mask=spaces.MultiBinary([sum(self.counts)]))
         if self.source == "method":
             self.action_masks = lambda: self.mask
 

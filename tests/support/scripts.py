@@ -54,8 +54,12 @@ def is_atari(script):
     return any(hasattr(script, opener) for opener in ("EnvPoolGames", "AleGames", "open_game"))
 
 
+def is_procgen(script):
+    return hasattr(script, "procgen_simulator")
+
+
 def sees_images(script):
-    return is_atari(script) or hasattr(script, "Impala")
+    return is_atari(script) or is_procgen(script)
 
 
 def is_continuous(script):

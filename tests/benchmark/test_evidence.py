@@ -1,27 +1,25 @@
 """The benchmark's commands, and the way from run folders to the docs."""
 
 import dataclasses
-import importlib
-import json
 import re
 import shlex
 import shutil
 import subprocess
 from collections import Counter
-from pathlib import Path
+from functools import cache
 
 import envpool
 import numpy as np
 import pytest
 from logs import add_run
-from scripts import ALL_SCRIPTS, OFFLINE, ROOT, curves, each, name, parse, quick
+from pytest import approx
+from scripts import ALL_SCRIPTS, OFFLINE, ROOT, each, name, named, parse, refused, train
 
 from benchmark import flag_tables, publish, record, scores
 from benchmark.tasks import TASKS
 from cleanrl import ppo
 from cleanrl_utils import benchmark, cli, plot
 from cleanrl_utils.harness.atari import EnvPoolGames
-from cleanrl_utils.harness.errors import UserError
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +40,7 @@ def launched(tmp_path_factory):
                 assert launch.workers == 7
                 for _, file, *flags in map(shlex.split, launch.command):
                     assert (folder / file).exists()
-                    script = importlib.import_module(f"cleanrl.{Path(file).stem.removesuffix('_no_bootstrap')}")
+                    script = named(file.replace("_no_bootstrap", ""))
                     own = {(script, env_id): parse(script, [*flags, "--env-id", env_id]) for env_id in launch.env_ids}
                     found = own | found
     return found
@@ -70,37 +68,35 @@ def test_the_speed_benchmarks_commands_parse():
     for file, *flags in (ours.command.split() for task in TASKS.values() for ours in task.ours.values()):
         assert (ROOT / "cleanrl" / file).exists()
         if "/" not in file:
-            parse(importlib.import_module(f"cleanrl.{Path(file).stem}"), flags)
+            parse(named(file), flags)
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained") / "run"
-    ppo.train(quick(ppo, folder, total_timesteps=4096, eval_episodes=2))
-    return folder
+def trained():
+    return train(ppo, total_timesteps=4096, eval_episodes=2)
 
 
 def test_a_run_is_recorded_once(trained, tmp_path):
-    shutil.copytree(trained, tmp_path / "runs/a")
+    shutil.copytree(trained.folder, tmp_path / "runs/a")
     for _ in range(2):
         record.record([tmp_path / "runs"], tmp_path)
-    (row,), returns = record.load("ppo", tmp_path), curves(tmp_path / "runs/a")["charts/episodic_return"][:, 1]
-    evaluation = np.mean(json.loads((tmp_path / "runs/a/result.json").read_text())["eval_returns"])
+    (row,), returns = record.load("ppo", tmp_path), trained.values("charts/episodic_return")
+    evaluation = np.mean(trained.result["eval_returns"])
     assert row[:3] == ("CartPole-v1", 4096, 1)
-    assert [float(row.score), float(row.evaluation)] == pytest.approx([returns[-100:].mean(), evaluation], rel=1e-5)
-    assert row.points()[1].mean() == pytest.approx(returns.mean(), rel=0.25)
+    assert [float(row.score), float(row.evaluation)] == approx([returns[-100:].mean(), evaluation], rel=1e-5)
+    assert row.points()[1].mean() == approx(returns.mean(), rel=0.25)
 
 
 def test_variants_need_names(tmp_path):
     add_run(tmp_path, 1), add_run(tmp_path, 1, gamma=0.5)
     for result in tmp_path.glob("runs/*/result.json"):
         result.write_text('{"eval_returns": []}')
-    with pytest.raises(UserError, match="two variants are named ppo"):
+    with refused("two variants are named ppo"):
         record.record([tmp_path / "runs"], tmp_path)
 
 
 def test_a_stopped_run_is_recorded_only_on_request(trained, tmp_path):
-    shutil.copytree(trained, tmp_path / "runs/a")
+    shutil.copytree(trained.folder, tmp_path / "runs/a")
     (tmp_path / "runs/a/result.json").unlink()
     record.record([tmp_path / "runs"], tmp_path)
     assert not record.load("ppo", tmp_path)
@@ -109,7 +105,7 @@ def test_a_stopped_run_is_recorded_only_on_request(trained, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variant", "verdict"), [([0.96] * 10, "turn it off"), ([0.94] * 10, "helps"), ([0.5, 1.5] * 5, "inconclusive")]
+    "variant, verdict", [([0.96] * 10, "turn it off"), ([0.94] * 10, "helps"), ([0.5, 1.5] * 5, "inconclusive")]
 )
 def test_the_rule_for_value_clipping(monkeypatch, variant, verdict):
     random = float(scores.read_table("results/random.csv")[0]["mean"])
@@ -124,6 +120,10 @@ def test_the_rule_for_value_clipping(monkeypatch, variant, verdict):
     assert "has not been run" in scores.ablation("ppo", "unclipped", "CartPole-v1", "Acrobot-v1")
 
 
+NO_FLAGS = {"tuned_from", "_task"}
+
+
+@cache
 def flag_blocks():
     """The text of each of the manual's flag tables, by the scripts that it is for. The shared flags' is for none."""
     blocks = [block for path in (ROOT / "docs").glob("*.md") for block in publish.BLOCK.finditer(path.read_text())]
@@ -143,7 +143,7 @@ def test_every_flag_of_a_script_is_in_the_manual_with_its_default(script):
     manual |= {flag: (cells[scripts.index(name(script))], cells[-1]) for flag, cells in rows(blocks[scripts]).items()}
     (line,) = re.findall(rf"^- `{name(script)}\.py`: (.*)", blocks[scripts], re.MULTILINE)
     changed = dict(re.findall(r"`(--\S+)` (.+?)(?:, |$)", line))
-    for field in (field for field in dataclasses.fields(script.Args) if field.name != "tuned_from"):
+    for field in (field for field in dataclasses.fields(script.Args) if field.name not in NO_FLAGS):
         flag = f"--{field.name.replace('_', '-')}"
         default, meaning = manual[flag]
         assert changed.get(flag, default) == flag_tables.shown(field.default), flag
@@ -153,7 +153,7 @@ def test_every_flag_of_a_script_is_in_the_manual_with_its_default(script):
 def test_a_flag_that_all_scripts_share_has_one_row_in_the_manual():
     shared = set.intersection(*({field.name for field in dataclasses.fields(script.Args)} for script in ALL_SCRIPTS))
     counts = Counter(flag for block in flag_blocks().values() for flag in rows(block))
-    assert {counts[f"--{field.replace('_', '-')}"] for field in shared - {"tuned_from"}} == {1}
+    assert {counts[f"--{field.replace('_', '-')}"] for field in shared - NO_FLAGS} == {1}
 
 
 def test_the_docs_tables_are_current():

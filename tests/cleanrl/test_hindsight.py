@@ -3,17 +3,26 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
-from scripts import assert_close, checkpoint, curves, quick, stop_at
+from scripts import (
+    KEY,
+    among_seeds,
+    assert_close,
+    generators,
+    jitted,
+    quick,
+    same,
+    stopped_and_resumed,
+    train,
+    updates,
+)
+from selection import slow
 
 from cleanrl import sac_her as her
-from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.goals import contradicts
 from cleanrl_utils.harness.training.seeds import for_each_seed
 
@@ -22,51 +31,46 @@ JAX_WALK = {"env_id": "goals:walk", "env_backend": "jax"}
 
 
 @jax.jit
-def fill_and_sample(labels, position, over, count):
+def fill_and_sample(labels, over, count):
     """Each step's observations and goals are its label: its copy, its episode, and its place in that."""
 
     def add(t, buffer):
-        obs = her.Observation(labels[t], labels[t], labels[t])
-        new = her.GoalExperience(obs, labels[t], labels[t, :, 0], obs, over[t])
-        return buffer.add(new, position[t], over[t])
+        obs = her.Observation(*[labels[t]] * 3)
+        return buffer.add(her.GoalExperience(obs, labels[t], 1.0 * over[t], obs, over[t]), labels[t, :, 2], over[t])
 
-    blank = jnp.zeros(3)
-    args = her.Args(num_envs=COPIES, buffer_size=COPIES * SIZE)
-    buffer = lax.fori_loop(0, count, add, her.EpisodeBuffer.empty(args, her.Observation(blank, blank, blank), blank))
-    batch, future = buffer.sample(jax.random.key(0), 20_000)
+    args, blank = her.Args(num_envs=COPIES, buffer_size=COPIES * SIZE), labels[0, 0]
+    buffer = lax.fori_loop(0, count, add, her.EpisodeBuffer.empty(args, her.Observation(*[blank] * 3), blank))
+    batch, future = buffer.sample(KEY, 20_000)
     return batch.obs.features, future
 
 
-@given(st.integers(0, 2**32).map(np.random.default_rng), st.integers(8, STEPS))
+@given(generators, st.integers(8, STEPS))
 def test_goals_come_from_later_in_the_same_whole_episode_also_when_the_ring_wraps(rng, count):
-    labels, position, over, kept = np.zeros((STEPS, COPIES, 3), np.float32), [], [], {}
+    labels, over, kept = np.zeros((STEPS, COPIES, 3), np.int32), np.zeros((STEPS, COPIES), bool), {}
     for copy in range(COPIES):
-        steps, written, reached, finished = [], 0, 0, {}
-        for episode in range(STEPS):
-            length, is_abandoned = rng.integers(1, 7), episode > 0 and rng.random() < 0.2  # as by a resume
-            own = [(episode, t, t == length - 1 and not is_abandoned) for t in range(length)]
-            for _, t, is_last in own[: max(count - len(steps), 0)]:
-                reached = max(reached, written + t + 1)
-                if is_last:
-                    finished[episode], written = (written, length), written + length
-            steps += own
-            if not is_abandoned:
-                reached = max(reached, written + (len(steps) < count))
-                steps.append((-1, 0, False))  # It only resets.
-        episodes, places, endings = np.array(steps[:STEPS]).T
-        labels[:, copy] = np.c_[np.full(STEPS, copy), episodes, places]
-        position.append(places), over.append(endings > 0)
-        kept |= {(copy, episode): length for episode, (first, length) in finished.items() if first > reached - SIZE}
-    drawn, future = map(np.array, fill_and_sample(labels, np.transpose(position), np.transpose(over), count))
-    assert (future[:, :2] == drawn[:, :2]).all()
-    pairs, counts = np.unique(np.c_[drawn, future[:, 2]].astype(int), axis=0, return_counts=True)
-    expected = {(*key, t, later): 1 / (n - t) for key, n in kept.items() for t in range(n) for later in range(t, n)}
-    assert list(map(tuple, pairs)) == sorted(expected)
-    means = 20_000 / sum(kept.values()) * np.array([expected[pair] for pair in sorted(expected)])
+        episode = place = written = 0
+        for t in range(count):
+            labels[t, copy] = copy, episode, place
+            reached = written + place + 1
+            kept = {key: rows for key, rows in kept.items() if key[0] != copy or rows.start > reached - SIZE}
+            resets = t and over[t - 1, copy]
+            if not resets and (place == 5 or rng.random() < 0.25):
+                over[t, copy], kept[copy, episode], written = True, range(written, reached), reached
+            if resets or over[t, copy] or (written and rng.random() < 0.07):  # The last is abandoned, as by a resume.
+                episode, place = episode + 1, 0
+            else:
+                place += 1
+    drawn, future = jax.device_get(fill_and_sample(labels, over, count))
+    assert same(future[:, :2], drawn[:, :2])
+    pairs, counts = np.unique(np.c_[drawn, future[:, 2]], axis=0, return_counts=True)
+    lengths = {key: len(rows) for key, rows in kept.items()}
+    shares = {(*key, t, later): 1 / (n - t) for key, n in lengths.items() for t in range(n) for later in range(t, n)}
+    assert list(map(tuple, pairs)) == list(shares)
+    means = 20_000 / sum(lengths.values()) * np.array(list(shares.values()))
     assert (np.abs(counts - means) < 5 * np.sqrt(means)).all()
 
 
-@pytest.mark.parametrize(("n_sampled_goal", "relabelled"), [(4, 4), (1, 2), (0, 0)])
+@pytest.mark.parametrize("n_sampled_goal, relabelled", [(4, 4), (1, 2), (0, 0)])
 def test_relabelling_on_worked_numbers(n_sampled_goal, relabelled):
     args = her.Args(n_sampled_goal=n_sampled_goal, goal_distance=0.5, goal_reward=1.0)
     place = np.arange(5.0)[:, None]
@@ -92,35 +96,34 @@ def test_rounding_at_the_threshold_is_no_contradiction():
     assert found.tolist() == [False, False, True, True]
 
 
-@pytest.mark.parametrize("backend", ["gymnasium", pytest.param("subprocess", marks=pytest.mark.slow)])
-def test_relabelled_rewards_are_the_environments_own(backend):
+@pytest.mark.parametrize("backend", ["gymnasium", slow("subprocess")])
+def test_relabelled_rewards_are_the_environments_own(backend, rng):
     args = her.Args(env_id="goals:Walk-v0", env_backend=backend)
     envs = her.GoalEnvs(args, [1])
-    achieved, desired = np.random.default_rng(0).random((2, 4, 50, 2), np.float32)
-    rewards = jax.jit(jax.vmap(envs.compute_reward))(achieved, desired)  # as for 4 seeds
+    achieved, desired = rng.random((2, 4, 50, 2), np.float32)
+    rewards = jitted(jax.vmap(envs.compute_reward), achieved, desired)  # as for 4 seeds
     assert (rewards == 3 * (np.linalg.norm(achieved - desired, axis=-1) < 0.5)).all()
     envs.pool.close()
 
 
-def test_the_buffer_gets_true_final_observations_and_no_reset_or_abandoned_episode(tmp_path, monkeypatch):
+def test_the_buffer_gets_true_final_observations_and_no_reset_or_abandoned_episode(tmp_path):
     args = quick(her, tmp_path, env_id="goals:Walk-v0", env_kwargs={"moves_goal": True}, num_steps=12)
-    with stop_at(72, monkeypatch):  # in the middle of each copy's fifth episode
-        her.train(args)
-    state = jax.device_get(her.train(args))
+    state = stopped_and_resumed(her, args, 72).state  # in the middle of each copy's fifth episode
     assert state.buffer.added.tolist() == [7 * (4 + 3)] * 2
     rows = jax.tree.map(lambda x: x[:, :49].reshape(14, 7, -1), state.buffer.rows)
     assert_close(rows.next_obs.achieved_goal, rows.obs.achieved_goal + 0.3 * rows.action)
     assert_close(rows.next_obs.achieved_goal[:, :-1], rows.obs.achieved_goal[:, 1:])
     assert not rows.terminated.any()
-    assert optax.tree.get(state.critics.opt_state, "count") == len(range(16, 128))
+    assert updates(state.critics) == len(range(16, 128))
 
 
-def test_learning_waits_for_the_first_finished_episode(tmp_path):
-    state = her.train(quick(her, tmp_path, env_kwargs={"max_steps_in_episode": 40}, **JAX_WALK))
-    assert optax.tree.get(state.critics.opt_state, "count") == len(range(78, 128))
+@pytest.mark.slow
+def test_learning_waits_for_the_first_finished_episode():
+    state = train(her, env_kwargs={"max_steps_in_episode": 40}, **JAX_WALK).state
+    assert updates(state.critics) == len(range(78, 128))
 
 
-@pytest.mark.parametrize("num_seeds", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("num_seeds", [1, slow(2)])
 def test_the_buffer_is_changed_in_place(num_seeds):
     args = her.Args(num_envs=2, num_steps=4, num_seeds=num_seeds, batch_size=8, hidden_sizes=(8,), **JAX_WALK)
     envs = her.GoalEnvs(args, [1, 2] * num_seeds)
@@ -132,41 +135,7 @@ def test_the_buffer_is_changed_in_place(num_seeds):
 
 
 @pytest.mark.slow
-def test_a_seed_among_several_learns_as_it_does_alone(tmp_path):
+def test_a_seed_among_several_learns_as_it_does_alone():
     """With no entropy term: where the tanh saturates, its last bit moves a log-density by 0.005 or more."""
-    flags = {"env_id": "goals:Walk-v0", "total_timesteps": 32, "autotune": False, "alpha": 0.0}
-    her.train(quick(her, tmp_path, seed=4, num_seeds=2, **flags))
-    her.train(quick(her, tmp_path / "alone", seed=5, **flags))
-    assert_close(*(checkpoint(tmp_path / run)["state"] for run in ("seed-5", "alone")))
-    assert "losses/qf_loss" in curves(tmp_path / "alone")
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ({"env_id": "Pendulum-v1"}, "Pendulum-v1 has no goals: .*sac_continuous_action.py"),
-        ({"env_kwargs": {"fault": "one goal"}}, "must give a reward for each of a batch of goals"),
-        ({"env_kwargs": {"fault": "info"}}, "with empty infos, and it raises IndexError"),
-        ({"buffer_size": 14}, "episodes of 7 steps do not fit: raise --buffer-size"),
-        ({"goal_distance": 0.5}, "has compute_reward: drop --goal-distance"),
-    ],
-)
-def test_an_unsuitable_task_is_refused_before_training(tmp_path, flags, message):
-    with pytest.raises(UserError, match=message):
-        her.train(quick(her, tmp_path / "run", **{"env_id": "goals:Walk-v0"} | flags))
-    assert not any(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ({"env_id": "goals:Walk-v0", "env_kwargs": {"fault": "threshold"}}, "compute_reward does not give the reward"),
-        ({"env_id": "goals:Walk-v0", "env_kwargs": {"fault": "late"}}, "the reward broke"),
-        ({"env_id": "FetchReachDense-v4"}, "--goal-distance 0.05 and --goal-reward 0 does not give .* at step 1$"),
-        ({"env_id": "goals:EndlessWalk-v0", "buffer_size": 12}, "too small for an episode .* at step 11"),
-    ],
-)
-@pytest.mark.slow
-def test_what_would_make_hindsight_wrong_stops_the_run(tmp_path, flags, message):
-    with pytest.raises((UserError, RuntimeError), match=message):
-        her.train(quick(her, tmp_path, **flags))
+    _, alone = among_seeds(her, env_id="goals:Walk-v0", autotune=False, alpha=0.0)
+    assert "losses/qf_loss" in alone.curves

@@ -7,7 +7,9 @@ import jax
 import numpy as np
 import optax
 import pytest
-from scripts import checkpoint, curves, same, stop_at
+from numpy.testing import assert_allclose
+from pytest import approx
+from scripts import KEY, each, jitted, random_rollout, same, stopped_and_resumed
 
 from cleanrl import ppg_procgen as ppg
 
@@ -22,40 +24,34 @@ def first_state(args, agent, obs):
 def prepare(**flags):
     args = ppg.Args(num_envs=2, num_steps=8, n_iteration=2, num_aux_rollouts=2, num_minibatches=1, **flags)
     agent = ppg.Agent(3, args.dual_network)
-    state = jax.jit(partial(first_state, args, agent))(OBS[0])
-    return args, agent, jax.device_get(state)
+    return args, agent, jitted(first_state, args, agent, OBS[0])
 
 
 def test_the_weights_into_each_output_unit_have_the_published_norm():
-    state = prepare()[2]
-    layers = state.params["params"]["trunk"] | {name: state.params["params"][name] for name in ("policy", "value")}
-    for name, layer in (layers | {"aux": state.aux_head}).items():
-        kernel, bias = layer["kernel"], layer["bias"]
+    *_, state = prepare()
+    heads = state.params["params"] | {"aux": state.aux_head}
+    for name, layer in (heads.pop("trunk") | heads).items():
         expected = {"entry": 1, "block": 0.639, "dense": 1.4}.get(name.split("_")[0], 0.1)
-        norms = [np.linalg.norm(kernel[..., unit]) for unit in range(len(bias))]
-        assert norms == pytest.approx([expected] * len(bias), rel=1e-3)
-        assert not bias.any()
+        assert np.linalg.norm(layer["kernel"].reshape(-1, len(layer["bias"])), axis=0) == approx(expected, rel=1e-3)
+        assert not layer["bias"].any()
 
 
-@pytest.mark.parametrize(("dual", "reached"), [(False, {"value"}), (True, {"value", "critic_trunk"})])
-def test_the_value_heads_gradient_stays_out_of_the_policys_trunk(dual, reached):
-    _, agent, state = prepare(dual_network=True) if dual else prepare()
-    grads = jax.jit(jax.grad(lambda params: agent.apply(params, OBS[0])[1].sum()))(state.params)["params"]
-    assert {name for name, part in grads.items() if optax.tree.norm(part)} == reached
+@pytest.mark.parametrize("flags, reached", [({}, {"value"}), ({"dual_network": True}, {"value", "critic_trunk"})])
+def test_the_value_heads_gradient_stays_out_of_the_policys_trunk(flags, reached):
+    _, agent, state = prepare(**flags)
+    grads = jitted(jax.grad(lambda params: agent.apply(params, OBS[0])[1].sum()), state.params)["params"]
+    assert {name for name, part in grads.items() if any(map(np.any, jax.tree.leaves(part)))} == reached
 
 
-@pytest.mark.parametrize(("terminate", "last"), [(False, 1 + 0.9 * 5), (True, 1)])
-@pytest.mark.parametrize("script", [ppg])
-def test_the_stored_targets_bootstrap_at_a_time_limit_alone(script, probe, terminate, last):
-    args = probe("AB", {"terminate": terminate}, num_steps=5, gamma=0.9, gae_lambda=0.0, norm_reward=False)
+@each([ppg])
+def test_the_stored_targets_bootstrap_at_a_time_limit_alone(script, probe):
+    args = probe("Endings", num_steps=4, gamma=0.9, gae_lambda=0.0, norm_reward=False)
     envs, agent = ppg.ScaledEnvs(args, [1, 2]), ppg.Agent(2, dual=False)
-    state = jax.jit(partial(ppg.initialise, args, agent, envs))()
-    always_5 = {"kernel": np.zeros((256, 1), np.float32), "bias": np.float32([5])}
-    state = state._replace(params={"params": state.params["params"] | {"value": always_5}})
-    iterate = partial(ppg.iterate, args, agent, envs)
-    stored = jax.jit(lambda *inputs: iterate(*inputs)[-1])(state, envs.begin(state.moments), 1.0)
-    assert stored.valid[:, 0].tolist() == [True, True, False, True, True]
-    assert stored.target.T[stored.valid.T].tolist() == pytest.approx([0.9 * 5, last] * 4)
+    state = jitted(ppg.initialise, args, agent, envs)
+    state.params["params"]["value"] = {"kernel": np.zeros((256, 1)), "bias": np.full(1, 5.0)}
+    stored = jitted(lambda *inputs: ppg.iterate(*inputs)[-1], args, agent, envs, state, envs.begin(state.moments), 1.0)
+    assert stored.valid[:, 0].tolist() == [True, True, False, True]
+    assert stored.target.T[stored.valid.T] == approx([0.9 * 5, 1 + 0.9 * 5, 1] * 2)
 
 
 def test_the_auxiliary_loss_on_worked_numbers():
@@ -63,14 +59,14 @@ def test_the_auxiliary_loss_on_worked_numbers():
     value, aux_value, target, valid = np.array([2.0, 9]), np.array([4.0, 9]), np.ones(2), np.array([True, False])
     loss, metrics = ppg.auxiliary_loss(ppg.Args(beta_clone=2.0), policy, value, aux_value, old, target, valid)
     kl = 0.8 * np.log(1.6) + 0.2 * np.log(0.4)
-    assert [loss, *metrics.values()] == pytest.approx([5 + 2 * kl, kl, 4.5, 0.5], rel=1e-5)
+    assert [loss, *metrics.values()] == approx([5 + 2 * kl, kl, 4.5, 0.5], rel=1e-5)
 
 
 @pytest.mark.slow
 def test_the_auxiliary_phase_lowers_the_value_error_and_keeps_the_policy():
     args, agent, state = prepare(e_auxiliary=20, separate_optimisers=True)
-    sharper = optax.tree.scale(10, state.params["params"]["policy"])  # A sharper policy has more to lose.
-    state = state._replace(params={"params": state.params["params"] | {"policy": sharper}})
+    policy = state.params["params"]["policy"]
+    policy["kernel"] = 10 * policy["kernel"]  # A sharper policy has more to lose.
     rollouts = ppg.Rollouts(OBS, np.float32(OBS[:, :, :4, :4].mean(axis=(2, 3, 4)) / 10 - 12), np.ones((4, 8), bool))
     after, metrics = ppg.AuxiliaryPhase(args, agent)(state, rollouts, 1e-3)
     at_first = 0.5 * np.mean(rollouts.target**2)
@@ -81,9 +77,8 @@ def test_the_auxiliary_phase_lowers_the_value_error_and_keeps_the_policy():
     assert [optax.tree.get(opt_state, "count") for opt_state in optimisers] == [0, 40, 40]
 
     # With momentum in its optimiser, the auxiliary head still stands still in a policy phase.
-    zeros, valid = np.zeros((8, 2), np.float32), np.ones((8, 2), bool)
-    rollout = ppg.Transition(OBS[:2].swapaxes(0, 1), np.int32(zeros), zeros - 1, zeros, zeros, ~valid, ~valid, valid)
-    later, _ = jax.jit(partial(ppg.update, args, agent))(after, rollout, rollouts.target[:2].T, 1.0, after.key)
+    rollout, advantage = random_rollout(8, 2)
+    later, _ = jitted(ppg.update, args, agent, after, rollout._replace(obs=OBS[:2].swapaxes(0, 1)), advantage, 1.0, KEY)
     assert not same(later.params, after.params)
     assert same(later[-3:], after[-3:])
 
@@ -107,15 +102,12 @@ def test_the_buffer_holds_whole_rollouts_of_bytes():
     assert np.array_equal(rollouts.obs, OBS)
 
 
-@pytest.mark.parametrize("script", [ppg])
-def test_a_run_stopped_inside_a_phase_repeats_that_phase(script, probe, tmp_path, monkeypatch, capsys):
+@each([ppg])
+def test_a_run_stopped_inside_a_phase_repeats_that_phase(script, probe, capsys):
     args = probe("Count", total_timesteps=170, anneal_lr=True, checkpoint_interval=0.0)
-    with stop_at(96, monkeypatch):
-        ppg.train(args)
+    run = stopped_and_resumed(ppg, args, 96)
     assert "Stopped at step 96. To go on from step 64" in capsys.readouterr().out
-    assert checkpoint(tmp_path)["step"] == 64
-    ppg.train(args)
-    assert "Resuming at step 64." in capsys.readouterr().out
+    assert "Resuming at step 64." in run.output
     rates = [[32 * (i + 1), args.learning_rate * (1 - i / 4)] for i in range(4)]  # over the run, not within a phase
-    np.testing.assert_allclose(curves(tmp_path)["charts/learning_rate"], rates, rtol=1e-6)
-    assert curves(tmp_path)["losses/aux/kl_loss"][:, 0].tolist() == [64, 128]
+    assert_allclose(run.curves["charts/learning_rate"], rates, rtol=1e-6)
+    assert run.steps("losses/aux/kl_loss") == [64, 128]

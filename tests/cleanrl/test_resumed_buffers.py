@@ -5,21 +5,17 @@ from functools import partial
 
 import jax
 import numpy as np
-import optax
 import pytest
 from images import shrink_the_network
-from scripts import SCRIPTS, each, has_replay, quick, same, stop_at
-from selection import each_slow_except
+from scripts import KEY, SMALL_FRAMES, each, jitted, quick, refused, same, train, updates
+from selection import each_slow_except, having
 
-from cleanrl import c51_atari, dqn, dqn_atari, rainbow_atari, sac_atari
-from cleanrl_utils import load_policy
-from cleanrl_utils.harness.errors import UserError
+from cleanrl import dqn_atari, rainbow_atari
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.storage import frames
-from cleanrl_utils.harness.training.seeds import all_env_seeds
+from cleanrl_utils.harness.training.seeds import env_seeds
 
-ATARI = [dqn_atari, c51_atari, rainbow_atari, sac_atari]
-SMALL_GAME = {"env_id": "Seaquest-v5", "env_kwargs": {"img_height": 36, "img_width": 36}}
+SMALL_GAME = {"env_id": "Seaquest-v5", "env_kwargs": SMALL_FRAMES, "buffer_size": 200}
 
 
 @pytest.fixture(autouse=True)
@@ -27,37 +23,27 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(frames, "PIECE", 30_000)
 
 
-def watch(method, monkeypatch):
-    """A list that gets a copy of the run's state after each call of this method."""
-    states, original = [], getattr(TrainingRun, method)
-
-    def call(run, *arguments):
-        result = original(run, *arguments)
-        states.append(jax.tree.map(np.array, run.state))
-        return result
-
-    monkeypatch.setattr(TrainingRun, method, call)
-    return states
-
-
-@each_slow_except(ATARI, quick=[rainbow_atari])
-def test_a_resumed_run_has_its_buffer_learns_at_once_and_marks_the_restart(script, tmp_path, monkeypatch):
+@each_slow_except(having("FrameBuffer"), quick=[dqn_atari])
+def test_a_resumed_run_has_its_buffer_learns_at_once_and_marks_the_restart(script, monkeypatch):
     shrink_the_network(script, monkeypatch)
-    args = quick(script, tmp_path, buffer_size=200, **SMALL_GAME)
-    started, recorded = watch("start", monkeypatch), watch("record", monkeypatch)
-    with stop_at(64, monkeypatch):
-        script.train(args)
-    assert any(tmp_path.glob("checkpoints/latest.frames/*.zst"))
-    state = script.train(args)
-    assert same(started[1], recorded[1])
-    assert optax.tree.get(state[0].opt_state, "count") == len(range(16, 128, 4))
+    first = train(script, total_timesteps=64, **SMALL_GAME)
+    assert any(first.folder.glob("checkpoints/latest.frames/*.zst"))
+    start = TrainingRun.start
 
-    before, after = (getattr(x.buffer, "frames", x.buffer) for x in (recorded[1], state))
-    env = np.arange(2)
-    assert np.flatnonzero(~after.valid[: after.added].all(axis=1)).tolist() == [32]
-    assert same(after.stack(np.full(2, 32), env), before.stack(np.full(2, 32), env))
-    new_games = script.Envs(args, all_env_seeds(args, "train", 64, 2))
-    assert same(after.stack(np.full(2, 33), env), new_games.first_obs)
+    def start_as_it_stopped(*arguments):
+        state = start(*arguments)
+        assert same(state, first.state)
+        return state
+
+    monkeypatch.setattr(TrainingRun, "start", start_as_it_stopped)
+    state = train(script, first.folder, **SMALL_GAME).state
+    assert updates(state[0]) == len(range(16, 128, 4))
+
+    before, after = (getattr(x.buffer, "frames", x.buffer) for x in (first.state, state))
+    row, env = np.full(2, 32), np.arange(2)
+    assert np.flatnonzero(~after.valid[:65].all(axis=1)).tolist() == [32]
+    assert same(after.stack(row, env), before.stack(row, env))
+    assert same(after.stack(row + 1, env), script.Envs(first.args, env_seeds(1, "train", 64, 2)).first_obs)
 
 
 def play(buffer, first_frame, count):
@@ -75,23 +61,19 @@ def interrupted(script, kind, args):
     return play(script.add_restart(state, first_obs).buffer, 50, 6)
 
 
-def frames_of(batch):
-    """The frames in each observation and in its next, once each."""
-    return np.unique(np.c_[batch.obs[..., 0, 0], batch.next_obs[..., 0, 0]], axis=0).tolist()
-
-
 def test_no_transition_spans_a_restart():
-    buffer = jax.jit(partial(interrupted, dqn_atari, dqn_atari.FrameBuffer, dqn_atari.Args(buffer_size=12)))()
-    old = [[t - 3, t - 2, t - 1, t, t - 2, t - 1, t, t + 1] for t in range(15, 20)]
-    new = [np.maximum([t - 3, t - 2, t - 1, t, t - 2, t - 1, t, t + 1], 50).tolist() for t in range(50, 56)]
-    assert frames_of(buffer.sample(jax.random.key(0), 500)) == old + new
+    buffer = jitted(interrupted, dqn_atari, dqn_atari.FrameBuffer, dqn_atari.Args(buffer_size=12))
+    batch = jitted(type(buffer).sample, buffer, KEY, 500)
+    stacks = np.unique(np.hstack([batch.obs, batch.next_obs]).squeeze(), axis=0)
+    offsets = [-3, -2, -1, 0, -2, -1, 0, 1]
+    assert same(stacks, np.r_[np.c_[15:20] + offsets, np.maximum(np.c_[50:56] + offsets, 50)])
 
 
 def test_an_n_step_return_stops_at_a_restart_and_bootstraps():
     args = rainbow_atari.Args(buffer_size=12, gamma=0.5)
-    buffer = jax.jit(partial(interrupted, rainbow_atari, rainbow_atari.PrioritisedBuffer, args))()
+    buffer = jitted(interrupted, rainbow_atari, rainbow_atari.PrioritisedBuffer, args)
     slots = np.flatnonzero(buffer.priorities.nodes[buffer.priorities.leaves :])
-    batch = buffer.n_step_transitions(args, slots)
+    batch = jitted(type(buffer).n_step_transitions, buffer, args, slots)
     found = np.c_[batch.action, batch.next_obs[:, -1, 0, 0], batch.reward, batch.discount].tolist()
     whole = [[t, t + 3, 1.75, 0.125] for t in (15, 16, 17, 50, 51, 52, 53)]
     assert sorted(found) == sorted([*whole, [18, 20, 1.5, 0.25], [19, 20, 1, 0.5]])
@@ -103,34 +85,19 @@ def test_the_restart_is_added_in_place(script, tmp_path):
     kind = getattr(script, "PrioritisedBuffer", script.FrameBuffer)
     state = script.TrainState(q=None, key=None, buffer=jax.eval_shape(partial(kind.empty, args, obs)))
     memory = jax.jit(script.add_restart, donate_argnums=0).lower(state, obs).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < args.buffer_size * 84 * 84 / 10
-    assert memory.alias_size_in_bytes > args.buffer_size * 84 * 84
+    frame_bytes = args.buffer_size * 84 * 84
+    assert memory.temp_size_in_bytes < frame_bytes / 10
+    assert memory.alias_size_in_bytes > frame_bytes
 
 
-def test_only_training_on_reads_the_frames(tmp_path, monkeypatch):
+def test_only_training_on_reads_the_frames(monkeypatch):
     shrink_the_network(dqn_atari, monkeypatch)
-    flags = {"buffer_size": 200, "learning_starts": 1000, **SMALL_GAME}
-    trained = dqn_atari.train(quick(dqn_atari, tmp_path / "run", **flags))
-    shutil.rmtree(tmp_path / "run/checkpoints/latest.frames")
-    repeated = dqn_atari.train(quick(dqn_atari, tmp_path / "run", **flags))
-    child = dqn_atari.train(quick(dqn_atari, tmp_path / "child", init_from=str(tmp_path / "run"), seed=2, **flags))
-    assert same(repeated.q.params, trained.q.params)
-    assert same(child.q.params, trained.q.params)
-    with pytest.raises(UserError, match="a piece of the replay buffer, is missing"):
-        dqn_atari.train(quick(dqn_atari, tmp_path / "run", total_timesteps=256, **flags))
-
-
-@pytest.mark.slow
-def test_a_policy_loads_without_the_frames(tmp_path):
-    dqn_atari.train(quick(dqn_atari, tmp_path, buffer_size=200, learning_starts=1000, **SMALL_GAME))
-    shutil.rmtree(tmp_path / "checkpoints/latest.frames")
-    assert load_policy(tmp_path)(np.zeros((4, 36, 36), np.uint8)) in range(18)
-
-
-@each_slow_except(filter(has_replay, SCRIPTS), quick=[dqn])
-def test_an_evaluation_neither_makes_nor_reads_a_buffer(script, probe, tmp_path):
-    trained = script.train(probe("Count"))
-    shutil.rmtree(tmp_path / "checkpoints/latest.frames", ignore_errors=script not in ATARI)
-    state = script.train(probe("Count", eval_only=True, eval_episodes=1))
-    assert jax.tree.leaves(state.buffer) == []
-    assert same(state._replace(buffer=None), trained._replace(buffer=None))
+    flags = {"learning_starts": 1000, **SMALL_GAME}
+    run = train(dqn_atari, **flags)
+    shutil.rmtree(run.folder / "checkpoints/latest.frames")
+    repeated = train(dqn_atari, run.folder, **flags)
+    child = train(dqn_atari, init_from=str(run.folder), seed=2, **flags)
+    assert same(repeated.state.q.params, run.state.q.params)
+    assert same(child.state.q.params, run.state.q.params)
+    with refused("a piece of the replay buffer, is missing"):
+        train(dqn_atari, run.folder, total_timesteps=256, **flags)

@@ -8,28 +8,42 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
-from contextlib import contextmanager
-from functools import partial
+from contextlib import redirect_stdout
+from functools import cached_property, partial
+from io import StringIO
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import serialization
+from hypothesis import strategies as st
 
 from cleanrl import ppo
+from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.flags import parse_flags
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.storage.events import read_scalars
-from cleanrl_utils.harness.training.evaluation import Evaluator, Scores
 from cleanrl_utils.harness.training.seeds import for_each_seed
+
+
+def named(file):
+    """The script of this name or path."""
+    return importlib.import_module(f"cleanrl.{Path(file).stem}")
+
 
 ROOT = Path(__file__).parents[2]
 PATHS = sorted((ROOT / "cleanrl").glob("[!_]*.py"))
-ALL_SCRIPTS = [importlib.import_module(f"cleanrl.{path.stem}") for path in PATHS]
+ALL_SCRIPTS = list(map(named, PATHS))
 OFFLINE = [script for script in ALL_SCRIPTS if hasattr(script, "DatasetEnvs")]  # tested in tests/cleanrl/offline
 SCRIPTS = [script for script in ALL_SCRIPTS if script not in OFFLINE]  # those that play
+KEY = np.uint32([0, 0])  # `jax.random.PRNGKey(0)`, which would start JAX before conftest.py has set it up
+generators = st.integers(0, 2**32).map(np.random.default_rng)  # for Hypothesis
+RUN_FOLDERS = tempfile.TemporaryDirectory()
 
 
 def name(script):
@@ -64,82 +78,94 @@ def plays_games(script):
     return hasattr(script, "GameEnvs")
 
 
-def wrappers_for(script):
-    """The flags that make a probe a task for this script."""
-    if hasattr(script, "sort_out_pictures"):
-        return {"env_wrappers": ("images:as_image",)}
-    return {"env_wrappers": ("goals:WithGoals",)} if has_goals(script) else {}
-
-
 def each(scripts):
     """Runs a test that takes `script` on these scripts alone."""
-    return pytest.mark.parametrize("script", list(scripts), ids=name)
+    return pytest.mark.parametrize("script", list(scripts))
 
 
-each_replay = each(filter(has_replay, SCRIPTS))
 # The buffer of whole episodes has its own tests, in test_hindsight.py.
 REPLAYING_STEPS = [script for script in SCRIPTS if has_replay(script) and not has_goals(script)]
-
-
-DDPG = "qf1_values qf1_loss qf_loss actor_loss"
-TD3 = f"{DDPG} qf2_values qf2_loss"
-PPO = "loss policy_loss value_loss entropy old_approx_kl approx_kl clipfrac values explained_variance"
-LOSSES = {
-    "ppo": PPO,
-    "ppg": f"{PPO} aux/kl_loss aux/aux_value_loss aux/real_value_loss",
-    "ddpg": DDPG,
-    "td3": TD3,
-    "sac": f"{TD3} alpha alpha_loss",
-    "dqn": "td_loss q_values",
-    "c51": "loss q_values",
-    "rpo": PPO,
-    "mappo": PPO,
-    "crossq": f"{TD3} alpha alpha_loss",
-    "simbav2": "qf1_values qf_loss actor_loss alpha alpha_loss",
-    "pqn": "td_loss q_values",
-    "rainbow": "td_loss q_values",
-}
-
-
-def tags(script):
-    losses = {f"losses/{tag}" for tag in LOSSES[name(script).split("_")[0]].split()}
-    return losses | {"charts/SPS", "charts/SPS_update"} | (set() if has_replay(script) else {"charts/learning_rate"})
 
 
 # For four iterations of 32 steps, each of which learns.
 QUICK = {"num_envs": 2, "num_steps": 16, "total_timesteps": 128, "eval_episodes": 0}
 QUICK |= {"learning_starts": 15, "batch_size": 8, "buffer_size": 5000, "num_minibatches": 2, "update_epochs": 1}
-QUICK |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1}
+QUICK |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1, "local_num_envs": 2}
 QUICK |= {"hidden_sizes": (32,), "critic_sizes": (32,), "num_iterations_obs_norm_init": 1}
 QUICK |= {"num_unrolls": 1, "actor_width": 16, "critic_width": 16}
+SMALL_FRAMES = {"img_height": 36, "img_width": 36}  # the least that the Nature CNN takes
 
 
 def quick_flags(script):
-    return [
-        word for flag, value in offered(script, QUICK).items() for word in (f"--{flag}", *map(str, np.ravel(value)))
-    ]
+    return [str(word) for flag, value in offered(script, QUICK).items() for word in (f"--{flag}", *np.ravel(value))]
 
 
 def offered(script, flags):
     """Those of the flags that this script has."""
-    return {flag: value for flag, value in respelt(script, flags).items() if flag in script.Args.__dataclass_fields__}
-
-
-def respelt(script, flags):
-    per_device = hasattr(script.Args, "local_num_envs")
-    return {"local_num_envs" if k == "num_envs" and per_device else k: v for k, v in flags.items()}
+    return {flag: value for flag, value in flags.items() if flag in script.Args.__dataclass_fields__}
 
 
 def quick(script, folder, **flags):
-    return script.Args(**offered(script, QUICK) | {"run_dir": str(folder)} | respelt(script, flags))
+    return script.Args(**offered(script, QUICK) | {"run_dir": str(folder)} | flags)
+
+
+class Run:
+    """Trains the script. It has the final state, what was printed, and what was written."""
+
+    def __init__(self, script, args):
+        self.args, self.folder = args, Path(args.run_dir)
+        with redirect_stdout(StringIO()) as output:
+            self.state = jax.device_get(script.train(args))
+        self.output = output.getvalue()
+
+    @cached_property
+    def curves(self):
+        return curves(self.folder)
+
+    @property
+    def result(self):
+        return result(self.folder)
+
+    def values(self, tag):
+        return self.curves[tag][:, 1]
+
+    def recent(self, tag, count):
+        return self.values(tag)[-count:].mean()
+
+    def steps(self, tag):
+        return self.curves[tag][:, 0].tolist()
+
+
+def train(script, folder=None, **flags):
+    """A quick run, by default in a new folder."""
+    return Run(script, quick(script, folder or tempfile.mkdtemp(dir=RUN_FOLDERS.name), **flags))
+
+
+def replay(script, folder, *words):
+    return Run(script, parse(script, ["--eval-only", "--run-dir", folder, *words]))
+
+
+class Parts:
+    """What a script's `train` sets up, for a test that calls the script's functions itself."""
+
+    def __init__(self, script, args, seeds=(1, 2)):
+        self.script, self.args = script, args
+        self.envs = script.Envs(args, list(seeds))
+        self.network = script.make_network(args, self.envs)
+
+    def jit(self, f, **options):
+        return jax.jit(partial(f, self.args, self.network, self.envs), **options)
+
+    def initialise(self):
+        return self.jit(self.script.initialise)()
+
+
+def refused(message):
+    return pytest.raises(UserError, match=message)
 
 
 def parse(script, words):
     return parse_flags(script.Args, list(map(str, words)))
-
-
-def evaluate(script, args, state, step):
-    return Evaluator(script.Envs, script.act).evaluate(args, state, step).returns.ravel().tolist()
 
 
 def edited_copy(script, folder, edits):
@@ -163,23 +189,18 @@ def trace_only(script, monkeypatch):
     """Makes `train` do one iteration, in which it compiles nothing and gets zeros. Returns the list of its traces."""
     traces = []
 
-    def zeros_from(compiled, *inputs):
-        traces.append(compiled.trace(*inputs))
-        return jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), traces[-1].out_info)
+    def zeros(shapes):
+        return jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), shapes)
 
-    def jit(f, **options):
-        return partial(zeros_from, jax.jit(f))
+    def trace(f, *inputs):
+        traces.append(jax.jit(f).trace(*inputs))
+        return zeros(traces[-1].out_info)
 
     def run_jit(run, f, *fixed, **options):
-        return jit(for_each_seed(run.args.num_seeds, f, *fixed, spread=run.compiler.spread))
+        return partial(trace, for_each_seed(run.args.num_seeds, f, *fixed, spread=run.spread))
 
-    def run_once(f):
-        results = jit(f)()
-        traces.pop()  # A QR factorisation lowers only with CUDA's libraries at hand.
-        return results
-
-    monkeypatch.setattr("cleanrl_utils.harness.run.run_once", run_once)
-    monkeypatch.setattr(script, "jit_convolutions", jit, raising=False)
+    monkeypatch.setattr(script, "jit_convolutions", lambda f, **options: partial(trace, f), raising=False)
+    monkeypatch.setattr(TrainingRun, "compute", lambda _, f: zeros(jax.eval_shape(f)))
     monkeypatch.setattr(TrainingRun, "jit", run_jit)
     monkeypatch.setattr(TrainingRun, "iterations", lambda *_, **__: [1.0])
     monkeypatch.setattr(TrainingRun, "record", lambda *_: None)
@@ -187,9 +208,8 @@ def trace_only(script, monkeypatch):
     return traces
 
 
-@contextmanager
-def stop_at(step, monkeypatch):
-    """The run inside gets a SIGTERM at this step, and must obey it."""
+def stopped_and_resumed(script, args, step):
+    """The run gets a SIGTERM at this step, and must obey it. Returns its continuation."""
     add = TrainingRun.add
 
     def add_and_signal(run, *results):
@@ -197,15 +217,18 @@ def stop_at(step, monkeypatch):
         if run.step == step:
             signal.raise_signal(signal.SIGTERM)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(TrainingRun, "add", add_and_signal)
-        yield
+    with mock.patch.object(TrainingRun, "add", add_and_signal), pytest.raises(SystemExit, match="143"):
+        script.train(args)
+    return Run(script, args)
 
 
-def one_score(score):
-    """An evaluation of one whole episode."""
-    zeros = np.zeros((1, 1), int)
-    return Scores(np.full((1, 1), score), env_seeds=zeros, cut=zeros > 0, info={}, agent_returns={})
+def among_seeds(script, num_seeds=2, **flags):
+    """The folder of seed 5 in a run of several. It must learn as it does alone, and that run is returned too."""
+    among = train(script, seed=4, num_seeds=num_seeds, total_timesteps=32, **flags).folder / "seed-5"
+    alone = train(script, seed=5, total_timesteps=32, **flags)
+    assert_close(checkpoint(among)["state"], checkpoint(alone.folder)["state"])
+    assert_close(result(among)["eval_returns"], alone.result["eval_returns"])
+    return among, alone
 
 
 def same(a, b):
@@ -216,8 +239,42 @@ def assert_close(a, b):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-3, atol=2e-5), a, b)
 
 
+def jitted(f, *arguments):
+    """`f(*arguments)` as one program, with NumPy's arrays as results. Operation by operation, each would compile."""
+    leaves, structure = jax.tree.flatten(arguments)
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, np.ndarray | jax.Array)}
+
+    def call(arrays):
+        return f(*structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves)))
+
+    return jax.device_get(jax.jit(call)(arrays))
+
+
 def play(envs, handle, actions):
     return jax.device_get(jax.jit(partial(jax.lax.scan, envs.step))(handle, actions))
+
+
+def updates(weights):
+    """The gradient steps that the optimiser of these weights has taken."""
+    return optax.tree.get(weights.opt_state, "count")
+
+
+def exported(folder):
+    """The run's policy as an ONNX file, which the command has checked against JAX."""
+    import onnxruntime
+
+    from cleanrl_utils import export
+
+    export.main([str(folder), "--out", f"{folder}/policy.onnx"])
+    return onnxruntime.InferenceSession(folder / "policy.onnx")
+
+
+AGENT = ppo.Agent(3, (8,))  # for `random_rollout`
+
+
+def first_state(args):
+    params = jitted(AGENT.init, KEY, np.zeros((1, 2)))
+    return ppo.TrainState(params, ppo.make_optimiser(args, 1.0).init(params), KEY)
 
 
 def random_rollout(steps, envs):

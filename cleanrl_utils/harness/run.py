@@ -19,7 +19,14 @@ from cleanrl_utils.harness.simulators.simulator import NO_SIMULATOR, count_rows
 from cleanrl_utils.harness.storage.args import RunArgs, with_flags
 from cleanrl_utils.harness.storage.description import store_modules
 from cleanrl_utils.harness.storage.folder import RunFolder
-from cleanrl_utils.harness.storage.pytrees import agent_fields, data_to_key, is_in_buffer, key_to_data, without_buffer
+from cleanrl_utils.harness.storage.pytrees import (
+    StoredArray,
+    agent_fields,
+    data_to_key,
+    is_in_buffer,
+    key_to_data,
+    without_buffer,
+)
 from cleanrl_utils.harness.storage.restoring import IN_BUFFER, inherit_state, read_parent, restore_state
 from cleanrl_utils.harness.storage.spaces import Spaces
 from cleanrl_utils.harness.system.console import Progress, say
@@ -89,9 +96,9 @@ class TrainingRun(Run):
         self.writer = Writer(args.num_seeds, state)
         self.check(state, envs, simulator.observation_space)
         spaces = Spaces(simulator.observation_space, simulator.action_space, simulator.mask_source).as_json()
-        buffer = [x for keys, x in jax.tree.leaves_with_path(state) if is_in_buffer(keys)]
+        buffer_bytes = size_in_bytes([x for keys, x in jax.tree.leaves_with_path(state) if is_in_buffer(keys)])
         for folder in self.folders:
-            folder.check(self.project, spaces, needs_buffer=bool(buffer))
+            folder.check(self.project, spaces, needs_buffer=buffer_bytes > 0)
         if args.upload_model:
             upload.check_code({code.path: code.source for code in (self.script, *self.project.modules.values())})  # type: ignore[attr-defined]
         self.trains = self.folders[0].has_more_to_do
@@ -108,7 +115,7 @@ class TrainingRun(Run):
             logger = Logger(index, folder, Reporter(folder.args, simulator.reference_scores))
             self.writer.loggers.append(self.enter_context(logger))
         if can_spread and args.spread_seeds and args.num_seeds > 1:
-            self.spread_seeds(Spread(args.num_seeds, jax.local_devices(), size_in_bytes(buffer)))
+            self.spread_seeds(Spread(args.num_seeds, jax.local_devices(), buffer_bytes))
         return self.state
 
     def first_state(self, state: Any) -> tuple[Any, Sequence[Any]]:
@@ -118,9 +125,9 @@ class TrainingRun(Run):
             say(f"Starting from the agent of {self.args.init_from}, at its step {parents[0]['step']}.")
             return inherit_state(state, list(each_seed), parents[0]["run"]), parents
         if self.step:
-            # A finished run leaves Atari's frames on the disk.
-            skips_buffer = not self.trains and (self.dirs[0] / "checkpoints/latest.frames").exists()
             saved = [folder.saved.pop("state") for folder in self.folders]
+            # A finished run leaves Atari's frames on the disk.
+            skips_buffer = not self.trains and StoredArray in map(type, jax.tree.leaves(saved))
             state = restore_state(state, saved, self.dir, skipped=[IN_BUFFER] if skips_buffer else [])
         return state, [None] * len(self.folders)
 
@@ -156,11 +163,9 @@ class TrainingRun(Run):
             say("This run has finished already.")
             return self.wind_up()
         if self.step and self.env_state is None and not self.dataset:
-            fix = " To keep a JAX task's state, call run.resume_envs and pass env_state to run.record."
-            say(
-                "The environments restart, so episodes are logged in the order in which they began."
-                + fix * (self.envs.backend == "jax")
-            )
+            say("The environments restart, so episodes are logged in the order in which they began.")
+            if self.envs.backend == "jax":
+                say("To keep a JAX task's state, call run.resume_envs and pass env_state to run.record.")
             for logger in self.writer.loggers:
                 logger.has_restarted = True
         self.resumable_steps = range(self.step, self.total + 1, batch_size)
@@ -309,6 +314,8 @@ class TrainingRun(Run):
                 self.evaluator.evaluate(filmed, self.agent(), self.step, 1, videos)
             except Exception as error:  # Environments have many ways of not drawing.
                 say(f"warning: the model card has no video: {error}")
+                for video in videos:
+                    video.unlink(missing_ok=True)
         for index, folder in enumerate(self.folders):
             if index not in self.writer.failures:
                 upload.upload(folder, take_seed(agent_fields(self.state), index, len(videos)), videos[index])

@@ -44,7 +44,7 @@ def greedy_step(agent: LoadedAgent, obs: Any, recurrent_state: Any) -> tuple[Any
 
 
 def pad_by_joining(eqn: JaxprEqn) -> Callable | None:
-    """A rule that replaces padding, which jax2onnx 0.17 cannot convert for a batch of any length."""
+    """A rule that replaces padding, which jax2onnx 0.20 cannot convert for a batch of any length."""
     widths = eqn.params["padding_config"] if eqn.primitive.name == "pad" else None
     if widths is None or any(min(before, after) < 0 or between for before, after, between in widths):
         return None

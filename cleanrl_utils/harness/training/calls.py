@@ -166,13 +166,8 @@ class Run(ExitStack):
         """Each seed's evaluation, and then any on held-out levels."""
         # It opens no more Python environments than training has, since some allow only so many.
         most = MOST_COPIES["envpool"] if self.envs.backend in ("envpool", "jax") else count_rows(self.envs.first_obs)
-        evaluate = partial(
-            self.evaluator.evaluate,
-            state=agent,
-            step=self.step,
-            at_once=most // len(self.dirs),
-            each_step=self.stop_if_signalled,
-        )
+        self.evaluator.stop_if_signalled = self.stop_if_signalled
+        evaluate = partial(self.evaluator.evaluate, state=agent, step=self.step, at_once=most // len(self.dirs))
         evaluations = [evaluate(self.args, videos=videos)]
         for video in videos:
             say(f"video: {video}")

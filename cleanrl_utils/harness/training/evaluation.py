@@ -60,6 +60,7 @@ class Evaluator:
         self.act = act if blank_memory else lambda *inputs: (act(*inputs[:5]), None)
         self.blank_memory = blank_memory or (lambda copies: None)
         self.task = Task()
+        self.stop_if_signalled = lambda: None  # is called at each step of an evaluation
 
     def open(self, args: RunArgs, seeds: list[int], stand_in: Callable | None = None) -> Any:
         """The script's `Envs` on the test set, or on the simulator that `stand_in(seeds)` gives."""
@@ -113,9 +114,7 @@ class Evaluator:
             for row in zip(*by_step, strict=True):
                 yield now.env_state, jax.tree.unflatten(structure, row)
 
-    def evaluate(
-        self, args: RunArgs, state: Any, step: int, at_once: int, videos: Sequence[Path] = (), each_step: Callable = int
-    ) -> list[Scores]:
+    def evaluate(self, args: RunArgs, state: Any, step: int, at_once: int, videos: Sequence[Path] = ()) -> list[Scores]:
         """On environment seeds that belong to this training `step`, with up to `at_once` copies for each seed."""
         # One episode from each environment seed, because the first episodes to end would be the short ones.
         occasion = step + (args.eval_seed << 64)
@@ -133,12 +132,10 @@ class Evaluator:
                     envs = self.open(args, own_seeds.ravel().tolist(), reset)
                 pools.callback(envs.pool.close)
                 reset = getattr(simulator_of(envs), "reset", None)
-                parts.append(self.first_episodes(args, envs, state, own_seeds, () if parts else videos, each_step))
+                parts.append(self.first_episodes(args, envs, state, own_seeds, () if parts else videos))
         return [jax.tree.map(lambda *x, i=i: np.hstack(x)[i, :count], *parts) for i in range(args.num_seeds)]
 
-    def first_episodes(
-        self, args: RunArgs, envs: Any, state: Any, seeds: np.ndarray, videos: Sequence[Path], each_step: Callable
-    ) -> Scores:
+    def first_episodes(self, args: RunArgs, envs: Any, state: Any, seeds: np.ndarray, videos: Sequence[Path]) -> Scores:
         """Of each copy. The arrays are [seeds, copies]."""
         playing = np.ones(seeds.shape, bool)
         returns = np.zeros(seeds.shape)
@@ -149,15 +146,15 @@ class Evaluator:
         steps = self.steps(args, envs, state, np.uint32(seeds[:, 0]).squeeze(), for_scores, singly=bool(videos))
         with ExitStack() as files:
             recorders = [files.enter_context(Recorder(path, envs, i * len(seeds[0]))) for i, path in enumerate(videos)]
-            for env_state, (reward, over, logs) in itertools.islice(steps, max_steps):
-                each_step()
+            for count, (env_state, (reward, over, logs)) in enumerate(steps, start=1):
+                self.stop_if_signalled()
                 for fault, where in logs.faults.items():
                     require(not (where & playing).any(), f"{fault} in an evaluation")
                 for found, values in [(info, logs.logged), (agent_returns, logs.agent_returns)]:
                     found |= {name: np.where(playing, x, found.get(name, np.nan)) for name, x in values.items()}
                 returns += np.where(playing, reward, 0)
                 playing &= ~over
-                if not playing.any():
+                if count == max_steps or not playing.any():
                     break
                 for recorder in itertools.compress(recorders, playing[:, 0]):
                     recorder.add_frame(env_state)

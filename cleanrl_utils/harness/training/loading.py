@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
@@ -54,6 +55,16 @@ class DryRun(Run):
         most = min(MOST_STEPS // num_steps, MOST_COPIES.get(envs.backend, MOST_STEPS)) // copies
         print(json.dumps({"bytes_per_seed": size // self.args.num_seeds, "most_seeds": min(most, MAX_SEEDS)}))
         sys.exit(0)
+
+
+class Players(NamedTuple):
+    """Stands in for the `Envs` of a script that opens its games itself."""
+
+    num_actions: int
+    first_obs: Any
+
+    def step(self, handle: Any, action: Any) -> None:
+        pass
 
 
 class LoadedAgent(NamedTuple):
@@ -116,7 +127,8 @@ def import_script(path: Path, config: dict[str, Any], record: dict[str, Any]) ->
     try:
         execute(module, on_todays_harness(source, config), path, record)
     except Reached as reached:
-        return SimpleNamespace(**vars(module) | dict(zip(("Args", "train"), reached.args, strict=True)))
+        args_class, train = reached.args
+        return SimpleNamespace(**vars(module) | {"Args": args_class, "train": train})
     finally:
         READING.reset(token)
     is_ours = hasattr(module, "train") and issubclass(getattr(module, "Args", object), RunArgs)
@@ -158,13 +170,10 @@ def load_agent(folder: Path, checkpoint: str | int, greedy: bool, script_path: P
     state = restore_state(state, [saved["state"]], folder, skipped=[IN_BUFFER])
     wrappers = *wrappers_of(config.get("dataset", {}).get("environment") or {}), *getattr(args, "env_wrappers", ())
     if not hasattr(envs, "simulator"):  # The script opens its games itself, and its `act` is for one player.
-        spaces = Spaces(
-            gym.spaces.Box(0, 255, envs.first_obs.shape[1:], np.uint8), gym.spaces.Discrete(envs.num_actions)
-        )
-        players = lambda obs: SimpleNamespace(first_obs=obs, num_actions=envs.num_actions, step=lambda *_: None)  # noqa: E731
-        return LoadedAgent(
-            args, Evaluator(evaluator.make_envs, script.act), state, spaces, players, own_modules, wrappers
-        )
+        screen = gym.spaces.Box(0, 255, envs.first_obs.shape[1:], np.uint8)
+        spaces = Spaces(screen, gym.spaces.Discrete(envs.num_actions))
+        player = Evaluator(evaluator.make_envs, script.act)
+        return LoadedAgent(args, player, state, spaces, partial(Players, envs.num_actions), own_modules, wrappers)
     spaces = spaces or Spaces(envs.observation_space, envs.action_space)
     agent = LoadedAgent(args, evaluator, state, spaces, envs_showing, own_modules, wrappers)
     fix = "move that into a recurrent state or a wrapper"

@@ -89,9 +89,8 @@ class Logger(ExitStack):
 
     def record(self, steps: range, copies: int, episodes: Episodes, metrics: dict, has_diverged: Callable) -> None:
         """Check and log one iteration. `episodes` has an entry for each of its steps, if it played any."""
-        for fault, where in (
-            {"the reward is not finite": ~np.isfinite(episodes.returns)} | episodes.logs.faults
-        ).items():
+        problems = {"the reward is not finite": ~np.isfinite(episodes.returns)} | episodes.logs.faults
+        for fault, where in problems.items():
             if where.any():
                 raise Diverged(f"{fault} at step {steps[where.argmax()] + 1}")
         faults = [

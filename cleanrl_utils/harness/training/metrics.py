@@ -56,9 +56,8 @@ def read_metrics(metrics: Metrics, num_seeds: int, warn: Any) -> list[dict[str, 
     for tag, metric in metrics.items():
         if isinstance(metric, Histogram | Image):
             for own, x in zip(by_seed, arrays_by_seed(tag, metric, num_seeds), strict=True):
-                own[tag] = (
-                    as_bytes(tag, x, warn) if isinstance(metric, Image) else Histogram(x[np.isfinite(x)].astype(float))
-                )
+                is_image = isinstance(metric, Image)
+                own[tag] = as_bytes(tag, x, warn) if is_image else Histogram(x[np.isfinite(x)].astype(float))
             continue
         amounts, counts = map(numbers, metric) if isinstance(metric, Total) else (numbers(metric), [1] * num_seeds)
         fix = "take its mean, or wrap it in cleanrl_utils.harness.metrics.Histogram or Image"

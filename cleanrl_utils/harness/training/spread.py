@@ -61,12 +61,10 @@ class Spread:
     def map(self, f: Callable) -> Callable:
         """For `f(stacked, shared)`. Each device does its own rows, padding included."""
         on_each = jax.shard_map(f, mesh=self.mesh, in_specs=(ROWS, WHOLE), out_specs=ROWS, check_vma=False)
+        if self.is_even:
+            return on_each
         rows = np.arange(self.mesh.size * self.per_device).clip(max=self.num_seeds - 1)
-        return (
-            on_each
-            if self.is_even
-            else lambda stacked, shared: on_each(jax.tree.map(lambda x: x[rows], stacked), shared)
-        )
+        return lambda stacked, shared: on_each(jax.tree.map(lambda x: x[rows], stacked), shared)
 
     def jit(self, jit: Callable, f: Callable, options: dict[str, Any]) -> Callable:
         # Padded results could not take the arguments' places.

@@ -11,8 +11,8 @@ from benchmark.tasks import Task, script
 def test_ratios_are_of_medians_against_the_faster_rival():
     speeds = {"ppo.py": [900, 100, 950], "sb3": [50], "sbx": [100], "ppo.py, before": [600]}
     rows = [speed.Measurement("cartpole", k, "3", 1, x, 9000 / x, 500) for k, xs in speeds.items() for x in xs]
-    figures = "| ppo.py | 900 (100 to 950) | 9.00 | 1.50 | 10.0 s for 1 | 500 MB |"
-    expected = f"{figures} 12x, 1,000 MB: missed; 1.3x before: met |"
+    figures = "| ppo.py | 900 (100 to 950) | 9.00 | 10.0 s for 1 | 500 MB |"
+    expected = f"{figures} 12x, 1,000 MB: missed; 1.50x before: met |"
     assert speed.table("cartpole", rows).splitlines()[2] == expected
 
 

@@ -1,174 +1,244 @@
-"""The two promises: programs written against a release keep working, and its run folders keep opening.
+"""The two promises: copies of the latest release's scripts run, and the run folders of every release open.
 
 Each archive in data/ has a release's scripts, some small run folders that it made, and in checkpoint_shapes.json the
 flags of a short run of each script, with the type and shape of each array in that run's checkpoint.
 """
 
-import csv
+import ast
+import importlib
 import json
 import shutil
 import tarfile
+from pathlib import Path
 
 import jax
 import numpy as np
-import optax
+import onnxruntime
 import pytest
+import recorded
 from flax import serialization
 from launches import tool
-from scripts import (
-    ROOT,
-    SCRIPTS,
-    checkpoint,
-    contents,
-    curves,
-    finish,
-    import_file,
-    name,
-    parse,
-    quick,
-    quick_flags,
-    result,
-    same,
-    start,
-    stop_at,
-    trace_only,
-)
+from scripts import ROOT, assert_close, finish, import_file, parse, same, start, trace_only
+from toy_runs import Run, experiments, in_tmp_path, refused, slow, train  # noqa: F401
 
-from cleanrl import dqn, ppo, ppo_procgen
-from cleanrl_utils import export, load_policy, plot
-from cleanrl_utils.harness.errors import UserError
+from cleanrl import dqn, ppo, ppo_continuous_action, ppo_procgen
+from cleanrl_utils import export, load_policy
 from cleanrl_utils.harness.run import TrainingRun
-from cleanrl_utils.harness.storage.description import check_spaces
 from cleanrl_utils.harness.storage.older_formats import todays_script
-from cleanrl_utils.harness.storage.pytrees import named_leaves, to_fields, without_buffer
 from cleanrl_utils.harness.storage.restoring import restore_state
 
-ARCHIVES = {version: ROOT / f"tests/data/release-{version}.tar.xz" for version in ("0.1.0", "0.2.0")}
-TODAY = {name(script): script for script in SCRIPTS}
-each_release = pytest.mark.parametrize("version", ARCHIVES)
+VERSIONS = ["0.1.0", "0.2.0", "0.3.0"]  # whose folders are of formats 1, 2 and 3
+OBS = np.float32(np.random.default_rng(0).normal(size=(50, 4)))
+each_release = pytest.mark.parametrize("version", VERSIONS)
 
 
-def stored_shapes(version):
-    with tarfile.open(ARCHIVES[version]) as archive:
-        return json.load(archive.extractfile("checkpoint_shapes.json"))
+def read_archive(version):
+    with tarfile.open(ROOT / f"tests/data/release-{version}.tar.xz") as archive:
+        return {entry.name: archive.extractfile(entry).read() for entry in archive if entry.isfile()}
 
 
-SHAPES = {version: stored_shapes(version) for version in ARCHIVES}
+FILES = {version: read_archive(version) for version in VERSIONS}
+SHAPES = {version: json.loads(FILES[version]["checkpoint_shapes.json"]) for version in VERSIONS}
 
 
-@pytest.fixture(scope="module")
-def releases(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("releases")
-    for version, path in ARCHIVES.items():
-        with tarfile.open(path) as archive:
-            archive.extractall(folder / version, filter="data")
-    return folder
+def unpack(version, prefix):
+    """A file or a folder of that release's archive."""
+    for name, content in FILES[version].items():
+        if name.startswith(prefix):
+            Path(version, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(version, name).write_bytes(content)
+    return Path(version, prefix).absolute()
+
+
+def released_script(version, stem):
+    return import_file(unpack(version, f"cleanrl/{stem}.py"))
+
+
+def as_args(flags):
+    return {flag: tuple(x) if isinstance(x, list) else x for flag, x in flags.items()}
+
+
+def released_run(version, name="ppo_finished", script=ppo):
+    """With the flags that it was trained with."""
+    run = Run(unpack(version, f"runs/{name}"), script)
+    run.flags = as_args({flag: run.config["flags"][flag] for flag in run.config["training_flags"]})
+    run.flags.setdefault("hidden_sizes", script.Args.hidden_sizes)
+    return run
 
 
 @pytest.fixture
-def runs(releases, version, tmp_path):
-    return shutil.copytree(releases / version / "runs", tmp_path / "runs")
-
-
-def typed_flags(folder):
-    """Those of the quick flags that this run was given."""
-    flags = json.loads((folder / "config.json").read_text())["flags"]
-    names = ["seed", "num_envs", "num_steps", "total_timesteps", "num_minibatches", "update_epochs", "hidden_sizes"]
-    return [word for flag in names if flag in flags for word in (f"--{flag}", *np.ravel(flags[flag]))]
+def data_set(minari_folder):
+    """For the offline scripts."""
+    return recorded.of_probe("probes:Skew")
 
 
 # ---- Users' copies of the scripts ----
 
 
-@pytest.mark.parametrize("stem", SHAPES["0.2.0"])
-def test_a_copy_of_a_released_script_builds_and_traces_its_iteration(releases, stem, tmp_path, monkeypatch):
-    copy = import_file(releases / f"0.2.0/cleanrl/{stem}.py")
-    traces = trace_only(copy, monkeypatch)
-    copy.train(quick(copy, tmp_path, eval_episodes=1))
-    assert traces
+def has_changed(stem):
+    sources = FILES["0.3.0"][f"cleanrl/{stem}.py"], (ROOT / f"cleanrl/{stem}.py").read_bytes()
+    return len({ast.dump(ast.parse(source)) for source in sources}) > 1
+
+
+@pytest.mark.parametrize("stem", [slow(stem) if has_changed(stem) else stem for stem in SHAPES["0.3.0"]])
+def test_a_copy_of_a_released_script_runs(stem, monkeypatch, data_set):
+    """Where its code is today's, today's tests trace it."""
+    copy = released_script("0.3.0", stem)
+    run = Run("run", copy, **as_args(SHAPES["0.3.0"][stem]["flags"]))
+    assert run.args().exp_name == stem
+    if has_changed(stem):
+        traces = trace_only(copy, monkeypatch)
+        run.train(eval_episodes=1)
+        assert traces
+
+
+def assert_as_released(run):
+    released = released_run("0.3.0", "jax_finished")
+    assert_close([run.curves, run.saved_state], [released.curves, released.saved_state])
+
+
+def test_a_seed_on_a_jax_task_gives_the_same_curves_as_with_the_release():
+    assert_as_released(train("run", ppo, eval_episodes=2, **released_run("0.3.0", "jax_finished").flags))
+
+
+def test_so_does_one_that_the_release_began_and_a_copy_of_its_script_resumes():
+    assert_as_released(released_run("0.3.0", "jax_stopped", released_script("0.3.0", "ppo")).train(eval_episodes=2))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stem", ["ppo", "sac_continuous_action", "dqn_atari"])
-def test_a_copy_of_a_released_script_trains_as_todays_does(releases, stem, tmp_path):
-    copy = releases / f"0.2.0/cleanrl/{stem}.py"
-    finish(start(copy, *quick_flags(TODAY[stem]), "--run-dir", "copy", cwd=tmp_path))
-    TODAY[stem].train(quick(TODAY[stem], tmp_path / "today"))
-    today = checkpoint(tmp_path / "today")["state"]
-    if stem == "dqn_atari":  # The released script saves no buffer.
-        today["buffer"] = None
-    assert same(checkpoint(tmp_path / "copy")["state"], today)
-
-
-@pytest.mark.slow
-def test_a_copy_of_a_released_atari_script_resumes_by_refilling_its_buffer(releases, tmp_path, monkeypatch, capsys):
-    copy = import_file(releases / "0.2.0/cleanrl/dqn_atari.py")
-    args = quick(copy, tmp_path, env_kwargs={"img_height": 36, "img_width": 36})
-    with stop_at(64, monkeypatch):
-        copy.train(args)
-    updates = optax.tree.get(copy.train(args).q.opt_state, "count")
-    assert updates == sum(not 64 <= step < 78 for step in range(16, 128, 4))
-    assert "Refilling the replay buffer" in capsys.readouterr().out
-
-
-def test_a_copy_of_a_released_script_resumes_its_run_on_todays_harness(releases, tmp_path):
-    folder = shutil.copytree(releases / "0.2.0/runs/ppo_stopped", tmp_path / "run")
-    copy = import_file(releases / "0.2.0/cleanrl/ppo.py")
-    copy.train(parse(copy, [*typed_flags(folder), "--eval-episodes", 0, "--run-dir", folder]))
-    assert curves(folder)["charts/SPS"][:, 0].tolist() == [32, 64, 96, 128]
-    assert any(folder.glob("cleanrl_utils/until-step-64-*/harness/run.py"))
+def test_a_folder_that_todays_harness_has_resumed_still_runs_by_itself():
+    run = released_run("0.3.0", "project_stopped")
+    Path("project").mkdir()
+    for name in ("script.py", "nets.py"):
+        shutil.copy(run / name, "project")
+    flags = ["--config", run / "config.json", "--run-dir", run]
+    finish(start("script.py", *flags, cwd="project"))
+    assert any(run.path.glob("cleanrl_utils/until-step-64-*/harness/run.py"))
+    finish(start(run, *flags, "--total-timesteps", 160, cwd="."))
+    assert run.steps() == [32, 64, 96, 128, 160]
 
 
 # ---- Run folders ----
 
 
-def test_an_agent_that_saw_no_contact_forces_is_not_shown_them(releases, tmp_path):
-    folder = shutil.copytree(releases / "0.2.0/runs/ppo_stopped", tmp_path / "run")
-    config = folder / "config.json"
-    config.write_text(config.read_text().replace("CartPole-v1", "Humanoid-v4"))
-    replay = parse(ppo, ["--eval-only", "--run-dir", folder])
+@pytest.mark.slow
+@each_release
+def test_a_run_resumes_with_its_own_script(version):
+    run = released_run(version, "ppo_stopped")
+    flags = "--num-envs 2 --num-steps 16 --total-timesteps 128 --num-minibatches 2 --update-epochs 1".split()
+    flags += [] if version == "0.1.0" else ["--hidden-sizes", 8]
+    finish(start(run / "script.py", *flags, "--eval-episodes", 0, "--run-dir", run, cwd="."))
+    assert run.steps() == [32, 64, 96, 128]
+
+
+@pytest.mark.parametrize("version", VERSIONS[:2])
+def test_todays_script_sends_an_older_run_to_its_own(version):
+    run = released_run(version, "ppo_stopped")
+    run.refuses(f"differs from {run}/script.py: choose another --run-dir, or repeat")
+
+
+@pytest.mark.slow
+@each_release
+def test_a_run_replays(version):
+    run = released_run(version)
+    assert f"of {run.result['eval_returns']}" in finish(tool("enjoy", run, "--episodes", 2, cwd="."))
+
+
+@each_release
+@pytest.mark.parametrize("name, script", [("ppo_finished", ppo), slow("dqn_stopped", dqn)], ids=["ppo", "dqn"])
+def test_a_run_evaluates_with_todays_script_and_opens_whole(version, name, script):
+    run = released_run(version, name, script)
+    assert f"of {run.result['eval_returns'] if run.is_finished else '['}" in run.replay("--eval-max-steps", 30)
+    assert same(*map(jax.tree.leaves, [serialization.to_state_dict(run.state), run.saved_state | {"buffer": None}]))
+
+
+def test_runs_of_every_release_plot_together():
+    runs = [*map(released_run, VERSIONS), train(env_id="CartPole-v1")]
+    assert [run.config["format"] for run in runs] == [1, 2, 3, 4]
+    assert len(experiments(*runs)) == 4
+
+
+@pytest.mark.slow
+@each_release
+def test_a_run_is_a_parent(version):
+    parent = released_run(version, "dqn_stopped", dqn)
+    child = train("child", dqn, **parent.flags | {"init_from": str(parent), "learning_starts": 1000})
+    assert same(child.state.q.params, parent.saved_state["q"]["params"])
+
+
+def greedy_actions(run):
+    policy, _ = ppo.Agent(2, run.flags["hidden_sizes"]).apply(run.saved_state["params"], OBS)
+    return policy.logits.argmax(axis=1)
+
+
+@pytest.mark.parametrize(
+    "version, name",
+    [
+        *((version, "ppo_finished") for version in VERSIONS),
+        *((version, "standalone_finished") for version in VERSIONS[1:]),
+        ("0.3.0", "project_stopped"),
+    ],
+)
+def test_a_run_loads_as_a_policy(version, name):
+    run = released_run(version, name)
+    assert same(load_policy(run, greedy=True)(OBS), greedy_actions(run))
+
+
+@pytest.mark.slow
+@each_release
+def test_a_run_exports(version):
+    run = released_run(version)
+    export.main([str(run), "--out", "policy.onnx"])
+    assert same(onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": OBS}), [greedy_actions(run)])
+
+
+def test_a_run_loads_though_its_script_imports_a_name_that_the_harness_has_no_more():
+    run = released_run("0.2.0", "continuous_finished", ppo_continuous_action)
+    own, todays = (load_policy(run, greedy=True, script=script) for script in (None, ppo_continuous_action.__file__))
+    assert b"warn_of_scale" in (run / "script.py").read_bytes()
+    assert_close(own(OBS[:, :3]), todays(OBS[:, :3]))
+
+
+def test_every_script_of_format_2_is_read_as_far_as_its_flags():
+    run = released_run("0.2.0")
+    config = run.config | {"flags": run.flags | {"alien": 1}, "training_flags": ["env_id", "alien"]}
+    (run / "config.json").write_text(json.dumps(config))
+    for stem in SHAPES["0.2.0"]:
+        shutil.copy(unpack("0.2.0", f"cleanrl/{stem}.py"), run / "script.py")
+        with refused("another script, which has --alien"):
+            load_policy(run)
+
+
+def test_an_agent_that_saw_no_contact_forces_is_not_shown_them():
+    run = released_run("0.2.0", "continuous_finished", ppo_continuous_action)
+    (run / "config.json").write_text((run / "config.json").read_text().replace("Pendulum-v1", "Humanoid-v4"))
+    replay = parse(run.script, ["--eval-only", "--run-dir", run])
     assert (replay.env_backend, replay.env_kwargs) == ("envpool", {"post_constraint": False})
-    with pytest.raises(UserError, match="trained without the contact forces"):
-        check_spaces(folder, None)
+    shutil.copy(run.script.__file__, run / "script.py")
+    run.refuses("trained without the contact forces", env_id="Humanoid-v4", total_timesteps=256)
 
 
-def test_a_folder_that_stored_only_the_file_with_args_says_so(releases, tmp_path):
-    folder = shutil.copytree(releases / "0.2.0/runs/ppo_stopped", tmp_path / "run")
-    (folder / "script.py").write_text((folder / "script.py").read_text().partition("# ---- Mathematics")[0])
-    with pytest.raises(UserError, match="stored only the file with `Args`"):
-        load_policy(folder)
+def test_a_folder_that_stored_only_the_file_with_args_says_so():
+    script = released_run("0.2.0") / "script.py"
+    script.write_text(script.read_text().partition("# ---- Mathematics")[0])
+    with refused("stored only the file with `Args`"):
+        load_policy(script.parent)
 
 
-@each_release
-def test_a_run_resumes_with_its_own_script(runs):
-    folder = runs / "ppo_stopped"
-    flags = [*typed_flags(folder), "--eval-episodes", 0, "--run-dir", folder]
-    with pytest.raises(UserError, match=f"differs from {folder}/script.py: choose another --run-dir, or repeat"):
-        ppo.train(parse(ppo, flags))
-    finish(start(folder / "script.py", *flags, cwd=runs))
-    assert curves(folder)["charts/SPS"][:, 0].tolist() == [32, 64, 96, 128]
+def test_each_script_of_format_1_is_known_by_its_code():
+    for path in unpack("0.1.0", "cleanrl").glob("[!_]*.py"):
+        assert todays_script(path) == ROOT / "cleanrl" / path.name
 
 
-@each_release
-def test_a_run_replays(runs):
-    output = finish(tool("enjoy", runs / "ppo_finished", "--episodes", 2, cwd=runs))
-    assert f"of {result(runs / 'ppo_finished')['eval_returns']}" in output
+def test_an_edited_script_of_format_1_loads_only_through_one_of_todays():
+    run = released_run("0.1.0")
+    (run / "script.py").write_text((run / "script.py").read_text() + "EDITED = True\n")
+    with refused(r"an edited script of release 0\.1\.0"):
+        load_policy(run)
+    assert load_policy(run, script=ppo.__file__)(OBS[0]) in (0, 1)
 
 
-@each_release
-@pytest.mark.parametrize(("script", "run"), [(ppo, "ppo_finished"), (dqn, "dqn_stopped")], ids=["ppo", "dqn"])
-def test_a_run_evaluates_with_todays_script_and_opens_whole(script, runs, run, capsys):
-    before = contents(runs)
-    flags = ["--eval-only", "--eval-episodes", 2, "--eval-max-steps", 30, "--run-dir", runs / run]
-    state = script.train(parse(script, flags))
-    agent = without_buffer(checkpoint(runs / run)["state"])
-    assert same(jax.tree.leaves(serialization.to_state_dict(state)), jax.tree.leaves(agent))
-    assert f"of {result(runs / run)['eval_returns'] if script is ppo else '['}" in capsys.readouterr().out
-    assert contents(runs) == before
-
-
-class Started(Exception):
-    pass
+# ---- The checkpoints of every script ----
 
 
 def first_state(script, flags, monkeypatch):
@@ -176,92 +246,36 @@ def first_state(script, flags, monkeypatch):
 
     def stop(run, state, envs):
         envs.pool.close()
-        raise Started(state)
+        raise SystemExit(state)
 
     trace_only(script, monkeypatch)
     monkeypatch.setattr(TrainingRun, "start", stop)
-    with pytest.raises(Started) as started:
-        script.train(script.Args(**{flag: tuple(x) if isinstance(x, list) else x for flag, x in flags.items()}))
-    return started.value.args[0]
-
-
-@pytest.mark.parametrize(("version", "stem"), [(version, stem) for version in SHAPES for stem in SHAPES[version]])
-def test_every_released_checkpoint_opens_whole_in_todays_script(version, stem, tmp_path, monkeypatch):
-    stored = SHAPES[version][stem]
-    ones = jax.tree.map(lambda x: np.ones(x[1:], x[0]), stored["state"], is_leaf=lambda x: isinstance(x, list))
-    restored = restore_state(first_state(TODAY[stem], stored["flags"], monkeypatch), [ones], tmp_path)
-    filled = [x for x in named_leaves(to_fields(restored)).values() if np.all(x == 1)]
-    assert len(filled) == len(jax.tree.leaves(ones))
-
-
-def test_a_released_procgen_network_gives_the_same_outputs_in_todays_modules(releases, tmp_path):
-    old = import_file(releases / "0.2.0/cleanrl/ppo_procgen.py").Agent(15)
-    obs = np.random.default_rng(0).integers(256, size=(1, 64, 64, 3), dtype=np.uint8)
-    rng = np.random.default_rng(1)
-    shapes = jax.eval_shape(old.init, jax.random.key(0), obs)
-    params = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.05, x.shape)), shapes)
-    today = ppo_procgen.Agent(15)
-    like = jax.eval_shape(today.init, jax.random.key(0), obs)
-    like = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
-    restored = restore_state(like, [to_fields(params)], tmp_path)
-    (old_policy, old_value), (policy, value) = jax.jit(old.apply)(params, obs), jax.jit(today.apply)(restored, obs)
-    np.testing.assert_allclose(np.c_[policy.logits, value], np.c_[old_policy.logits, old_value], rtol=1e-4, atol=1e-6)
-
-
-def test_runs_of_every_release_plot_together(releases, tmp_path):
-    ppo.train(quick(ppo, tmp_path / "new", exp_name="today", total_timesteps=512))
-    folders = [releases / "0.1.0/runs/ppo_finished", releases / "0.2.0/runs/ppo_finished", tmp_path / "new"]
-    assert [json.loads((folder / "config.json").read_text())["format"] for folder in folders] == [1, 2, 3]
-    plot.main([*map(str, folders), "--out", str(tmp_path / "out")])
-    with open(tmp_path / "out/runs.csv") as file:
-        assert len({row["experiment"] for row in csv.DictReader(file)}) == 3
-
-
-@each_release
-def test_a_run_is_a_parent(runs, tmp_path):
-    parent = runs / "dqn_stopped"
-    sizes = json.loads((parent / "config.json").read_text())["flags"].get("hidden_sizes", dqn.Args.hidden_sizes)
-    flags = {"init_from": str(parent), "learning_starts": 1000, "hidden_sizes": tuple(sizes)}
-    state = dqn.train(quick(dqn, tmp_path / "child", **flags))
-    assert same(state.q.params, checkpoint(parent)["state"]["q"]["params"])
-
-
-def greedy_actions(folder, obs):
-    params = checkpoint(folder)["state"]["params"]
-    sizes = json.loads((folder / "config.json").read_text())["flags"].get("hidden_sizes", ppo.Args.hidden_sizes)
-    policy, _ = ppo.Agent(2, tuple(sizes)).apply(params, obs)
-    return policy.logits.argmax(axis=1).tolist()
-
-
-OBS = np.float32(np.random.default_rng(0).normal(size=(50, 4)))
-
-
-@pytest.mark.parametrize(
-    ("version", "run"), [("0.1.0", "ppo_finished"), ("0.2.0", "ppo_finished"), ("0.2.0", "standalone_finished")]
-)
-def test_a_run_loads_as_a_policy(runs, run):
-    assert load_policy(runs / run, greedy=True)(OBS).tolist() == greedy_actions(runs / run, OBS)
+    with pytest.raises(SystemExit) as stopped:
+        script.train(script.Args(**as_args(flags)))
+    return stopped.value.args[0]
 
 
 @pytest.mark.slow
-@each_release
-def test_a_run_exports(runs, tmp_path):
-    import onnxruntime
-
-    export.main([str(runs / "ppo_finished"), "--out", str(tmp_path / "policy.onnx")])
-    (actions,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, {"obs": OBS})
-    assert actions.tolist() == greedy_actions(runs / "ppo_finished", OBS)
-
-
-def test_each_script_of_format_1_is_known_by_its_code(releases):
-    for path in (releases / "0.1.0/cleanrl").glob("[!_]*.py"):
-        assert todays_script(path) == ROOT / "cleanrl" / path.name
+@pytest.mark.parametrize("stem", SHAPES["0.3.0"])
+def test_every_released_checkpoint_opens_whole_in_todays_script(stem, monkeypatch, data_set):
+    by_shape = {str(shapes[stem]["state"]): shapes[stem] for shapes in SHAPES.values() if stem in shapes}
+    for stored in by_shape.values():
+        ones = jax.tree.map(lambda x: np.ones(x[1:], x[0]), stored["state"], is_leaf=lambda x: isinstance(x, list))
+        like = first_state(importlib.import_module(f"cleanrl.{stem}"), stored["flags"], monkeypatch)
+        restored = jax.tree.leaves(restore_state(like, [ones], Path()))
+        assert sum(np.all(x == 1) for x in restored) == len(jax.tree.leaves(ones))
 
 
-@pytest.mark.parametrize("version", ["0.1.0"])
-def test_an_edited_script_of_format_1_loads_only_through_one_of_todays(runs):
-    folder = runs / "ppo_finished"
-    (folder / "script.py").write_text((folder / "script.py").read_text() + "EDITED = True\n")
-    with pytest.raises(UserError, match=r"an edited script of release 0\.1\.0"):
-        load_policy(folder)
-    assert load_policy(folder, script=ppo.__file__)(OBS[0]) in (0, 1)
+@pytest.mark.slow
+def test_a_released_procgen_network_gives_the_same_outputs_in_todays_modules():
+    old, today = released_script("0.2.0", "ppo_procgen").Agent(15), ppo_procgen.Agent(15)
+    rng = np.random.default_rng(0)
+    obs = rng.integers(256, size=(1, 64, 64, 3), dtype=np.uint8)
+
+    def random_params(agent):
+        shapes = jax.eval_shape(agent.init, jax.random.key(0), obs)
+        return jax.tree.map(lambda x: np.float32(rng.normal(0, 0.05, x.shape)), shapes)
+
+    params = random_params(old)
+    restored = restore_state(random_params(today), [serialization.to_state_dict(params)], Path())
+    assert_close(*map(jax.tree.leaves, [jax.jit(old.apply)(params, obs), jax.jit(today.apply)(restored, obs)]))

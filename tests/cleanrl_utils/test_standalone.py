@@ -1,56 +1,56 @@
 """One file that needs nothing of this package."""
 
 import ast
+import os
+from pathlib import Path
 
 import pytest
-from scripts import checkpoint, edited_copy, finish, quick, quick_flags, result, same, without_the_package
+import toy
+from scripts import SCRIPTS, finish, name, same, without_the_package
+from toy_runs import Run, in_tmp_path, refused, slow  # noqa: F401
 
-from cleanrl import ppo
 from cleanrl_utils import standalone
-from cleanrl_utils.harness.errors import UserError
 
-# It changes the loss, takes a name that the harness has too, and imports from the harness inside a function.
-EDITS = {
-    "loss = policy_loss +": "loss = read() * policy_loss +",
-    "def masked_mean(": "def read():\n    from cleanrl_utils.harness.errors import flag as f\n\n"
-    "    return len(f('a'))\n\n\ndef masked_mean(",
-}
+# It changes the update, takes a name that the harness has too, and imports from the harness inside a function.
+READ = "def read():\n    from cleanrl_utils.harness.errors import require as r\n\n    return r(1, '') or 3\n\n\n"
+EDITS = {"remaining * pushes": "read() * pushes", "def iterate(": f"{READ}def iterate("}
 
 
-def test_an_edited_copy_gives_the_same_results_alone(tmp_path):
-    idea = edited_copy(ppo, tmp_path, EDITS)
-    idea.train(quick(idea, tmp_path / "a", eval_episodes=2, env_backend="gymnasium"))
-    standalone.main([idea.__file__, "--out", str(tmp_path / "alone.py")])
-    flags = [*quick_flags(ppo), "--eval-episodes", 2, "--env-backend", "subprocess"]  # whose processes lack it too
-    finish(without_the_package("alone.py", *flags, "--run-dir", "b", cwd=tmp_path))
-    assert same(checkpoint(tmp_path / "a")["state"], checkpoint(tmp_path / "b")["state"])
-    assert result(tmp_path / "a")["eval_returns"] == result(tmp_path / "b")["eval_returns"]
-    assert (tmp_path / "b/script.py").read_bytes() == (tmp_path / "alone.py").read_bytes()
+def alone(script, out="alone.py"):
+    standalone.main([script, "--out", out])
+    return Path(out).read_text()
 
 
-def test_the_package_is_really_gone_in_that_test(tmp_path):
-    assert "No module named 'cleanrl_utils'" in finish(without_the_package(ppo.__file__, cwd=tmp_path), 1)
+def test_an_edited_copy_gives_the_same_results_alone():
+    run = Run().edit(EDITS).train(env_id="CartPole-v1", env_backend="gymnasium", eval_episodes=2)
+    text = alone(run.script.__file__)
+    flags = "--env-id CartPole-v1 --eval-episodes 2 --env-backend subprocess".split()  # whose processes lack it too
+    finish(without_the_package("alone.py", *flags, "--run-dir", "b", cwd=Path.cwd()))
+    assert same([run.saved_state, run.curves], [Run("b").saved_state, Run("b").curves])
+    assert Path("b/script.py").read_text() == text
 
 
-def test_every_script_is_whole_after_the_harness(script, tmp_path):
-    out = tmp_path / "alone.py"
-    standalone.main([script.__file__, "--out", str(out)])
-    assert ast.get_docstring(ast.parse(out.read_text())) == script.__doc__.strip()
-    names = {"__file__": str(out), "__name__": __name__, "__package__": None}
-    exec(compile(out.read_text(), out, "exec"), names)
+def test_the_package_is_really_gone_in_that_test():
+    output = finish(without_the_package("-c", "import cleanrl_utils", cwd=Path.cwd()), 1)
+    assert "No module named 'cleanrl_utils'" in output
+
+
+@pytest.mark.parametrize("script", [toy, *(slow(script) for script in SCRIPTS)], ids=name)
+def test_every_script_is_whole_after_the_harness(script):
+    text = alone(script.__file__)
+    assert ast.get_docstring(ast.parse(text)) == script.__doc__.strip()
+    names = {"__file__": "alone.py", "__name__": __name__, "__package__": None}
+    exec(compile(text, "alone.py", "exec"), names)
     assert vars(names["Args"](exp_name="x")) == vars(script.Args(exp_name="x"))
 
 
-def test_a_file_saved_on_windows_gives_the_same_script(tmp_path):
-    with open(ppo.__file__, "rb") as file:
-        (tmp_path / "windows.py").write_bytes(b"\xef\xbb\xbf" + file.read().replace(b"\n", b"\r\n"))
-    standalone.main([ppo.__file__, "--out", str(tmp_path / "a.py")])
-    standalone.main([str(tmp_path / "windows.py"), "--out", str(tmp_path / "b.py")])
-    assert (tmp_path / "a.py").read_bytes() == (tmp_path / "b.py").read_bytes()
+def test_a_file_saved_on_windows_gives_the_same_script():
+    Path("windows.py").write_text(Path(toy.__file__).read_text(), "utf-8-sig", newline="\r\n")
+    assert alone("windows.py", "a.py") == alone(toy.__file__)
 
 
 @pytest.mark.parametrize(
-    ("text", "out", "message"),
+    "text, out, message",
     [
         ("x = 1", "idea.py", "exists already"),
         ("x = (", "alone.py", "not valid Python"),
@@ -58,8 +58,8 @@ def test_a_file_saved_on_windows_gives_the_same_script(tmp_path):
         ("from cleanrl_utils.harness.nothing import x", "alone.py", "does not exist"),
     ],
 )
-def test_a_mistake_is_named_and_nothing_is_written(tmp_path, text, out, message):
-    (tmp_path / "idea.py").write_text(text)
-    with pytest.raises(UserError, match=message):
-        standalone.main([str(tmp_path / "idea.py"), "--out", str(tmp_path / out)])
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"idea.py": text}
+def test_a_mistake_is_named_and_nothing_is_written(text, out, message):
+    Path("idea.py").write_text(text)
+    with refused(message):
+        alone("idea.py", out)
+    assert (os.listdir(), Path("idea.py").read_text()) == (["idea.py"], text)

@@ -81,13 +81,19 @@ class Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST = serve
 
 
+class Server(ThreadingHTTPServer):
+    def clear(self):
+        self.repositories = {}
+        self.private = set()  # the names of the repositories that are
+        teams = [{"name": "team", "roleInOrg": "contributor"}, {"name": "readers", "roleInOrg": "read"}]
+        self.account = {"name": "owner", "orgs": teams}
+        self.before_commit = []  # One is called with the name before each commit, and may return an error's status.
+
+
 @contextmanager
 def serving():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.address, server.repositories = f"http://127.0.0.1:{server.server_port}", {}
-        server.private = set()  # the names of the repositories that are
-        server.account = {"name": "owner", "orgs": [{"name": "team", "roleInOrg": "write"}]}
-        server.before_commit = []  # One is called with the name before each commit, and may return an error's status.
+    with Server(("127.0.0.1", 0), Handler) as server:
+        server.address = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()

@@ -136,7 +136,7 @@ class Modest(Coin):
 class Split(Coin):
     """It pays what its options say, or with None a number that its seed decides."""
 
-    def __init__(self, pay=0, bonus=0, size=1):
+    def __init__(self, pay=0, bonus=0, size=1, note=None):
         self.amount, self.bonus = pay, bonus
         self.observation_space = spaces.Box(0, 1, (size,))
 
@@ -184,11 +184,11 @@ class Valve(Coin):
 class Sociable(Coin):
     """It starts a program that reads all its standard input, and forks a helper. Its 40th step kills it."""
 
-    def __init__(self, marks):
+    def __init__(self):
         subprocess.Popen([sys.executable, "-c", "import sys; sys.stdin.read()"]).wait(60)
         helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[300], daemon=True)
         helper.start()
-        open(f"{marks}/{helper.pid}.pid", "w").close()
+        open(f"{helper.pid}.pid", "w").close()
 
     def pay(self):
         if self.lifetime == 40:
@@ -234,21 +234,20 @@ class Faulty(Coin):
 
 
 class Mortal(Coin):
-    """On its `at`-th step it raises, dies, hangs, or drops its process id in a folder and goes on."""
+    """It leaves its process id in the current folder. On its 40th step it raises, dies or hangs."""
 
-    def __init__(self, fate, at=40, marks=None):
-        self.fate, self.at, self.marks = fate, at, marks
+    def __init__(self, fate):
+        self.fate = fate
         print("The simulator is starting.")
-        if marks:
-            open(f"{marks}/{os.getpid()}.pid", "w").close()
+        open(f"{os.getpid()}.pid", "w").close()
 
     def pay(self):
-        if self.lifetime == self.at:
+        if self.lifetime == 40:
             if self.fate == "raises":
                 raise RuntimeError("the simulator broke")
             if self.fate == "dies":
                 os.kill(os.getpid(), signal.SIGKILL)
-            open(f"{self.marks}/hanging", "w").close()
+            open("hanging", "w").close()
             time.sleep(600)
         return super().pay()
 

@@ -1,27 +1,18 @@
 """Recording a trained agent as a Minari data set."""
 
-import gymnasium as gym
+from unittest import mock
+
 import jax
 import minari
 import numpy as np
 import pytest
-from scripts import contents, edited_copy, name, quick, result, same
+import toy
+from gymnasium.envs.classic_control import CartPoleEnv
+from scripts import contents, same
+from toy_runs import Run, refused, train
 
-from cleanrl import (
-    bc,
-    dqn,
-    mappo,
-    ppo,
-    ppo_atari_envpool,
-    ppo_lstm,
-    ppo_masked,
-    ppo_procgen,
-    sac_continuous_action,
-    sac_her,
-)
+from cleanrl import bc, mappo, ppo_atari_envpool, ppo_lstm, ppo_masked, ppo_procgen, sac_her
 from cleanrl_utils import load_policy, record
-from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.policy import episodes
 
 pytestmark = pytest.mark.usefixtures("minari_folder")
 
@@ -35,20 +26,14 @@ def all_actions(dataset):
     return np.concatenate([episode.actions for episode in dataset])
 
 
+def all_observations(dataset):
+    return np.concatenate([episode.observations[:-1] for episode in dataset])
+
+
 @pytest.fixture(scope="module")
 def cartpole(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cartpole")
-    kept = {"eval_episodes": 1, "eval_frequency": 64, "keep_checkpoints": True, "learning_rate": 0.05}
-    ppo.train(quick(ppo, folder, **kept))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def pendulum(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pendulum")
-    task = {"env_id": "Pendulum-v1", "env_kwargs": {"g": 2.0, "max_episode_steps": 8}}
-    sac_continuous_action.train(quick(sac_continuous_action, folder, **task))
-    return folder
+    kept = {"eval_episodes": 1, "eval_frequency": 64, "keep_checkpoints": True}
+    return train(tmp_path_factory.mktemp("cartpole"), env_id="CartPole-v1", **kept)
 
 
 def test_each_transition_is_one_that_the_task_makes_and_each_episode_ends_as_it_did(cartpole):
@@ -68,8 +53,7 @@ def test_each_transition_is_one_that_the_task_makes_and_each_episode_ends_as_it_
 
 def test_several_checkpoints_each_play_their_share(cartpole):
     dataset = recorded(cartpole, "--steps", 101, "--checkpoint", "all", "--greedy")
-    obs = np.concatenate([episode.observations[:-1] for episode in dataset])
-    early, late = (load_policy(cartpole, step, greedy=True)(obs) for step in (64, 128))
+    early, late = (load_policy(cartpole, step, greedy=True)(all_observations(dataset)) for step in (64, 128))
     assert not same(early, late)
     assert same(all_actions(dataset), np.r_[early[:51], late[51:]])
 
@@ -83,10 +67,11 @@ def test_the_seed_decides_the_data(cartpole):
     assert not same(first[0].observations, other[0].observations)
 
 
-def test_noise_is_in_half_widths_and_the_data_has_the_action_that_was_taken(pendulum):
+def test_noise_is_in_half_widths_and_the_data_has_the_action_that_was_taken():
+    pendulum = train(env_id="Pendulum-v1", env_kwargs={"g": 2.0, "max_episode_steps": 8}, learning_rate=0.0)
     dataset = recorded(pendulum, "--steps", 400, "--greedy", "--noise", 0.1, "--reference-scores", -9, -1)
-    obs = np.concatenate([episode.observations[:-1] for episode in dataset])
-    assert (all_actions(dataset) - load_policy(pendulum, greedy=True)(obs)).std() == pytest.approx(0.2, rel=0.15)
+    noise = all_actions(dataset) - load_policy(pendulum, greedy=True)(all_observations(dataset))
+    assert noise.std() == pytest.approx(0.2, rel=0.15)
     episode = dataset[0]
     assert (len(episode), episode.truncations[-1], episode.terminations[-1]) == (8, True, False)
     gravity = 1.5 * 2.0 * episode.observations[:-1, 1]
@@ -96,33 +81,31 @@ def test_noise_is_in_half_widths_and_the_data_has_the_action_that_was_taken(pend
 
 
 def test_with_discrete_actions_noise_is_the_probability_of_a_random_one():
-    rng = np.random.default_rng(0)
-    space = gym.spaces.Discrete(4, start=-1)
-    taken = np.concatenate([episodes.add_noise(space, np.array([2]), 0.4, rng) for _ in range(3000)])
-    assert np.bincount(taken + 1) / 3000 == pytest.approx([0.1, 0.1, 0.1, 0.7], abs=0.03)
+    run = train(env_id="wild:Doors-v0", env_kwargs={"source": "none"}, learning_rate=0.0)  # It always takes the first.
+    taken = all_actions(recorded(run, "--steps", 900, "--greedy", "--noise", 0.3))
+    assert np.bincount(taken) / 900 == pytest.approx([0, 0.8, 0.1, 0.1], abs=0.04)
 
 
-def test_it_never_replaces_a_data_set_and_leaves_none_if_it_is_stopped(cartpole, minari_folder, monkeypatch):
+def test_it_never_replaces_a_data_set(cartpole, minari_folder, monkeypatch):
     recorded(cartpole, "--steps", 5)
-    before = contents(minari_folder)
-    with pytest.raises(UserError, match="exists already"):
-        recorded(cartpole, "--steps", 9)
-    monkeypatch.setattr(record, "check_is_new", lambda _: None)  # as when another process was faster
-    with pytest.raises(UserError, match="another process"):
-        recorded(cartpole, "--steps", 9)
+    with Run(minari_folder).untouched():
+        with refused("exists already"):
+            recorded(cartpole, "--steps", 9)
+        monkeypatch.setattr(record, "check_is_new", lambda _: None)  # as when another process was faster
+        with refused("another process"):
+            recorded(cartpole, "--steps", 9)
 
-    def interrupted(*given):
-        yield next(episodes.play(*given))
-        raise KeyboardInterrupt
 
-    monkeypatch.setattr(record, "play", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        recorded(cartpole, dataset_id="mine/stopped-v0")
-    assert contents(minari_folder) == before
+def test_it_leaves_no_data_set_if_it_is_stopped(minari_folder):
+    run = train(env_id="CartPole-v1", env_backend="gymnasium")
+    steps = [(np.zeros(4, np.float32), 1.0, True, False, {})] * 9 + [KeyboardInterrupt]
+    with mock.patch.object(CartPoleEnv, "step", side_effect=steps), pytest.raises(KeyboardInterrupt):
+        recorded(run, "--steps", 99)
+    assert not contents(minari_folder)
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    "flags, message",
     [
         (["--steps", 0], "--steps must be from 1"),
         (["--steps", 1, "--checkpoint", "all"], "one for each checkpoint"),
@@ -133,57 +116,51 @@ def test_it_never_replaces_a_data_set_and_leaves_none_if_it_is_stopped(cartpole,
     ],
 )
 def test_a_mistake_is_named_and_writes_nothing(cartpole, minari_folder, flags, message):
-    with pytest.raises(UserError, match=message):
+    with refused(message):
         recorded(cartpole, *flags)
     assert not contents(minari_folder)
 
 
-def test_a_task_that_the_script_has_changed_is_not_named_as_the_environment(cartpole, tmp_path):
-    wrapper = "lambda env: __import__('gymnasium').wrappers.TransformReward(env, lambda reward: 2 * reward)"
-    script = edited_copy(
-        ppo, tmp_path, {"open_simulator(args, seeds)": f"open_simulator(args, seeds, {wrapper}, True)"}
-    )
-    script.train(quick(script, tmp_path / "run"))
-    dataset = recorded(tmp_path / "run", "--steps", 3)
+def test_a_task_that_the_script_has_changed_is_not_named_as_the_environment(cartpole):
+    edits = {"(args, seeds))": "(args, seeds, __import__('wild').doubled, True))"}
+    dataset = recorded(Run().edit(edits).train(env_id="CartPole-v1"), "--steps", 3)
     assert dataset[0].rewards.tolist() == [2, 2, 2]
     assert not {"env_spec", "cleanrl_task"} & set(dataset.storage.metadata)
     assert {"env_spec", "cleanrl_task"} <= set(recorded(cartpole, "--steps", 3, dataset_id="plain-v0").storage.metadata)
 
 
-def test_a_game_of_several_agents_is_refused(tmp_path):
-    mappo.train(quick(mappo, tmp_path, env_id="games:pair", env_kwargs={"probe": "probes:Count-v0", "kwargs": {}}))
-    with pytest.raises(UserError, match="several agents"):
-        recorded(tmp_path)
+@pytest.mark.slow
+def test_a_game_of_several_agents_is_refused():
+    with refused("several agents"):
+        recorded(train("run", mappo, env_id="games:Secret"))
 
 
-def test_a_recurrent_agent_begins_each_episode_anew(tmp_path):
-    task = {"env_id": "Pendulum-v1", "env_kwargs": {"max_episode_steps": 4}, "learning_rate": 0.05}
-    ppo_lstm.train(quick(ppo_lstm, tmp_path, **task))
-    policy = load_policy(tmp_path, greedy=True)
-    for episode in recorded(tmp_path, "--steps", 12, "--greedy"):
+@pytest.mark.slow
+def test_a_recurrent_agent_begins_each_episode_anew():
+    run = train("run", ppo_lstm, env_id="Pendulum-v1", env_kwargs={"max_episode_steps": 4}, learning_rate=0.05)
+    policy = load_policy(run, greedy=True)
+    for episode in recorded(run, "--steps", 12, "--greedy"):
         policy.reset()
         np.testing.assert_allclose(episode.actions, [policy(obs) for obs in episode.observations[:-1]], atol=1e-6)
 
 
-SMALL_FRAMES = {"env_kwargs": {"img_height": 36, "img_width": 36}}
 OTHER_KINDS = [  # a script, its flags, and whether the data set has an environment
-    (dqn, {"env_id": "probes:Nested-v0", "env_wrappers": ("gymnasium.wrappers:RecordEpisodeStatistics",)}, True),
-    (ppo, {"env_id": "gymnax/CartPole-v1"}, True),
+    (toy, {"env_id": "probes:Nested-v0", "env_wrappers": ("gymnasium.wrappers:RecordEpisodeStatistics",)}, True),
+    (toy, {"env_id": "gymnax/CartPole-v1"}, True),
     (sac_her, {"env_id": "goals:Walk-v0"}, True),
     (ppo_masked, {"env_id": "Taxi-v4"}, False),
-    (ppo_atari_envpool, SMALL_FRAMES, False),
+    (ppo_atari_envpool, {"env_kwargs": {"img_height": 36, "img_width": 36}}, False),
     (ppo_procgen, {"num_steps": 2, "total_timesteps": 4}, False),
 ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("script", "flags", "has_env"), OTHER_KINDS, ids=[name(kind[0]) for kind in OTHER_KINDS])
-def test_other_kinds_of_run_are_recorded_and_cloned(script, flags, has_env, tmp_path):
-    script.train(quick(script, tmp_path / "teacher", **flags))
-    dataset = recorded(tmp_path / "teacher", "--steps", 12)
+@pytest.mark.parametrize("script, flags, has_env", OTHER_KINDS)
+def test_other_kinds_of_run_are_recorded_and_cloned(script, flags, has_env):
+    dataset = recorded(train("teacher", script, **flags), "--steps", 12)
     assert dataset.observation_space.contains(jax.tree.map(lambda x: x[1], dataset[0].observations))
-    bc.train(quick(bc, tmp_path / "clone", env_id="minari/mine/new-v0", eval_episodes=1, eval_max_steps=9))
-    assert len(result(tmp_path / "clone")["eval_returns"]) == has_env
+    clone = train("clone", bc, env_id="minari/mine/new-v0", eval_episodes=1, eval_max_steps=9)
+    assert len(clone.result["eval_returns"]) == has_env
     if has_env:  # and so on
-        again = recorded(tmp_path / "clone", "--steps", 3, dataset_id="mine/again-v0")
+        again = recorded(clone, "--steps", 3, dataset_id="mine/again-v0")
         assert again.storage.metadata["cleanrl_task"] == dataset.storage.metadata["cleanrl_task"]

@@ -3,20 +3,21 @@
 import sys
 
 import numpy as np
+import psutil
 import pytest
+import toy
 from mpe2 import simple_speaker_listener_v4
-from scripts import play, quick
+from scripts import play
+from toy_runs import Run, refused, slow
 
-from cleanrl import mappo, ppo
-from cleanrl_utils.harness.envs import logs_of
-from cleanrl_utils.harness.errors import UserError
+from cleanrl import mappo
 from cleanrl_utils.harness.games import GameEnvs
 
-JAX = {"env_backend": "jax"}
+TWO_IN_A_PROCESS = {"env_backend": "subprocess", "envs_per_process": 2}
 
 
 def open_game(env_id, seeds=(1,), **flags):
-    return GameEnvs(mappo.Args(env_id=env_id, **flags), list(seeds), with_state=True)
+    return GameEnvs(Run("run", mappo).args(env_id=env_id, **flags), list(seeds), with_state=True)
 
 
 def timesteps(envs, count, choice=0):
@@ -25,7 +26,7 @@ def timesteps(envs, count, choice=0):
     return steps
 
 
-@pytest.mark.parametrize("flags", [{}, {"env_backend": "subprocess", "envs_per_process": 2}], ids=["thread", "two"])
+@pytest.mark.parametrize("flags", [{}, slow(TWO_IN_A_PROCESS)])
 def test_a_pettingzoo_game_is_played_as_in_a_plain_loop(flags):
     envs = open_game("mpe2.simple_speaker_listener_v4:parallel_env", seeds=(5, 6, 7), **flags)
     steps = timesteps(envs, 26, choice=2)
@@ -43,12 +44,13 @@ def test_a_pettingzoo_game_is_played_as_in_a_plain_loop(flags):
     assert not (steps.terminated.any() or steps.obs.acting[24].any() or steps.reward[25].any())
 
 
-@pytest.mark.parametrize(("script", "env_id"), [(ppo, "probes:Count-v0"), (mappo, "games:Secret")])
+@pytest.mark.parametrize("script, env_id", [(toy, "probes:Count-v0"), (mappo, "games:Secret")])
 def test_copies_share_processes_as_asked(script, env_id):
-    envs = script.Envs(script.Args(env_id=env_id, env_backend="subprocess", envs_per_process=2), [1, 2, 3])
-    processes = len(envs.pool.workers.children)
+    others = set(psutil.Process().children())
+    envs = script.Envs(script.Args(env_id=env_id, **TWO_IN_A_PROCESS), [1, 2, 3])
+    started = set(psutil.Process().children()) - others
     envs.pool.close()
-    assert processes == 2
+    assert len(started) == 2
 
 
 @pytest.mark.slow
@@ -60,7 +62,7 @@ def test_jaxmarls_spread_is_cut_after_26_steps_and_shows_its_final_observation()
     assert not steps.terminated.any()
     speed = np.abs(steps.obs.features[:, 0, 0, 0])
     assert speed[25] > 1 and speed[26] == 0
-    returns = np.transpose([own[25, 0] for own in logs_of(steps).agent_returns.values()])
+    returns = np.transpose([own[25, 0] for own in steps.logs.agent_returns.values()])
     np.testing.assert_allclose(returns, steps.reward[:26, 0].sum(axis=0), rtol=1e-5)
     np.testing.assert_allclose(steps.raw_reward[:26].sum(), returns.mean(), rtol=1e-5)
 
@@ -85,11 +87,8 @@ def test_a_mask_is_found_wherever_it_is(masks):
 
 def test_the_state_to_bootstrap_from_has_the_truncated_agents():
     agents = {"cut": ["probes:AB-v0", {}, 0], "ended": ["probes:Count-v0", {"length": 1}, 0]}
-    assert timesteps(open_game("games:Census", env_kwargs=agents), 3).obs.state[:, 0].tolist() == [
-        [1, 0],
-        [1, 0],
-        [1, 1],
-    ]
+    steps = timesteps(open_game("games:Census", env_kwargs=agents), 3)
+    assert steps.obs.state[:, 0].tolist() == [[1, 0], [1, 0], [1, 1]]
 
 
 def test_attributes_reach_the_game_inside_its_wrappers():
@@ -100,7 +99,7 @@ def test_attributes_reach_the_game_inside_its_wrappers():
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    "fault, message",
     [
         ("vanishes", "short left `agents` with neither a termination nor a truncation"),
         ("lingers", "short has ended while others play on"),
@@ -113,7 +112,7 @@ def test_attributes_reach_the_game_inside_its_wrappers():
 )
 def test_a_faulty_game_is_named(fault, message):
     pool = open_game("games:Faulty", env_kwargs={"fault": fault}).pool
-    with pytest.raises(UserError, match=message):
+    with refused(message):
         for _ in range(3):
             pool.step({"short": [0], "long": [0]})
 
@@ -125,36 +124,41 @@ def test_a_reward_that_is_not_finite_reaches_the_logs_and_not_the_pool():
 
 def test_a_jax_game_without_a_declared_limit_says_so(monkeypatch):
     monkeypatch.setattr("jax_games.FixedLimit.__init__", lambda game: vars(game).update(agents=["late"], bonus=0))
-    envs = open_game("jax_games:FixedLimit", **JAX)
+    envs = open_game("jax_games:FixedLimit")
     assert "no `max_steps`, so every ending counts as a termination" in envs.remarks[-1]
     assert timesteps(envs, 4).terminated[:, 0, 0].tolist() == [False, False, False, True]
 
 
+def assert_refused_in_a_line(run, message):
+    with run.untouched(), refused(message) as error:
+        run.train()
+    assert "\n" not in str(error.value)
+
+
 @pytest.mark.parametrize(
-    ("script", "env_id", "flags", "message"),
+    "env_id, flags, message",
     [
-        (mappo, "mpe2.simple_spread_v4:env", {}, "is turn-based.*name its `parallel_env`"),
-        (mappo, "CartPole-v1", {}, "For one agent, as in CartPole-v1, use ppo_general.py"),
-        (mappo, "probes:Count-v0", {}, "for one agent: use ppo_general.py"),
-        (mappo, "probes:Count", {}, "for one agent: use ppo_general.py"),
-        (mappo, "goals:walk", JAX, "for one agent: use ppo_general.py"),
-        (mappo, "games:nothing", {}, "games has no function nothing"),
-        (mappo, "jax_games:AB", {}, "pass --env-backend jax"),
-        (mappo, "games:Secret", JAX, "drop --env-backend jax"),
-        (mappo, "games:Secret", {"envs_per_process": 2}, "needs --env-backend subprocess"),
-        (mappo, "jax_games:OwnStep", JAX, "move what it does into `step_env`"),
-        (mappo, "jax_games:FixedLimit", JAX, "ignores a change of `max_steps`"),
-        (mappo, "games:Doors", {"num_steps": 10**6, "num_envs": 99, "total_timesteps": 10**8}, "lower --num-envs"),
-        (ppo, "mpe2.simple_spread_v4:parallel_env", {}, "for a PettingZoo environment use mappo.py"),
-        (ppo, "jaxmarl/SMAX", {}, "use mappo.py"),
-        (ppo, "jax_games:AB", JAX, "use mappo.py"),
-        pytest.param(mappo, "jaxmarl/hanabi", {}, "is turn-based", marks=pytest.mark.slow),
-        pytest.param(mappo, "jaxmarl/SMAX", {"env_kwargs": {"scenario": "3"}}, "It has 3m", marks=pytest.mark.slow),
+        ("mpe2.simple_spread_v4:env", {}, "is turn-based.*name its `parallel_env`"),
+        ("CartPole-v1", {}, "For one agent, as in CartPole-v1, use ppo_general.py"),
+        ("probes:Count-v0", {}, "for one agent: use ppo_general.py"),
+        ("probes:Count", {}, "for one agent: use ppo_general.py"),
+        ("jax_walk:make", {}, "for one agent: use ppo_general.py"),
+        ("games:nothing", {}, "games has no function nothing"),
+        ("jax_games:AB", {"env_backend": "auto"}, "pass --env-backend jax"),
+        ("games:Secret", {"env_backend": "jax"}, "drop --env-backend jax"),
+        ("games:Secret", {"envs_per_process": 2}, "needs --env-backend subprocess"),
+        ("jax_games:OwnStep", {}, "move what it does into `step_env`"),
+        ("jax_games:FixedLimit", {}, "ignores a change of `max_steps`"),
+        ("games:Doors", {"num_steps": 10**6, "num_envs": 99, "total_timesteps": 10**8}, "lower --num-envs"),
+        slow("jaxmarl/hanabi", {}, "is turn-based"),
+        slow("jaxmarl/SMAX", {"env_kwargs": {"scenario": "3"}}, "It has 3m"),
     ],
 )
-def test_an_unsuitable_environment_is_refused_in_a_line(script, env_id, flags, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("cleanrl_utils.harness.memory.ram_left", lambda: (10**9, "this machine"))
-    with pytest.raises(UserError, match=message) as error:
-        script.train(quick(script, tmp_path / "run", env_id=env_id, **flags))
-    assert "\n" not in str(error.value)
-    assert not any(tmp_path.iterdir())
+def test_an_unsuitable_game_is_refused_in_a_line(env_id, flags, message, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", str(psutil.Process().memory_info().rss // 2**20 + 1000))
+    assert_refused_in_a_line(Run("run", mappo, env_id=env_id, **flags), message)
+
+
+@pytest.mark.parametrize("env_id", ["mpe2.simple_spread_v4:parallel_env", "jaxmarl/SMAX", "jax_games:AB"])
+def test_a_script_for_one_agent_names_the_one_for_games_in_a_line(env_id):
+    assert_refused_in_a_line(Run(env_id=env_id), "use mappo.py")

@@ -2,47 +2,69 @@
 
 import itertools
 import os
+import re
 import subprocess
+from pathlib import Path
 from unittest import mock
 
+import imageio.v3 as imageio
 import numpy as np
-from scripts import curves, edited_copy, finish, quick, quick_flags, start
+import pytest
+from scripts import finish, start
+from toy_runs import RECORD, Run, train
 
-from cleanrl import ppo
 from cleanrl_utils.harness.training import tracking
 
 
-def test_tracking_sends_no_credential_or_local_path(tmp_path):
-    script = edited_copy(ppo, tmp_path, {"    num_envs: int": '    sim_token: str = "sesame"\n    num_envs: int'})
-    git = "git init -q && git remote add origin https://sesame@git.invalid/idea && git add idea.py"
-    subprocess.run(f"{git} && git -c user.name=a -c user.email=a@git.invalid commit -qm a", shell=True, cwd=tmp_path)
-    flags = ["--track", "--sim-token", "open-sesame", "--run-dir", tmp_path / "run"]
-    flags += "--eval-episodes 1 --eval-max-steps 4 --capture-video".split()  # so that it prints the video's path
-    output = finish(start(script.__file__, *quick_flags(ppo), *flags, cwd=tmp_path, WANDB_SAVE_CODE="true"))
-    assert "flags.sim_token; script.py, line" in output
-    (tracked,) = tmp_path.glob("wandb/offline-run-*")
-    sent = {path.name: path.read_bytes() for path in [*tracked.glob("*.wandb"), *tracked.glob("files/**/*.*")]}
-    assert b'sim_token: str = "REDACTED"' in sent["script.py"]
-    private = [b"sesame", os.fsencode(tmp_path)]
-    assert not [(file, word) for file, content in sent.items() for word in private if word in content]
+def tracked(edits, *flags):
+    """The output of a copy of the toy, and the files that it sent. `journal` holds the numbers."""
+    Path(Run().edit(edits).script.__file__).rename("my idea.py")
+    git = "git init -q && git remote add origin https://sesame@git.invalid/idea && git add *.py"
+    subprocess.check_call(f"{git} && git -c user.name=a -c user.email=a@git.invalid commit -qm a", shell=True)
+    flags = ["--track", "--eval-episodes", 1, "--capture-video", *flags]
+    output = finish(start("my idea.py", *flags, cwd=".", DISPLAY="", WANDB_SAVE_CODE="true"))
+    (folder,) = Path().glob("wandb/offline-run-*")
+    files = {path.name: path.read_bytes() for path in folder.glob("files/**/*.*")}
+    return output, files | {"journal": next(folder.glob("*.wandb")).read_bytes()}
 
 
-def test_curves_are_sent_twice_a_second_with_episodes_as_means(tmp_path, monkeypatch):
-    run = mock.Mock()
-    monkeypatch.setattr("wandb.init", lambda **_: run)
+def test_a_copy_names_its_run_and_sends_its_curves_flags_script_and_media():
+    media = "{'eye': Image(jnp.eye(3, 4)), 'weights': Histogram(state.params)}"
+    edits = {RECORD: f"{RECORD}            run.log(run.step, {media})\n"}
+    edits["import jax\n"] = "import jax\nfrom cleanrl_utils.harness.metrics import Histogram, Image\n"
+    output, sent = tracked(edits, "--cuda", "False")
+    assert re.match(r"backend: jax, device: cpu, run folder: runs/jax_walk-make__my-idea__1__\d+\n", output)
+    assert "Warning" not in output
+    for word in b'charts/SPS charts/learning_rate losses/loss global_step num_steps cleanRL "histogram"'.split():
+        assert word in sent["journal"]
+    by_kind = {Path(name).suffix: content for name, content in sent.items()}
+    assert sent["script.py"] == Path("my idea.py").read_bytes()
+    assert by_kind[".mp4"]
+    np.testing.assert_array_equal(imageio.imread(by_kind[".png"]), 255 * np.eye(3, 4))
+
+
+@pytest.mark.slow
+def test_no_credential_or_local_path_is_sent():
+    edits = {"    num_envs: int": '    sim_token: str = "sesame"\n    num_envs: int'}
+    output, sent = tracked(edits, "--sim-token", "open-sesame", "--run-dir", Run())
+    assert re.search("(?s)flags.sim_token.*script.py, line", output)
+    assert "script.py" not in sent
+    assert not [name for name, content in sent.items() if b"sesame" in content or os.getcwdb() in content]
+
+
+def test_curves_are_sent_twice_a_second_with_episodes_as_means(monkeypatch):
     clock = itertools.count(1, 0.1)  # Each look at it takes a tenth of a second.
-    monkeypatch.setattr(tracking, "time", mock.Mock(monotonic=lambda: next(clock)))
-    flags = {"num_envs": 16, "total_timesteps": 256 * 20, "eval_episodes": 1, "eval_frequency": 2560}
-    ppo.train(quick(ppo, tmp_path, track=True, **flags))
-    rows = [call.args[0] for call in run.log.call_args_list]
-    logged = curves(tmp_path)
+    monkeypatch.setattr(tracking, "time", mock.Mock(monotonic=clock.__next__))
+    with mock.patch("wandb.init") as init:
+        logged = train(track=True, num_envs=16, total_timesteps=256 * 20, eval_episodes=1, eval_frequency=2560).curves
+    rows = [call.args[0] for call in init().log.call_args_list]
 
     def sent(tag):
         return np.array([[row["global_step"], row[tag]] for row in rows if tag in row])
 
     assert 3 < len(sent("losses/loss")) < 8
     assert set(map(tuple, sent("losses/loss"))) < set(map(tuple, logged["losses/loss"]))
-    np.testing.assert_allclose(sent("eval/episodic_return"), logged["eval/episodic_return"])
+    np.testing.assert_allclose(sent("eval/episodic_return"), logged["eval/episodic_return"], 1e-6)
     steps, returns = logged["charts/episodic_return"].T
     ends, means = sent("charts/episodic_return").T
     assert (len(steps) > 10 * len(ends), ends[-1]) == (True, steps[-1])

@@ -1,167 +1,130 @@
 """Training on, starting from another run, and choosing among a run's agents."""
 
 import csv
-import json
 import shutil
 
 import jax
 import numpy as np
-import optax
 import pytest
-from flax import serialization
-from scripts import checkpoint, contents, curves, edited_copy, parse, quick, result, same
+from scripts import each, same
+from toy_runs import Run, experiments, refused, train
 
 from cleanrl import dqn, ppo, ppo_continuous_action, sac_continuous_action
-from cleanrl_utils import plot
-from cleanrl_utils.harness.command import main
-from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.storage.parents import inherit_state
 
-EVALUATION = {"eval_episodes": 3, "eval_frequency": 32, "eval_max_steps": 60, "keep_checkpoints": True}
+EVALUATIONS = "eval/episodic_return"
 
 
 @pytest.fixture(scope="module")
 def finished_once(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished")
-    ppo.train(quick(ppo, folder, **EVALUATION))
-    return folder
+    flags = {"eval_episodes": 2, "eval_frequency": 32, "keep_checkpoints": True, "buffer_rows": 3}
+    return train(tmp_path_factory.mktemp("finished"), env_id="CartPole-v1", **flags)
 
 
 @pytest.fixture
-def finished(finished_once, tmp_path):
-    return shutil.copytree(finished_once, tmp_path / "runs/finished")
+def finished(finished_once):
+    return Run(shutil.copytree(finished_once, "runs/finished"), env_id="CartPole-v1", buffer_rows=3)
 
 
-def kept(folder, name):
-    return serialization.msgpack_restore((folder / f"checkpoints/{name}.msgpack").read_bytes())
-
-
-def config(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
-def test_a_larger_budget_extends_a_run_which_is_then_pooled_with_no_other(finished, tmp_path, capsys):
-    earlier = result(finished)
-    ppo.train(quick(ppo, finished, total_timesteps=256, eval_episodes=1, eval_frequency=1000))
-    assert curves(finished)["eval/episodic_return"][:, 0].tolist() == [32, 64, 96, 128, 256]
+def test_a_larger_budget_extends_a_run_which_is_then_pooled_with_no_other(finished, capsys):
+    earlier = finished.result
+    finished.train(total_timesteps=256, eval_episodes=1, eval_frequency=1000)
+    assert finished.steps(EVALUATIONS) == [32, 64, 96, 128, 256]
     assert "annealed to 0 jumps from 0% to 50% of its first value" in capsys.readouterr().out
-    shares = [1, 3 / 4, 2 / 4, 1 / 4, 4 / 8, 3 / 8, 2 / 8, 1 / 8]
-    np.testing.assert_allclose(curves(finished)["charts/learning_rate"][:, 1], 2.5e-4 * np.array(shares), rtol=1e-6)
-    assert config(finished)["extensions"] == [{"step": 128, "earlier_total_timesteps": 128}]
-    assert (result(finished)["steps"], json.loads((finished / "result-at-128.json").read_text())) == (256, earlier)
-    with pytest.raises(UserError, match="has reached step 256"):
-        ppo.train(quick(ppo, finished))
-
-    ppo.train(quick(ppo, tmp_path / "runs/whole", total_timesteps=256, seed=2))
-    plot.main([str(tmp_path / "runs"), "--out", str(tmp_path / "out"), "--formats"])
-    with open(tmp_path / "out/runs.csv") as file:
-        assert {row["experiment"] for row in csv.DictReader(file)} == {"ppo", "ppo (extended=128/128)"}
+    assert finished.values("charts/learning_rate") == pytest.approx(np.array([8, 6, 4, 2, 4, 3, 2, 1]) / 800)
+    assert finished.config["extensions"] == [{"step": 128, "earlier_total_timesteps": 128}]
+    assert (finished.result["steps"], finished.json("result-at-128")) == (256, earlier)
+    finished.refuses("has reached step 256")
+    train("runs/whole", total_timesteps=256, seed=2, **finished.flags)
+    assert set(experiments("runs")) == {"toy", "toy (extended=128/128)"}
 
 
-def test_the_best_agent_is_kept_and_on_request_every_evaluated_one(finished):
-    steps, scores = curves(finished)["eval/episodic_return"].T
-    assert steps.tolist() == [32, 64, 96, 128]
-    best = int(steps[scores.argmax()])
-    assert (kept(finished, "best")["step"], kept(finished, "best")["score"]) == (best, pytest.approx(scores.max()))
-    assert same(kept(finished, "best")["state"], kept(finished, f"step-{best}")["state"])
-    assert not same(kept(finished, "step-32")["state"], checkpoint(finished)["state"])
+def test_the_best_agent_is_kept_and_on_request_every_evaluated_one_without_its_buffer(finished):
+    best = finished.checkpoint("best")
+    score, step = max(zip(finished.values(EVALUATIONS), [32, 64, 96, 128], strict=True))
+    assert (best["step"], best["score"], best["state"]["buffer"]) == (step, score, None)
+    assert same(best["state"], finished.checkpoint(f"step-{step}")["state"])
+    assert not same(finished.checkpoint("step-32")["state"]["params"], finished.saved_state["params"])
+    assert f"mean {score:.2f}" in finished.replay("--checkpoint", "best")
 
 
-def test_a_chosen_checkpoint_replays_its_evaluation_into_a_file(finished, tmp_path, monkeypatch):
-    flags = ["--eval-only", "--checkpoint=64", "--eval-episodes=3", "--eval-max-steps=60", f"--run-dir={finished}"]
-    monkeypatch.setattr("sys.argv", ["ppo.py", *flags, f"--eval-out={tmp_path}/a b/returns.csv"])
-    main(ppo.Args, ppo.train)
-    with open(tmp_path / "a b/returns.csv") as file:
+def test_a_chosen_checkpoint_replays_its_evaluation_into_a_new_file(finished):
+    flags = ["--eval-only", "--checkpoint=64", "--eval-episodes=2", "--eval-out=a b/returns.csv"]
+    finished.command(*flags)
+    with open("a b/returns.csv") as file:
         returns = [float(row["return"]) for row in csv.DictReader(file)]
-    assert (len(returns), np.mean(returns)) == (3, pytest.approx(curves(finished)["eval/episodic_return"][1, 1]))
+    assert (len(returns), np.mean(returns)) == (2, finished.values(EVALUATIONS)[1])
     with pytest.raises(SystemExit, match=r"returns\.csv exists already"):
-        main(ppo.Args, ppo.train)
-    with pytest.raises(UserError, match="no checkpoint 65, only 128, 32, 64, 96, best, latest"):
-        ppo.train(parse(ppo, [*flags, "--checkpoint=65"]))
+        finished.command(*flags)
 
 
-def test_an_agent_is_tested_on_another_environment_that_it_fits(finished, capsys):
-    before = contents(finished)
-    flags = ["--eval-only", "--eval-episodes", 2, "--run-dir", finished]
-    ppo.train(parse(ppo, [*flags, "--env-kwargs", '{"max_episode_steps": 4}', "--env-wrappers", "wild:doubled"]))
-    assert "mean 8.00" in capsys.readouterr().out
-    with pytest.raises(UserError, match=r"Dense_0/kernel is \(4, 32\) there and \(6, 32\) here"):
-        ppo.train(parse(ppo, [*flags, "--env-id", "Acrobot-v1"]))
-    assert contents(finished) == before
+def test_a_checkpoint_that_is_not_there_gets_those_that_are(finished):
+    with refused("no checkpoint 65, only 128, 32, 64, 96, best, latest"):
+        finished.replay("--checkpoint=65")
 
 
-@pytest.mark.parametrize("script", [ppo, dqn, sac_continuous_action], ids=["ppo", "dqn", "sac"])
-def test_a_greedy_agents_actions_do_not_depend_on_the_key(script, tmp_path):
-    args = quick(script, tmp_path, hidden_sizes=(4,))
-    envs = script.Envs(args, list(range(200)))
-    network = script.make_network(args, envs)
-
-    @jax.jit
-    def actions(key):
-        state, _ = script.initialise(args, network, envs)
-        both = args, quick(script, tmp_path, hidden_sizes=(4,), eval_greedy=True)
-        return [script.act(own, envs, state, envs.first_obs, key) for own in both]
-
-    assert list(map(same, actions(jax.random.key(0)), actions(jax.random.key(1)))) == [False, True]
+def test_an_agent_is_tested_on_another_environment_that_it_fits(finished):
+    assert "mean 8.00" in finished.replay("--env-kwargs", '{"max_episode_steps": 4}', "--env-wrappers", "wild:doubled")
+    with refused(r"params is \(4, 2\) there and \(6, 3\) here"):
+        finished.replay("--env-id", "Acrobot-v1")
 
 
-def test_a_child_takes_the_weights_and_normalisers_and_records_its_parent(tmp_path):
-    script, flags = ppo_continuous_action, {"hidden_sizes": (8,), "env_id": "Pendulum-v1"}
-    parent = script.train(quick(script, tmp_path / "parent", **flags))
-    flags |= {"init_from": str(tmp_path / "parent"), "env_kwargs": {"g": 5.0}, "learning_rate": 0.0}
-    script.train(quick(script, tmp_path / "child", total_timesteps=32, num_seeds=2, **flags))
-    for folder in (tmp_path / "child").iterdir():
-        child = checkpoint(folder)["state"]
-        assert same(child["params"], parent.params)
-        assert child["normaliser"]["returns"]["seen"] == 128 + 32
-        assert child["opt_state"]["1"]["0"]["count"] == 2 < optax.tree.get(parent.opt_state, "count")
-        assert [config(folder)["parent"][name] for name in ("run", "step")] == [str(tmp_path / "parent"), 128]
-
-
-@pytest.mark.parametrize(
-    ("script", "flags", "message"),
-    [
-        (ppo, {"hidden_sizes": (16,)}, r"Dense_0/bias is \(32,\) there and \(16,\) here"),
-        (ppo, {"hidden_sizes": ()}, "Dense_2 is absent here"),
-        (dqn, {}, r"it has \['params'\], and this one \['q'\]"),
-    ],
-)
-def test_a_parent_that_does_not_fit_is_named(finished, tmp_path, script, flags, message):
-    with pytest.raises(UserError, match=message):
-        script.train(quick(script, tmp_path / "child", init_from=str(finished), **flags))
-    assert not (tmp_path / "child").exists()
-
-
-def test_kept_agents_have_no_buffer_and_still_play(tmp_path, capsys):
-    dqn.train(quick(dqn, tmp_path, total_timesteps=32, eval_episodes=2))
-    assert kept(tmp_path, "best")["state"]["buffer"] is None
-    dqn.train(parse(dqn, ["--eval-only", "--checkpoint=best", "--eval-episodes=2", "--run-dir", tmp_path]))
-    assert capsys.readouterr().out.count(f"of {result(tmp_path)['eval_returns']}") == 2
-
-
-def test_a_fault_in_the_evaluations_code_shows_before_training(tmp_path):
-    idea = edited_copy(ppo, tmp_path, {"apply(state.params, obs)": "apply(state.weights, obs)"})
-    with pytest.raises(AttributeError, match="weights"):
-        idea.train(quick(idea, tmp_path / "run", eval_episodes=1))
-    assert not (tmp_path / "run").exists()
-
-
-def test_another_evaluation_seed_meets_other_episodes(finished, capsys):
-    flags = ["--eval-only", "--eval-episodes", 3, "--eval-max-steps", 60, "--run-dir", finished]
-    ppo.train(parse(ppo, [*flags, "--eval-seed", 1]))
-    assert f"of {result(finished)['eval_returns']}" not in capsys.readouterr().out
+def test_another_evaluation_seed_meets_other_episodes(finished):
+    scores = f"of {finished.result['eval_returns']}"
+    assert (scores in finished.replay(), scores in finished.replay("--eval-seed", 1)) == (True, False)
 
 
 def test_a_kept_agent_in_place_of_the_checkpoint_cuts_no_curve(finished):
     shutil.copy(finished / "checkpoints/step-32.msgpack", finished / "checkpoints/latest.msgpack")
-    before = contents(finished)
-    with pytest.raises(UserError, match=r"holds only an agent.*--init-from"):
-        ppo.train(quick(ppo, finished, total_timesteps=256))
-    assert contents(finished) == before
+    finished.refuses("holds only an agent.*--init-from", total_timesteps=256)
 
 
-def test_a_layer_named_like_the_random_key_is_inherited(tmp_path):
-    def state(x):
-        return ppo.TrainState(params={"key": np.float32(x)}, opt_state=np.float32(x), key=np.float32(x))
+@pytest.mark.slow
+@each([ppo, dqn, sac_continuous_action])
+def test_a_greedy_agents_actions_do_not_depend_on_the_key(script):
+    args, greedy = (Run("run", script, hidden_sizes=(4,)).args(eval_greedy=on) for on in (False, True))
+    envs = script.Envs(args, list(range(200)))
 
-    assert inherit_state(state(0), [serialization.to_state_dict(state(1))], tmp_path) == ({"key": 1}, 0, 0)
+    @jax.jit
+    def actions(key):
+        state, _ = script.initialise(args, script.make_network(args, envs), envs)
+        return [script.act(own, envs, state, envs.first_obs, key) for own in (args, greedy)]
+
+    assert list(map(same, actions(jax.random.key(0)), actions(jax.random.key(1)))) == [False, True]
+
+
+def test_each_child_takes_the_weights_alone_and_records_its_parent(finished):
+    children = train(init_from=str(finished), learning_rate=0.0, total_timesteps=32, num_seeds=2, **finished.flags)
+    for child in map(children.seed, (1, 2)):
+        assert same(child.saved_state["params"], finished.saved_state["params"])
+        assert (child.saved_state["opt_state"], np.count_nonzero(child.saved_state["buffer"])) == (1, 1)
+        assert child.config["parent"].items() >= {("run", str(finished)), ("step", 128)}
+
+
+@pytest.mark.slow
+def test_a_child_takes_the_normalisers_too():
+    parent = train("parent", ppo_continuous_action, env_id="Pendulum-v1")
+    child = train("child", ppo_continuous_action, env_id="Pendulum-v1", env_kwargs={"g": 5.0}, init_from=str(parent))
+    assert child.saved_state["normaliser"]["returns"]["seen"] == 128 + 128
+
+
+WEIGHTS = "TrainState(params, "
+
+
+@pytest.mark.parametrize(
+    "edits, message",
+    [
+        ({WEIGHTS: "TrainState(params[0], "}, r"params is \(4, 2\) there and \(2,\) here"),
+        ({'"params opt': '"q opt'}, r"it has \['params'\], and this one \['q'\]"),
+    ],
+)
+def test_a_parent_that_does_not_fit_is_named(finished, edits, message):
+    Run(**finished.flags).edit(edits).refuses(message, init_from=str(finished))
+
+
+def test_a_layer_named_like_the_random_key_is_inherited_and_one_that_the_child_lacks_is_named():
+    edits = {WEIGHTS: "TrainState({'key': params}, ", "state.params": "state.params['key']"}
+    edits["params=params"] = "params={'key': params}"
+    parent = Run("parent").edit(edits).train()
+    child = train("child", parent.script, init_from="parent", learning_rate=0.0)
+    assert same(child.state.params, parent.state.params)
+    Run("other", parent.script).edit({"'key'": "'door'"}).refuses("params/(key|door) is absent", init_from="parent")

@@ -13,7 +13,7 @@ HUB_TOKEN = "hf_" + "madeup" * 5
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"),
+    "given, expected",
     [
         ({"api_key": "open sesame"}, {"api_key": "REDACTED"}),
         ({"authToken": "sesame", "PGPASSWORD": "sesame"}, {"authToken": "REDACTED", "PGPASSWORD": "REDACTED"}),

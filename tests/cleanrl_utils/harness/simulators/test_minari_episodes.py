@@ -1,5 +1,6 @@
 """From Minari's episodes to transitions."""
 
+import itertools
 import json
 import tracemalloc
 
@@ -13,23 +14,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 from recorded import episode, write
 from scripts import same
+from toy_runs import Run, refused
 
-from cleanrl_utils.harness import memory
-from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.offline import reading
-from cleanrl_utils.harness.offline.episodes import flat_episode
-from cleanrl_utils.harness.offline.reading import read_dataset
+from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.spaces import flatten
 
 pytestmark = pytest.mark.usefixtures("minari_folder")
+VERSIONS = itertools.count()
+
+
+def read(env_id, held_out_share=0):
+    with TrainingRun(Run().args(env_id=env_id), None, None) as run:
+        return jax.device_get(run.load_dataset(held_out_share))
+
+
+def written(*episodes, **spaces):
+    return write(episodes, f"mine/data-v{next(VERSIONS)}", **spaces)
+
+
+def change_metadata(folder, **changes):
+    (path,) = folder.rglob("data/metadata.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return path
 
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.booleans()), min_size=1, max_size=6))
 def test_no_transition_joins_two_episodes(endings):
     buffers = [episode(steps, 100 * i, terminated) for i, (steps, terminated) in enumerate(endings)]
-    size = sum(steps + 1 for steps, _ in endings)
-    blank = reading.blank_dataset("", recorded.FEATURES, recorded.BOX, size)
-    dataset = reading.fill(blank, (flat_episode(one, recorded.FEATURES, recorded.BOX) for one in buffers), "")
+    dataset = read(written(*buffers))
     found = dataset.transitions(dataset.rows)
     starts = np.array([100 * i + t for i, (steps, _) in enumerate(endings) for t in range(steps)])
     is_last = np.array([t == steps - 1 for steps, _ in endings for t in range(steps)])
@@ -43,7 +55,7 @@ def test_no_transition_joins_two_episodes(endings):
 
 
 def test_samples_and_statistics_are_of_the_episodes_that_are_not_held_out():
-    dataset, _ = read_dataset(write([episode(3, 10 * i) for i in range(20)]), None)
+    dataset = read(written(*(episode(3, 10 * i) for i in range(20))), None)
     held_out = dataset.held_out().obs[:, 0]
     sampled = np.unique(jax.device_put(dataset).sample(jax.random.key(0), 2000).obs[:, 0])
     assert (len(held_out), len(set(held_out // 10)), len(dataset.returns)) == (6, 2, 18)
@@ -52,10 +64,10 @@ def test_samples_and_statistics_are_of_the_episodes_that_are_not_held_out():
 
 
 def test_nothing_is_held_out_unasked_where_there_is_an_environment_or_one_episode():
-    for env_id in (recorded.of_probe("probes:Skew", name="mine/probe-v0"), write([episode()])):
-        assert len(read_dataset(env_id, None)[0].held_out_rows) == 0
-    with pytest.raises(UserError, match="at least two episodes"):
-        read_dataset(env_id, 0.1)
+    for env_id in (recorded.of_probe("probes:Skew", name="mine/probe-v0"), written(episode())):
+        assert len(read(env_id, None).held_out_rows) == 0
+    with refused("at least two episodes"):
+        read(env_id, 0.1)
 
 
 def test_observations_are_flat_as_an_evaluations_are_and_lack_text_and_a_privileged_state():
@@ -64,7 +76,7 @@ def test_observations_are_flat_as_an_evaluations_are_and_lack_text_and_a_privile
     hidden = {"mission": gym.spaces.Text(9), "privileged_state": recorded.BOX}
     observations = played.observations | {"mission": ["go"] * 4, "privileged_state": np.ones((4, 1))}
     space = gym.spaces.Dict({**env.observation_space, **hidden})
-    dataset, _ = read_dataset(write([episode(observations=observations)], observation_space=space), 0)
+    dataset = read(written(episode(observations=observations), observation_space=space))
     assert same(dataset.obs, flatten(env.observation_space, played.observations))
 
 
@@ -79,11 +91,11 @@ def test_observations_are_flat_as_an_evaluations_are_and_lack_text_and_a_privile
     ],
 )
 def test_arrays_as_users_have_them_equal_clean_ones(fields):
-    assert same(read_dataset(write([episode(**fields)]), 0)[0], read_dataset(write([episode()], "clean-v0"), 0)[0])
+    assert same(read(written(episode(**fields))), read(written(episode())))
 
 
 @pytest.mark.parametrize(
-    ("fields", "message"),
+    "fields, message",
     [
         ({"observations": np.array([[0, 0], [0, 0], [0, np.nan], [0, 0]])}, "at step 2, the observation holds nan"),
         ({"observations": np.array([[0, 0], [0, 0], [0, 0], [1e39, 0]])}, r"at step 3, the observation holds 1e\+39"),
@@ -99,48 +111,48 @@ def test_arrays_as_users_have_them_equal_clean_ones(fields):
     ],
 )
 def test_a_fault_is_refused_with_its_episode_and_step(fields, message):
-    with pytest.raises(UserError, match=f"^minari/mine/data-v0, episode 1: {message}"):
-        read_dataset(write([episode(), episode(**fields)]), 0)
+    with refused(rf"^minari/mine/data-v\d+, episode 1: {message}"):
+        read(written(episode(), episode(**fields)))
 
 
 @pytest.mark.parametrize("action", [0, 4, 1.5])
 def test_a_discrete_action_outside_its_space_is_refused(action):
-    env_id = write([episode(actions=[1, 3, action])], action_space=gym.spaces.Discrete(3, start=1))
-    with pytest.raises(UserError, match=f"episode 0: at step 2, the action holds {action}, outside its Discrete"):
-        read_dataset(env_id, 0)
+    env_id = written(episode(actions=[1, 3, action]), action_space=gym.spaces.Discrete(3, start=1))
+    with refused(f"episode 0: at step 2, the action holds {action}, outside its Discrete"):
+        read(env_id)
 
 
-def test_an_empty_a_miscounted_and_a_damaged_data_set_are_refused(minari_folder):
-    with pytest.raises(UserError, match="has no transitions"):
-        read_dataset(write([], "empty-v0"), 0)
-    env_id = write([episode(), episode()])
-    path = minari_folder / "mine/data-v0/data/metadata.json"
-    with h5py.File(path.with_name("main_data.hdf5"), "a") as file:
+def test_an_empty_data_set_is_refused():
+    with refused("has no transitions"):
+        read(written())
+
+
+def test_a_damaged_and_a_miscounted_data_set_are_refused(minari_folder):
+    env_id = written(episode(), episode())
+    with h5py.File(next(minari_folder.rglob("*.hdf5")), "a") as file:
         del file["episode_1/rewards"]
-    with pytest.raises(UserError, match="episode 1: Minari cannot read it"):
-        read_dataset(env_id, 0)
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"total_steps": 1}))
-    with pytest.raises(UserError, match="more steps than its metadata"):
-        read_dataset(env_id, 0)
+    with refused("episode 1: Minari cannot read it"):
+        read(env_id)
+    path = change_metadata(minari_folder, total_steps=1)
+    with refused("more steps than its metadata"):
+        read(env_id)
     path.write_text("{")
-    with pytest.raises(UserError, match="is no whole Minari data set"):
-        read_dataset(env_id, 0)
+    with refused("is no whole Minari data set"):
+        read(env_id)
 
 
-def test_data_too_large_for_memory_is_refused_with_its_size_before_it_is_read(minari_folder, monkeypatch):
-    env_id = write([episode(rewards=[np.nan] * 3)])
-    path = minari_folder / "mine/data-v0/data/metadata.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"total_steps": 10**9}))
-    monkeypatch.setattr(memory, "ram_left", lambda: (8e9, "this machine"))
-    with pytest.raises(UserError, match=r"with 1,000,000,000 transitions, takes 26.0 GB .* which has 8.0 GB"):
-        read_dataset(env_id, 0)
+def test_data_too_large_for_memory_is_refused_with_its_size_before_it_is_read(minari_folder):
+    env_id = written(episode(rewards=[np.nan] * 3))
+    change_metadata(minari_folder, total_steps=10**12)
+    with refused(r"with 1,000,000,000,000 transitions, takes 26,000.0 GB .* which has [\d.]+ GB"):
+        read(env_id)
 
 
 def test_reading_makes_no_second_copy():
     space = gym.spaces.Box(-1, 1, (100,), np.float64)
     env_id = write([episode(500, observations=np.zeros((501, 100)))] * 80, observation_space=space)
     tracemalloc.start()
-    dataset, _ = read_dataset(env_id, None)
+    dataset = read(env_id, None)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1.5 * dataset.obs.nbytes

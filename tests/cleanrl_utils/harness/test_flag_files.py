@@ -1,16 +1,14 @@
 """`--config` gives what the same flags on the command line give."""
 
-import dataclasses
 import json
 from pathlib import Path
 
 import pytest
-from scripts import parse, quick
+import toy
+from scripts import parse
+from toy_runs import Run, launchers_folder, refused, train
 
 from cleanrl import ppo
-from cleanrl_utils.harness.errors import UserError
-from cleanrl_utils.harness.flags import training_flag_names
-from cleanrl_utils.launch import jobs
 
 TEXT = """# my experiment
 learning_rate: 1e-3
@@ -31,13 +29,9 @@ WORDS = "--learning-rate 0.001 --total-timesteps 1000000 --no-anneal-lr --no-det
 TYPED = [*WORDS.split(), "--exp-name", "007", "--env-kwargs", json.dumps(KWARGS)]
 
 
-@pytest.fixture
-def from_file(tmp_path):
-    def read(data, *words, name="flags.yaml"):
-        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return parse(ppo, ["--config", tmp_path / name, *words])
-
-    return read
+def from_file(data, *words, name="flags.yaml"):
+    Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return parse(ppo, ["--config", name, *words])
 
 
 @pytest.mark.parametrize(
@@ -53,28 +47,28 @@ def from_file(tmp_path):
     ],
     ids=["plain", "windows", "utf-16", "marked", "as typed", "block list", "json text"],
 )
-def test_a_file_as_people_save_it_equals_the_command_line(from_file, data):
+def test_a_file_as_people_save_it_equals_the_command_line(data):
     assert from_file(data) == parse(ppo, TYPED)
 
 
-def test_the_command_line_wins(from_file):
+def test_the_command_line_wins():
     args = from_file(TEXT, "--anneal_lr", "--hidden-sizes", 4, "--learning-rate=0.5", "--env-kwargs", "{}")
     assert (args.anneal_lr, args.hidden_sizes, args.learning_rate, args.env_kwargs) == (True, (4,), 0.5, {})
     assert args.total_timesteps == 10**6
 
 
-def test_the_home_folder_and_rarer_numbers_are_read(from_file):
+def test_the_home_folder_and_rarer_numbers_are_read():
     args = from_file("run_dir: ~/x\nenv_kwargs: {a: .Inf, b: 0x10, c: 0.000_1, '0': 1}")
     assert (args.run_dir, args.env_kwargs) == (str(Path.home() / "x"), {"a": float("inf"), "b": 16, "c": 1e-4, "0": 1})
 
 
-def test_json_may_have_tabs_and_any_letters(from_file):
+def test_json_may_have_tabs_and_any_letters():
     args = from_file(json.dumps({"exp_name": "基线 🙂", "gamma": 0.5, "cuda": False}, indent="\t"), name="a.json")
     assert (args.exp_name, args.gamma, args.cuda) == ("基线 🙂", 0.5, False)
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    "text, message",
     [
         ("lerning_rate: 1", "no flag lerning_rate. Is it learning_rate?"),
         ("gamma: 0.9\ngamma: 0.8", "it has gamma twice"),
@@ -94,41 +88,31 @@ def test_json_may_have_tabs_and_any_letters(from_file):
         ("exp_name: caf\xe9".encode("latin-1"), "cannot read --config"),
     ],
 )
-def test_a_mistake_is_named(from_file, text, message):
-    with pytest.raises(UserError, match=message):
+def test_a_mistake_is_named(text, message):
+    with refused(message):
         from_file(text)
 
 
-def test_a_runs_config_repeats_its_experiment_in_a_new_folder(tmp_path):
-    first = quick(ppo, tmp_path, hidden_sizes=(8,), env_id="probes:Count-v0", env_kwargs={"pay": 1e-5}, seed=4)
-    ppo.train(first)
-    again = parse(ppo, ["--config", tmp_path / "config.json"])
-    assert again == dataclasses.replace(first, run_dir=None)
+def test_a_runs_config_repeats_its_experiment_in_a_new_folder():
+    flags = {"env_kwargs": {"pay": 1e-5}, "seed": 4}
+    assert parse(toy, ["--config", train(**flags) / "config.json"]) == toy.Args(**flags)
 
 
 def test_a_script_keeps_its_own_flag_of_that_name():
-    @dataclasses.dataclass(frozen=True)
-    class Args(ppo.Args):
-        config: str = "small"
-
-    args = parse(type("script", (), {"Args": Args}), ["--config", "large"])
-    assert args.config == "large"
-    assert "config" in training_flag_names(args)
+    run = Run().edit({"    num_envs: int": '    config: str = "small"\n    num_envs: int'})
+    run.command("--config", "large")
+    run.refuses("trained with --config large")
 
 
-def test_a_launch_goes_by_the_values(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def folder_for(text, name="a.yaml"):
+    Path(name).write_text(text)
+    return launchers_folder(f"train --config {name}")
 
-    def job_for(text, name="a.yaml"):
-        Path(name).write_text(text)
-        return jobs.plan([["train", "--config", name]], ["A"], range(1, 2), Path("runs"), [{}])[0]
 
-    first = job_for("gamma: 0.9\nlearning_rate: 1e-3")
-    assert job_for("learning-rate: 0.001  # same\ngamma: 0.9\nseed: 7", "b.yml").folder == first.folder
-    assert first.edited_scripts() == []
-    assert job_for("gamma: 0.8\nlearning_rate: 1e-3").folder != first.folder
-    assert first.edited_scripts() == [Path("a.yaml")]
-    for one, other in [("011", "11"), ("1.10", "1.1"), ("on", "yes")]:
-        assert job_for(f"mine: '{one}'").folder != job_for(f"mine: '{other}'").folder
-    with pytest.raises(UserError, match="leave run_dir out of"):
-        job_for("run_dir: here")
+def test_a_launch_goes_by_the_values():
+    first = folder_for("gamma: 0.9\nlearning_rate: 1e-3")
+    assert folder_for("learning-rate: 0.001  # same\ngamma: 0.9\nseed: 7", "b.yml") == first
+    assert folder_for("gamma: 0.8\nlearning_rate: 1e-3") != first
+    assert len({folder_for(f"mine: '{text}'") for text in "011 11 1.10 1.1 on yes".split()}) == 6
+    with refused("leave run_dir out of"):
+        folder_for("run_dir: here")

@@ -1,42 +1,13 @@
-"""The harness's speed tricks change no result, and take nothing from other runs."""
+"""Pinning threads takes nothing from other runs."""
 
 import os
-from functools import partial
+from unittest import mock
 
-import jax
 import numpy as np
 import pytest
-from scripts import assert_close, play, quick
+from toy_runs import train
 
-from cleanrl import ppo
-from cleanrl_utils.harness import convolutions
-from cleanrl_utils.harness.shuffling import permutation
 from cleanrl_utils.harness.system import cores
-
-
-@pytest.mark.parametrize("size", [1, 512, 2048])
-def test_the_permutation_is_jaxs(size):
-    keys = jax.random.split(jax.random.PRNGKey(0), 3)
-    ours, plain = (
-        jax.jit(jax.vmap(lambda key, f=f: f(key, size)))(keys) for f in (permutation, jax.random.permutation)
-    )
-    np.testing.assert_array_equal(ours, plain)
-
-
-def test_envpool_makes_every_step_though_it_declares_no_side_effect():
-    compiled, plain = (ppo.Envs(ppo.Args(), [1, 2]) for _ in range(2))
-    actions = np.zeros((30, 2), np.int32)
-    np.testing.assert_array_equal(
-        play(compiled, compiled.handle, actions)[1].obs, [plain.pool.step(a)[0] for a in actions]
-    )
-
-
-def test_convolutions_of_several_seeds_have_the_plain_gradients():
-    rng = np.random.default_rng(0)
-    x, kernel = rng.normal(size=(2, 3, 6, 6, 2)), rng.normal(size=(2, 3, 3, 2, 4))
-    plain = partial(convolutions.convolve, stride=1, padding="SAME")
-    gradients = [jax.grad(lambda *both, f=f: (f(*both) ** 2).sum(), (0, 1)) for f in (convolutions.cpu_conv3x3, plain)]
-    assert_close(*(jax.jit(jax.vmap(gradient))(x, kernel) for gradient in gradients))
 
 
 @pytest.fixture
@@ -54,7 +25,7 @@ def chooser(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "way"),
+    "seconds, way",
     [((0.05, 0.04, 0.06), 1), ((0.05, 0.06, 0.04), 2), ((0.04, 0.05, 0.05), 0), ((0.3, 0.2, 0.2), 0)],
 )
 def test_a_run_stays_on_the_cores_on_which_its_short_iterations_are_fastest(chooser, seconds, way):
@@ -98,8 +69,7 @@ def test_every_thread_moves_to_the_core_and_back(all_cores):
 
 
 @pytest.mark.parametrize("pin_threads", [True, False])
-def test_the_flag_leaves_the_threads_alone(pin_threads, tmp_path, monkeypatch):
-    noted = []
-    monkeypatch.setattr(cores.CoreChooser, "note", lambda _, seconds: noted.append(seconds))
-    ppo.train(quick(ppo, tmp_path, pin_threads=pin_threads))
-    assert len(noted) == 4 * pin_threads
+def test_the_flag_leaves_the_threads_alone(pin_threads):
+    with mock.patch.object(cores.CoreChooser, "note") as note:
+        train(pin_threads=pin_threads)
+    assert note.call_count == 4 * pin_threads

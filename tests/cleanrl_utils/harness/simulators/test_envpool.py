@@ -1,0 +1,22 @@
+import numpy as np
+import pytest
+import toy
+from scripts import play
+
+
+def open_envs(env_id, backend):
+    return toy.Envs(toy.Args(env_id=env_id, env_backend=backend), [1, 2])
+
+
+def test_it_makes_every_step_though_it_declares_no_side_effect():
+    compiled, plain = (open_envs("CartPole-v1", "envpool") for _ in range(2))
+    _, steps = play(compiled, compiled.handle, np.zeros((30, 2, 2)))
+    np.testing.assert_array_equal(steps.obs, [plain.pool.step(np.zeros(2, np.int32))[0] for _ in range(30)])
+
+
+@pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
+@pytest.mark.parametrize("env_id", ["Humanoid-v4", "HumanoidStandup-v4"])
+def test_a_humanoid_feels_contact_forces_as_in_gymnasium(env_id, backend):
+    envs = open_envs(env_id, backend)
+    _, steps = play(envs, envs.handle, np.zeros((30, 2, 17)))
+    assert steps.obs[..., -84:].any()

@@ -1,0 +1,133 @@
+"""Where a data set comes from, and what it may make us run."""
+
+import json
+import os
+import shutil
+
+import gymnasium as gym
+import minari
+import numpy as np
+import pytest
+import recorded
+from launches import tool
+from scripts import finish, play
+from toy_runs import refused, train
+
+from cleanrl import bc
+from cleanrl_utils.harness.datasets import DatasetEnvs
+
+pytestmark = pytest.mark.usefixtures("minari_folder")
+MAKES_A_FOLDER = {"entry_point": "os:mkdir", "kwargs": {"path": "made"}}
+
+
+def open_envs(env_id, eval_episodes=1):
+    return DatasetEnvs(bc.Args(env_id=env_id, eval_episodes=eval_episodes), [1])
+
+
+class Remote:
+    """A stand-in for Minari's server, which serves a folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.downloads = 0
+        self.breaks_off = False
+
+    def list_datasets(self, prefix):
+        return [name for name in ["published-v0"] if name.startswith(prefix)]
+
+    def get_dataset_metadata(self, name):
+        return json.loads((self.folder / name / "data/metadata.json").read_text())
+
+    def download_dataset(self, name, root):
+        self.downloads += 1
+        lost = shutil.ignore_patterns("*.hdf5") if self.breaks_off else None
+        shutil.copytree(self.folder / name, root / name, ignore=lost, dirs_exist_ok=True)
+        if self.breaks_off:
+            raise ConnectionError("the line broke")
+
+
+@pytest.fixture
+def remote(tmp_path, minari_folder, monkeypatch):
+    recorded.write([recorded.episode()], "published-v0")
+    shutil.move(minari_folder / "published-v0", tmp_path / "remote/published-v0")
+    remote = Remote(tmp_path / "remote")
+    monkeypatch.setattr(minari.storage.hosting, "get_cloud_storage", lambda **_: remote)
+    return remote
+
+
+def test_a_published_data_set_is_downloaded_once_and_again_if_that_broke_off(remote):
+    remote.breaks_off = True
+    with refused("cannot be downloaded: the line broke"):
+        open_envs("minari/published-v0")
+    remote.breaks_off = False
+    for _ in range(2):
+        assert open_envs("minari/published-v0").first_obs.shape == (1, 2)
+    assert remote.downloads == 2
+
+
+def test_a_misspelt_name_gets_those_that_are_here_and_stays_free(remote):
+    recorded.write([recorded.episode()])
+    with refused(r"mine has no whole date-v0, .*\nThe data sets here: mine/data-v0$"):
+        open_envs("minari/mine/date-v0")
+    assert open_envs(recorded.write([recorded.episode()], "mine/date-v0")).first_obs.shape == (1, 2)
+
+
+def pendulum(change=lambda spec, metadata: None, **spaces):
+    """A data set whose environment has a wrapper, after a `change` to that environment's spec or to all metadata."""
+    env = gym.wrappers.ClipReward(gym.make("Pendulum-v1", max_episode_steps=3), -0.001, 0)
+    env_id = recorded.write(recorded.random_play(env, 1), env=env, **spaces)
+    path = minari.storage.get_dataset_path("mine/data-v0") / "data/metadata.json"
+    metadata = json.loads(path.read_text())
+    spec = json.loads(metadata["env_spec"])
+    change(spec, metadata)
+    path.write_text(json.dumps(metadata | {"env_spec": json.dumps(spec, sort_keys=True)}))
+    return env_id
+
+
+def test_the_environment_has_its_wrappers_and_limit_and_no_window_and_may_be_of_an_earlier_gymnasium():
+    envs = open_envs(pendulum(lambda spec, _: spec.update(autoreset=False, kwargs={"render_mode": "human"})))
+    assert envs.get_attr("render_mode") == [None]
+    _, steps = play(envs, envs.handle, np.full((3, 1, 1), 2.0))
+    assert steps.reward[:, 0] == pytest.approx([-0.001] * 3)
+    assert steps.truncated[:, 0].tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "change, eval_episodes",
+    [
+        (lambda spec, _: spec.update(MAKES_A_FOLDER), 1),
+        (lambda spec, _: spec["additional_wrappers"][0].update(MAKES_A_FOLDER), 1),
+        (lambda spec, data: (spec.update(MAKES_A_FOLDER), data.pop("action_space")), 0),
+        (lambda _, data: data.update(cleanrl_task={"env_id": "Pendulum-v1", "env_wrappers": ["os:mkdir"]}), 1),
+        (lambda _, data: data.update(cleanrl_task={"env_id": "os:mkdir", "env_backend": "jax"}), 1),
+    ],
+    ids=["entry point", "wrapper", "no spaces", "our wrapper", "our function"],
+)
+def test_a_data_set_cannot_call_a_function_of_a_library(change, eval_episodes):
+    with refused("names os:mkdir, which is neither an environment"):
+        open_envs(pendulum(change), eval_episodes)
+    assert not os.path.exists("made")
+
+
+@pytest.mark.slow
+def test_nor_can_it_in_a_replay_of_a_run_that_never_opened_it():
+    train("run", bc, env_id=pendulum(lambda spec, _: spec.update(MAKES_A_FOLDER)))
+    assert "names os:mkdir" in finish(tool("enjoy", "run", cwd="."), status=1)
+    assert not os.path.exists("made")
+
+
+def test_a_wrapper_whose_arguments_were_not_recorded_is_named():
+    with refused("the arguments of the wrapper ClipReward were not recorded"):
+        open_envs(pendulum(lambda spec, _: spec["additional_wrappers"][0].update(kwargs=None)))
+
+
+def test_a_missing_environment_is_named_and_is_not_needed_without_evaluations():
+    env_id = pendulum(lambda spec, _: spec.update(entry_point="absent.envs:Env"))
+    with refused(r"needs absent\.envs:Env, .* --eval-episodes 0"):
+        open_envs(env_id)
+    assert open_envs(env_id, eval_episodes=0).first_obs.shape == (1, 3)
+
+
+def test_an_environment_with_other_bounds_than_the_data_is_refused():
+    with refused(r"actions of Box\(-2.*where the data have Box\(-3"):
+        open_envs(pendulum(action_space=gym.spaces.Box(-3, 3, (1,))))

@@ -127,7 +127,7 @@ def test_a_run_resumes_with_its_own_script(version):
     run = released_run(version, "ppo_stopped")
     flags = "--num-envs 2 --num-steps 16 --total-timesteps 128 --num-minibatches 2 --update-epochs 1".split()
     flags += [] if version == "0.1.0" else ["--hidden-sizes", 8]
-    finish(start(run / "script.py", *flags, "--eval-episodes", 0, "--run-dir", run, cwd="."))
+    finish(start(run / "script.py", *flags, "--seed", run.flags["seed"], "--run-dir", run, cwd="."))
     assert run.steps() == [32, 64, 96, 128]
 
 

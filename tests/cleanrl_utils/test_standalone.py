@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import toy
-from scripts import SCRIPTS, finish, name, same, without_the_package
-from toy_runs import Run, in_tmp_path, refused, slow  # noqa: F401
+from scripts import finish, same, without_the_package
+from toy_runs import Run, in_tmp_path, refused  # noqa: F401
 
 from cleanrl_utils import standalone
 
@@ -35,7 +35,7 @@ def test_the_package_is_really_gone_in_that_test():
     assert "No module named 'cleanrl_utils'" in output
 
 
-@pytest.mark.parametrize("script", [toy, *(slow(script) for script in SCRIPTS)], ids=name)
+@pytest.mark.slow
 def test_every_script_is_whole_after_the_harness(script):
     text = alone(script.__file__)
     assert ast.get_docstring(ast.parse(text)) == script.__doc__.strip()

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import pytest
 from scripts import ROOT, parse
-from toy_runs import Run, launchers_folder, pooled, refused, slow
+from toy_runs import Run, launchers_folder, pooled, refused
 
 from cleanrl import ppo, sac_continuous_action
 from cleanrl_utils.harness.flags import training_flag_names
 
 TUNED = ROOT / "cleanrl/tuned"
 FILES = sorted(path.relative_to(TUNED).as_posix() for path in TUNED.rglob("*.yaml"))
-ONE_OF_EACH_SCRIPT = {file.split("/")[0]: file for file in FILES}.values()
 NO_ORIGIN = dict.fromkeys(["tuned", "tuned_from", "exp_name"])
 
 
@@ -20,7 +19,7 @@ def training(script, *words):
     return vars(parse(script, words)) | NO_ORIGIN
 
 
-@pytest.mark.parametrize("file", [file if file in ONE_OF_EACH_SCRIPT else slow(file) for file in FILES])
+@pytest.mark.parametrize("file", FILES)
 def test_each_file_is_found_by_its_script_and_changes_only_training(file):
     stem, _, env_id = file.removesuffix(".yaml").partition("/")
     script = importlib.import_module(f"cleanrl.{stem}")

@@ -1,7 +1,6 @@
 """Copies of a script, changed as researchers change them."""
 
 import itertools
-from collections import namedtuple
 from contextlib import suppress
 
 import equinox as eqx
@@ -92,36 +91,60 @@ def test_an_iteration_ends_before_its_environments_close(line):
     assert ready == [True]
 
 
-# ---- Arguments that the seeds share ----
+# ---- The seed axis ----
 
 MEAN, STD = jnp.array([1.0, 2, 3]), jnp.array([10.0, 20, 30])  # as long as there are seeds
+PLACES = {"fixed": "iterate, args, envs,", "call": "compiled_iterate("}
+OWN = "run.per_seed([jnp.array([n, n]) for n in (1, 2, 3)])"
+ONCE = "run.once(lambda args: 2 * args.seed, args)"
 
 
-def sums_given(fixed, **names):
-    """What each of three seeds gets of this fixed argument, summed."""
-    edits = in_iteration("metrics['given'] = sum(x.sum() for x in jax.tree.leaves(given))")
-    edits |= {
-        "iterate(args, envs,": "iterate(args, envs, given,",
-        "iterate, args, envs,": f"iterate, args, envs, {fixed},",
-    }
-    run = edit(edits, **names).train(env_id="wild:Coin-v0", num_seeds=3)
-    return [run.seed(seed).values("given")[0] for seed in (1, 2, 3)]
-
-
-@pytest.mark.parametrize(
-    "given",
-    [(MEAN, STD), namedtuple("Teacher", "mean std")(MEAN, STD), {"obs": np.stack([MEAN, STD], axis=1)}],
-    ids=["tuple", "teacher", "data set"],
-)
-def test_each_seed_gets_the_whole_of_a_fixed_argument(given):
-    assert sums_given("GIVEN", GIVEN=given) == [66, 66, 66]
+def given(argument, place):
+    """A run of three seeds, whose iteration gets this argument too, and logs its sum."""
+    edits = in_iteration("metrics['given'] = sum(jnp.sum(x) for x in jax.tree.leaves(given))")
+    edits |= {"iterate(args, envs,": "iterate(args, envs, given,", PLACES[place]: f"{PLACES[place]} {argument},"}
+    return Run(env_id="wild:Coin-v0", num_seeds=3, total_timesteps=32).edit(edits, MEAN=MEAN, STD=STD)
 
 
 @pytest.mark.parametrize(
-    "given", ["run.per_seed([jnp.array([n, n]) for n in (1, 2, 3)])", "run.once(lambda args: 2 * args.seed, args)"]
+    "argument, place, sums",
+    [
+        ("({'teacher': (run.shared(MEAN), STD[:2])}, 30)", "fixed", [66, 66, 66]),
+        ("(run.shared({'mean': MEAN, 'std': STD[:2]}), 30)", "call", [66, 66, 66]),
+        (OWN, "fixed", [2, 4, 6]),
+        (f"({OWN}, {ONCE}, STD)", "call", [14, 28, 42]),
+    ],
 )
-def test_each_seed_gets_its_own_part_of_what_the_run_stacked(given):
-    assert sums_given(given) == [2, 4, 6]
+def test_fixed_arguments_are_shared_and_those_of_a_call_have_a_row_for_each_seed_unless_marked(argument, place, sums):
+    run = given(argument, place).train()
+    assert [run.seed(seed).values("given")[0] for seed in (1, 2, 3)] == sums
+
+
+@pytest.mark.parametrize(
+    "argument, place, message",
+    [
+        ("{'teacher': (MEAN, STD[:2])}", "fixed", r"of \(3,\) .*run.per_seed.*run.shared"),
+        (ONCE, "fixed", r"of \(3,\) .*run.per_seed.*run.shared"),
+        ("(MEAN, STD[:2])", "call", r"shape \(2,\).* a row for each of the 3 seeds.*run.shared"),
+        ("run.per_seed([1, 2])", "call", "takes a list of 3, and was given 2"),
+    ],
+)
+def test_an_argument_that_could_be_meant_either_way_is_refused(argument, place, message):
+    given(argument, place).fails(message)
+
+
+def test_one_seed_takes_the_marked_arguments_too():
+    assert given("(run.shared(MEAN), run.per_seed([STD]))", "call").train(num_seeds=1).values("given") == [66]
+
+
+def test_a_part_of_the_state_that_was_made_for_one_seed_is_refused():
+    run = edit({"run.start(state,": "run.start(state._replace(params=jnp.zeros(5)),"})
+    run.refuses(r"state/params has shape \(5,\).*within run.once", num_seeds=2)
+
+
+def test_so_is_a_histogram():
+    run = edit(after_record("run.log(run.step, {'own': Histogram(jnp.zeros(5))})"), Histogram=Histogram)
+    run.fails("own.* a row for each of the 2 seeds", env_id="wild:Coin-v0", num_seeds=2)
 
 
 @pytest.mark.slow

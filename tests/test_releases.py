@@ -5,7 +5,6 @@ flags of a short run of each script, with the type and shape of each array in th
 """
 
 import ast
-import importlib
 import json
 import shutil
 import tarfile
@@ -13,18 +12,19 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import onnxruntime
 import pytest
 import recorded
 from flax import serialization
 from launches import tool
-from scripts import ROOT, assert_close, finish, import_file, parse, same, start, trace_only
-from toy_runs import Run, experiments, in_tmp_path, refused, slow, train  # noqa: F401
+from scripts import ROOT, assert_close, exported, finish, import_file, named, parse, refused, same, start, trace_only
+from selection import slow
+from toy_runs import Run, experiments, in_tmp_path, train  # noqa: F401
 
 from cleanrl import dqn, ppo, ppo_continuous_action, ppo_procgen
-from cleanrl_utils import export, load_policy
+from cleanrl_utils import load_policy
 from cleanrl_utils.harness.run import TrainingRun
-from cleanrl_utils.harness.storage.older_formats import todays_script
+from cleanrl_utils.harness.storage.experiment import read_config
+from cleanrl_utils.harness.storage.older_formats import loadable_script
 from cleanrl_utils.harness.storage.restoring import restore_state
 
 VERSIONS = ["0.1.0", "0.2.0", "0.3.0"]  # whose folders are of formats 1, 2 and 3
@@ -145,7 +145,7 @@ def test_a_run_replays(version):
 
 
 @each_release
-@pytest.mark.parametrize("name, script", [("ppo_finished", ppo), slow("dqn_stopped", dqn)], ids=["ppo", "dqn"])
+@pytest.mark.parametrize("name, script", [("ppo_finished", ppo), slow("dqn_stopped", dqn)])
 def test_a_run_evaluates_with_todays_script_and_opens_whole(version, name, script):
     run = released_run(version, name, script)
     assert f"of {run.result['eval_returns'] if run.is_finished else '['}" in run.replay("--eval-max-steps", 30)
@@ -188,8 +188,7 @@ def test_a_run_loads_as_a_policy(version, name):
 @each_release
 def test_a_run_exports(version):
     run = released_run(version)
-    export.main([str(run), "--out", "policy.onnx"])
-    assert same(onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": OBS}), [greedy_actions(run)])
+    assert same(exported(run).run(None, {"obs": OBS}), [greedy_actions(run)])
 
 
 def test_a_run_loads_though_its_script_imports_a_name_that_the_harness_has_no_more():
@@ -226,8 +225,10 @@ def test_a_folder_that_stored_only_the_file_with_args_says_so():
 
 
 def test_each_script_of_format_1_is_known_by_its_code():
-    for path in unpack("0.1.0", "cleanrl").glob("[!_]*.py"):
-        assert todays_script(path) == ROOT / "cleanrl" / path.name
+    run = released_run("0.1.0")
+    for stem in SHAPES["0.1.0"]:
+        shutil.copy(unpack("0.1.0", f"cleanrl/{stem}.py"), run / "script.py")
+        assert loadable_script(run.path, read_config(run.path)) == ROOT / f"cleanrl/{stem}.py"
 
 
 def test_an_edited_script_of_format_1_loads_only_through_one_of_todays():
@@ -261,7 +262,7 @@ def test_every_released_checkpoint_opens_whole_in_todays_script(stem, monkeypatc
     by_shape = {str(shapes[stem]["state"]): shapes[stem] for shapes in SHAPES.values() if stem in shapes}
     for stored in by_shape.values():
         ones = jax.tree.map(lambda x: np.ones(x[1:], x[0]), stored["state"], is_leaf=lambda x: isinstance(x, list))
-        like = first_state(importlib.import_module(f"cleanrl.{stem}"), stored["flags"], monkeypatch)
+        like = first_state(named(stem), stored["flags"], monkeypatch)
         restored = jax.tree.leaves(restore_state(like, [ones], Path()))
         assert sum(np.all(x == 1) for x in restored) == len(jax.tree.leaves(ones))
 

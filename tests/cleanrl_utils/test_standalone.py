@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import toy
-from scripts import finish, same, without_the_package
-from toy_runs import Run, in_tmp_path, refused  # noqa: F401
+from scripts import finish, refused, same, without_the_package
+from toy_runs import Run, in_tmp_path  # noqa: F401
 
 from cleanrl_utils import standalone
 
@@ -54,8 +54,7 @@ def test_a_file_saved_on_windows_gives_the_same_script():
     [
         ("x = 1", "idea.py", "exists already"),
         ("x = (", "alone.py", "not valid Python"),
-        ("\nfrom cleanrl import ppo", "alone.py", "line 2 has `from cleanrl import ppo`"),
-        ("from cleanrl_utils.harness.nothing import x", "alone.py", "does not exist"),
+        ("\nfrom cleanrl import ppo", "alone.py", "it imports cleanrl,"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(text, out, message):

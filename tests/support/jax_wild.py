@@ -67,6 +67,10 @@ def privileged_coin():
     return Coin(lambda coin: {"state": jnp.ones(3), "privileged_state": jnp.eye(2)[coin]}), TEN_STEPS
 
 
+def nested_privileged_coin():
+    return Coin(lambda coin: {"arm": {"state": jnp.ones(3), "privileged_state": jnp.eye(2)[coin]}}), TEN_STEPS
+
+
 @struct.dataclass
 class Sight:
     side: Any

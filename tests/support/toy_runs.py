@@ -31,10 +31,6 @@ def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def refused(message):
-    return pytest.raises(UserError, match=message)
-
-
 @contextmanager
 def after_each_iteration(action):
     """Calls `action` with the `TrainingRun`."""
@@ -172,7 +168,3 @@ def launchers_folder(command, env_id="probes:Count-v0"):
     with redirect_stdout(io.StringIO()) as output:
         benchmark.main(["--command", command, "--env-ids", env_id, "--num-seeds", "1"])
     return Path(re.search(r"runs/[^\s']+", output.getvalue())[0])
-
-
-def slow(*values, **options):
-    return pytest.param(*values, marks=pytest.mark.slow, **options)

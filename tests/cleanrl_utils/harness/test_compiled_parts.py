@@ -45,8 +45,9 @@ def test_the_permutation_is_jaxs(size):
 def test_convolutions_of_several_seeds_have_the_plain_gradients():
     rng = np.random.default_rng(0)
     x, kernel = rng.normal(size=(2, 3, 6, 6, 2)), rng.normal(size=(2, 3, 3, 2, 4))
-    plain = partial(convolutions.convolve, stride=1, padding="SAME")
-    gradients = [jax.grad(lambda *both, f=f: (f(*both) ** 2).sum(), (0, 1)) for f in (convolutions.cpu_conv3x3, plain)]
+    ours = partial(convolutions.conv3x3, bias=0)
+    plain = partial(convolutions.convolve, stride=1, padding=1)
+    gradients = [jax.grad(lambda *both, f=f: (f(*both) ** 2).sum(), (0, 1)) for f in (ours, plain)]
     assert_close(*(jax.jit(jax.vmap(gradient))(x, kernel) for gradient in gradients))
 
 

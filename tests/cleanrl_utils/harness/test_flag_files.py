@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import toy
-from scripts import parse
-from toy_runs import Run, launchers_folder, refused, train
+from scripts import parse, refused
+from toy_runs import Run, launchers_folder, train
 
 from cleanrl import ppo
 
@@ -114,5 +114,5 @@ def test_a_launch_goes_by_the_values():
     assert folder_for("learning-rate: 0.001  # same\ngamma: 0.9\nseed: 7", "b.yml") == first
     assert folder_for("gamma: 0.8\nlearning_rate: 1e-3") != first
     assert len({folder_for(f"mine: '{text}'") for text in "011 11 1.10 1.1 on yes".split()}) == 6
-    with refused("leave run_dir out of"):
+    with refused("leave --run-dir out of"):
         folder_for("run_dir: here")

@@ -1,14 +1,13 @@
 """The settings that `--tuned` takes."""
 
-import importlib
 from pathlib import Path
 
 import pytest
-from scripts import ROOT, parse
-from toy_runs import Run, launchers_folder, pooled, refused
+from scripts import ROOT, named, parse, refused
+from toy_runs import Run, launchers_folder, pooled
 
 from cleanrl import ppo, sac_continuous_action
-from cleanrl_utils.harness.flags import training_flag_names
+from cleanrl_utils.harness.storage.args import training_flag_names
 
 TUNED = ROOT / "cleanrl/tuned"
 FILES = sorted(path.relative_to(TUNED).as_posix() for path in TUNED.rglob("*.yaml"))
@@ -22,7 +21,7 @@ def training(script, *words):
 @pytest.mark.parametrize("file", FILES)
 def test_each_file_is_found_by_its_script_and_changes_only_training(file):
     stem, _, env_id = file.removesuffix(".yaml").partition("/")
-    script = importlib.import_module(f"cleanrl.{stem}")
+    script = named(stem)
     tuned = parse(script, ["--tuned", "--env-id", env_id])
     assert vars(tuned) | NO_ORIGIN == training(script, "--config", TUNED / file, "--env-id", env_id)
     assert set(tuned.tuned_from["defaults"]) <= set(training_flag_names(tuned))

@@ -1,35 +1,34 @@
 """Taking an agent away: as a function, and as an ONNX file."""
 
-import os
-
 import gymnasium as gym
 import jax
 import numpy as np
 import onnxruntime
 import pytest
 import toy
-from scripts import offered
-from toy_runs import Run, refused, slow, train
+from scripts import exported, name, offered, refused
+from selection import slow
+from toy_runs import Run, train
 
 from cleanrl import dqn, ppo_cnn, ppo_continuous_action, ppo_lstm, ppo_masked, sac_continuous_action, sac_her
 from cleanrl import simbav2_continuous_action as simba
-from cleanrl_utils import export, load_policy
+from cleanrl_utils import load_policy
 
 PENDULUM = "Pendulum-v1", {"g": 9.0}
 CASES = [
-    pytest.param((toy, "probes:Nested-v0", {}), id="toy"),
-    pytest.param((ppo_masked, "wild:Doors-v0", {"actions": "MultiDiscrete"}), id="mask"),
-    slow((ppo_continuous_action, *PENDULUM), id="normaliser"),
-    slow((sac_continuous_action, "probes:Skew-v0", {}), id="bounds"),
-    slow((ppo_lstm, *PENDULUM), id="memory"),
-    slow((ppo_cnn, "wild:Square-v0", {"side": 18, "layout": "CHW"}), id="images"),
-    slow((dqn, "probes:Nested-v0", {}), id="values"),
-    slow((sac_her, "goals:Walk-v0", {}), id="goals"),
-    slow((simba, *PENDULUM), id="repeat"),
+    (toy, "probes:Nested-v0", {}),
+    slow((ppo_masked, "wild:Doors-v0", {"actions": "MultiDiscrete"})),
+    slow((ppo_continuous_action, *PENDULUM)),
+    slow((sac_continuous_action, "probes:Skew-v0", {})),
+    slow((ppo_lstm, *PENDULUM)),
+    slow((ppo_cnn, "wild:Square-v0", {"side": 18, "layout": "CHW"})),
+    slow((sac_her, "goals:Walk-v0", {})),
+    slow((dqn, "probes:Nested-v0", {})),
+    slow((simba, *PENDULUM)),
 ]
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: name(case[0]))
 def trained(request, tmp_path_factory):
     script, env_id, kwargs = request.param
     flags = {"eval_greedy": True, "eval_episodes": 2, "eval_max_steps": 9, "total_timesteps": 32}
@@ -54,11 +53,6 @@ def test_a_plain_loop_scores_what_the_evaluation_did_and_opens_nothing(trained, 
     if "action_mask" in info:  # The final observation's allows nothing.
         with refused("allows nothing"):
             policy(obs, mask=list(info["action_mask"]))
-
-
-def exported(run):
-    export.main([str(run), "--out", "policy.onnx"])
-    return onnxruntime.InferenceSession("policy.onnx")
 
 
 def test_the_onnx_file_acts_as_the_function_does(trained):
@@ -109,7 +103,7 @@ def test_a_file_that_acts_otherwise_is_not_written(monkeypatch):
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *given: [1 - x for x in right(*given)])
     with refused(r"differs from JAX's on \d+ of 101"):
         exported(train())
-    assert os.listdir() == ["run"]
+    assert not any(Run().path.rglob("*onnx*"))
 
 
 @pytest.mark.slow
@@ -130,4 +124,4 @@ def test_a_policy_that_needs_wrappers_names_them(capsys):
     assert ", ".join(wrappers) in capsys.readouterr().out
     with refused(r"has shape \(\).*FlattenObservation"):
         policy(0)
-    assert exported("run").get_modelmeta().custom_metadata_map["env_wrappers"] == " ".join(wrappers)
+    assert exported(Run()).get_modelmeta().custom_metadata_map["env_wrappers"] == " ".join(wrappers)

@@ -1,5 +1,6 @@
 """Recording a trained agent as a Minari data set."""
 
+import shutil
 from unittest import mock
 
 import jax
@@ -8,8 +9,8 @@ import numpy as np
 import pytest
 import toy
 from gymnasium.envs.classic_control import CartPoleEnv
-from scripts import contents, same
-from toy_runs import Run, refused, train
+from scripts import SMALL_FRAMES, contents, refused, same
+from toy_runs import Run, train
 
 from cleanrl import bc, mappo, ppo_atari_envpool, ppo_lstm, ppo_masked, ppo_procgen, sac_her
 from cleanrl_utils import load_policy, record
@@ -86,14 +87,17 @@ def test_with_discrete_actions_noise_is_the_probability_of_a_random_one():
     assert np.bincount(taken) / 900 == pytest.approx([0, 0.8, 0.1, 0.1], abs=0.04)
 
 
-def test_it_never_replaces_a_data_set(cartpole, minari_folder, monkeypatch):
+def test_it_never_replaces_a_data_set(cartpole, minari_folder):
     recorded(cartpole, "--steps", 5)
-    with Run(minari_folder).untouched():
-        with refused("exists already"):
-            recorded(cartpole, "--steps", 9)
-        monkeypatch.setattr(record, "check_is_new", lambda _: None)  # as when another process was faster
-        with refused("another process"):
-            recorded(cartpole, "--steps", 9)
+    with Run(minari_folder).untouched(), refused("exists already"):
+        recorded(cartpole, "--steps", 9)
+
+    def faster_process(*_):
+        shutil.copytree(minari_folder / "mine/new-v0", minari_folder / "late-v0", dirs_exist_ok=True)
+
+    with mock.patch("tqdm.tqdm.update", faster_process), refused("another process"):
+        recorded(cartpole, "--steps", 9, dataset_id="late-v0")
+    assert minari.load_dataset("late-v0").total_steps == 5
 
 
 def test_it_leaves_no_data_set_if_it_is_stopped(minari_folder):
@@ -149,7 +153,7 @@ OTHER_KINDS = [  # a script, its flags, and whether the data set has an environm
     (toy, {"env_id": "gymnax/CartPole-v1"}, True),
     (sac_her, {"env_id": "goals:Walk-v0"}, True),
     (ppo_masked, {"env_id": "Taxi-v4"}, False),
-    (ppo_atari_envpool, {"env_kwargs": {"img_height": 36, "img_width": 36}}, False),
+    (ppo_atari_envpool, {"env_kwargs": SMALL_FRAMES}, False),
     (ppo_procgen, {"num_steps": 2, "total_timesteps": 4}, False),
 ]
 

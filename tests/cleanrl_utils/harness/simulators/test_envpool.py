@@ -1,7 +1,8 @@
+import jax
 import numpy as np
 import pytest
 import toy
-from scripts import play
+from scripts import play, same
 
 
 def open_envs(env_id, backend):
@@ -11,7 +12,8 @@ def open_envs(env_id, backend):
 def test_it_makes_every_step_though_it_declares_no_side_effect():
     compiled, plain = (open_envs("CartPole-v1", "envpool") for _ in range(2))
     _, steps = play(compiled, compiled.handle, np.zeros((30, 2, 2)))
-    np.testing.assert_array_equal(steps.obs, [plain.pool.step(np.zeros(2, np.int32))[0] for _ in range(30)])
+    step = jax.jit(plain.step)
+    assert same(steps.obs, np.array([step(plain.handle, np.zeros((2, 2)))[1].obs for _ in range(30)]))
 
 
 @pytest.mark.parametrize("backend", ["envpool", "gymnasium"])

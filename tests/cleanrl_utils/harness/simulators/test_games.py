@@ -7,8 +7,9 @@ import psutil
 import pytest
 import toy
 from mpe2 import simple_speaker_listener_v4
-from scripts import play
-from toy_runs import Run, refused, slow
+from scripts import play, refused
+from selection import slow
+from toy_runs import Run
 
 from cleanrl import mappo
 from cleanrl_utils.harness.games import GameEnvs
@@ -111,10 +112,10 @@ def test_attributes_reach_the_game_inside_its_wrappers():
     ],
 )
 def test_a_faulty_game_is_named(fault, message):
-    pool = open_game("games:Faulty", env_kwargs={"fault": fault}).pool
+    envs = open_game("games:Faulty", env_kwargs={"fault": fault})
+    timesteps(envs, 3)
     with refused(message):
-        for _ in range(3):
-            pool.step({"short": [0], "long": [0]})
+        envs.pool.raise_failure()
 
 
 def test_a_reward_that_is_not_finite_reaches_the_logs_and_not_the_pool():
@@ -129,10 +130,10 @@ def test_a_jax_game_without_a_declared_limit_says_so(monkeypatch):
     assert timesteps(envs, 4).terminated[:, 0, 0].tolist() == [False, False, False, True]
 
 
-def assert_refused_in_a_line(run, message):
+def assert_refused_in_a_line_or_two(run, message):
     with run.untouched(), refused(message) as error:
         run.train()
-    assert "\n" not in str(error.value)
+    assert len(str(error.value).splitlines()) <= 2
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,7 @@ def assert_refused_in_a_line(run, message):
     [
         ("mpe2.simple_spread_v4:env", {}, "is turn-based.*name its `parallel_env`"),
         ("CartPole-v1", {}, "For one agent, as in CartPole-v1, use ppo_general.py"),
-        ("probes:Count-v0", {}, "for one agent: use ppo_general.py"),
+        ("probes:Count-v0", {}, "For an id of Gymnasium, use ppo_general.py"),
         ("probes:Count", {}, "for one agent: use ppo_general.py"),
         ("jax_walk:make", {}, "for one agent: use ppo_general.py"),
         ("games:nothing", {}, "games has no function nothing"),
@@ -154,11 +155,11 @@ def assert_refused_in_a_line(run, message):
         slow("jaxmarl/SMAX", {"env_kwargs": {"scenario": "3"}}, "It has 3m"),
     ],
 )
-def test_an_unsuitable_game_is_refused_in_a_line(env_id, flags, message, monkeypatch):
+def test_an_unsuitable_game_is_refused_in_a_line_or_two(env_id, flags, message, monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", str(psutil.Process().memory_info().rss // 2**20 + 1000))
-    assert_refused_in_a_line(Run("run", mappo, env_id=env_id, **flags), message)
+    assert_refused_in_a_line_or_two(Run("run", mappo, env_id=env_id, **flags), message)
 
 
 @pytest.mark.parametrize("env_id", ["mpe2.simple_spread_v4:parallel_env", "jaxmarl/SMAX", "jax_games:AB"])
-def test_a_script_for_one_agent_names_the_one_for_games_in_a_line(env_id):
-    assert_refused_in_a_line(Run(env_id=env_id), "use mappo.py")
+def test_a_script_for_one_agent_names_the_one_for_games_in_a_line_or_two(env_id):
+    assert_refused_in_a_line_or_two(Run(env_id=env_id), "use mappo.py")

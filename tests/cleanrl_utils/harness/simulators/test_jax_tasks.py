@@ -12,15 +12,16 @@ from gymnasium import spaces
 from gymnax.wrappers import purerl
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripts import play
-from toy_runs import Run, refused, slow, train
+from scripts import play, refused
+from selection import slow
+from toy_runs import Run, train
 
 from cleanrl import ppo_general
 from cleanrl_utils import load_policy
 from cleanrl_utils.harness.backends import open_simulator
 from cleanrl_utils.harness.envs import VectorEnvs
 from cleanrl_utils.harness.pictures import picture_scales
-from cleanrl_utils.harness.simulators.jax.resets import MANY, with_resets
+from cleanrl_utils.harness.simulators.jax_pool import MANY, with_resets
 
 SEED = 7
 GYMNAX_TASKS = sorted(set(gymnax.registered_envs) - {"MNISTBandit-bsuite"})  # which needs a download
@@ -164,7 +165,7 @@ def test_a_wrapper_is_not_judged_by_its_name():
         ("jax_wild:looping", {"reports_cuts": False, "length": 5}, "resets by itself"),
         ("jax_wild:Growing", {}, "state.info.late is absent after `reset`"),
         ("jax_probes:wrapped_gymnax", {"values": 5}, "may lose an episode's end"),
-        ("gymnax/Nothing-v0", {}, "gymnax cannot make Nothing-v0"),
+        ("gymnax/Nothing-v0", {}, "cannot make gymnax/Nothing-v0"),
         ("gymnax/CartPole-v1", {"colour": 1}, "colour"),
         ("brax/ant", {}, "pip install brax"),
         ("CartPole-v1", {}, "takes gymnax/ID"),
@@ -195,11 +196,16 @@ def test_a_dataclass_is_observed_and_a_dictionary_acted_by():
 
 @pytest.mark.parametrize(
     "env_id, features",
-    [("jax_wild:privileged_coin", 3), ("wild:Privileged-v0", 1), slow("Go1JoystickFlatTerrain-v1", 48)],
+    [
+        ("jax_wild:privileged_coin", 3),
+        ("jax_wild:nested_privileged_coin", 3),
+        ("wild:Privileged-v0", 1),
+        slow("Go1JoystickFlatTerrain-v1", 48),
+    ],
 )
 def test_no_policy_sees_a_privileged_state(env_id, features, capsys):
     assert len(train(env_id=env_id).state.params) == features
-    assert "obs['privileged_state'] is left out" in capsys.readouterr().out
+    assert "['privileged_state'] is left out" in capsys.readouterr().out
 
 
 def test_each_seed_gets_a_video_of_its_tasks_own_drawings():

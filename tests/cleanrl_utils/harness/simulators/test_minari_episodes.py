@@ -13,8 +13,8 @@ import recorded
 from hypothesis import given
 from hypothesis import strategies as st
 from recorded import episode, write
-from scripts import same
-from toy_runs import Run, refused
+from scripts import refused, same
+from toy_runs import Run
 
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.spaces import flatten
@@ -97,16 +97,22 @@ def test_arrays_as_users_have_them_equal_clean_ones(fields):
 @pytest.mark.parametrize(
     "fields, message",
     [
-        ({"observations": np.array([[0, 0], [0, 0], [0, np.nan], [0, 0]])}, "at step 2, the observation holds nan"),
-        ({"observations": np.array([[0, 0], [0, 0], [0, 0], [1e39, 0]])}, r"at step 3, the observation holds 1e\+39"),
-        ({"rewards": [0, np.inf, 0]}, "at step 1, the reward holds inf"),
-        ({"actions": [0, np.nan, 0]}, "at step 1, the action holds nan"),
+        (
+            {"observations": np.array([[0, 0], [0, 0], [0, np.nan], [0, 0]])},
+            r"at step 2, the observation is not finite \(nan",
+        ),
+        (
+            {"observations": np.array([[0, 0], [0, 0], [0, 0], [1e39, 0]])},
+            r"at step 3, the observation is not finite \(1e\+39",
+        ),
+        ({"rewards": [0, np.inf, 0]}, r"at step 1, the reward is not finite \(inf"),
+        ({"actions": [0, np.nan, 0]}, r"at step 1, the action is not finite \(nan"),
         ({"actions": [0, 0, -1.5]}, r"at step 2, the action holds -1.5, outside its Box\(-1.0, 1.0"),
         ({"actions": np.zeros((3, 2))}, r"its actions have shape \(2,\), and not \(1,\)"),
         ({"observations": np.zeros((3, 2))}, "it has 3 observations, and not 4: .* final one"),
         ({"terminations": [False, True, False]}, "at step 1, a termination comes before the episode's last step"),
         ({"truncations": [True, False, True]}, "at step 0, a truncation comes before"),
-        ({"terminations": [0, 0, 0.99]}, "at step 2, the termination is 0.99"),
+        ({"terminations": [0, 0, 0.99]}, "at step 2, the termination holds 0.99"),
         ({"rewards": ["0", "1", "2"]}, "its rewards are of type object"),
     ],
 )
@@ -137,7 +143,7 @@ def test_a_damaged_and_a_miscounted_data_set_are_refused(minari_folder):
     with refused("more steps than its metadata"):
         read(env_id)
     path.write_text("{")
-    with refused("is no whole Minari data set"):
+    with refused("metadata.json is missing or damaged"):
         read(env_id)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import recorded
 from launches import tool
-from scripts import finish, play
-from toy_runs import refused, train
+from scripts import finish, play, refused
+from toy_runs import train
 
 from cleanrl import bc
 from cleanrl_utils.harness.datasets import DatasetEnvs
@@ -123,7 +123,7 @@ def test_a_wrapper_whose_arguments_were_not_recorded_is_named():
 
 def test_a_missing_environment_is_named_and_is_not_needed_without_evaluations():
     env_id = pendulum(lambda spec, _: spec.update(entry_point="absent.envs:Env"))
-    with refused(r"needs absent\.envs:Env, .* --eval-episodes 0"):
+    with refused(r"(?s)needs absent\.envs:Env, .* --eval-episodes 0"):
         open_envs(env_id)
     assert open_envs(env_id, eval_episodes=0).first_obs.shape == (1, 3)
 
@@ -131,3 +131,12 @@ def test_a_missing_environment_is_named_and_is_not_needed_without_evaluations():
 def test_an_environment_with_other_bounds_than_the_data_is_refused():
     with refused(r"actions of Box\(-2.*where the data have Box\(-3"):
         open_envs(pendulum(action_space=gym.spaces.Box(-3, 3, (1,))))
+
+
+@pytest.mark.slow
+def test_other_data_is_refused_even_before_the_first_checkpoint():
+    run = train("run", bc, env_id=recorded.write([recorded.episode()]), save_model=False)
+    os.remove("run/result.json")
+    minari.delete_dataset("mine/data-v0")
+    recorded.write([recorded.episode(first=5)])
+    run.refuses("other data")

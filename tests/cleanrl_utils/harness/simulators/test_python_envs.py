@@ -12,7 +12,8 @@ import pytest
 import toy
 import wild
 from scripts import each, finish, same, start, wait_for
-from toy_runs import Run, experiments, slow, train
+from selection import slow
+from toy_runs import Run, experiments, train
 
 from cleanrl import ppo_atari, ppo_atari_envpool, ppo_cnn, ppo_continuous_action, ppo_lstm, ppo_masked
 from cleanrl import td3_continuous_action as td3
@@ -86,7 +87,7 @@ def test_a_reward_in_an_array_and_an_uneven_info_do_no_harm():
     [
         (toy, "Coin", {"vector_kwargs": {"autoreset_mode": "SameStep"}}, "its own way of resetting"),
         (toy, "SameStep", {}, "its own way of resetting"),
-        (toy, "TwoPlayers", {}, "is a PettingZoo environment.*use mappo.py"),
+        (toy, "TwoPlayers", {}, "(?s)must inherit from .*PettingZoo environment use mappo.py"),
         (ppo_masked, "Additive", {}, "must hold 1 for allowed and 0 for forbidden"),
         slow(ppo_masked, "Additive", {"in_obs": True}, "must hold 1 for allowed and 0 for forbidden"),
         (td3, "Vast", {}, "needs finite bounds"),

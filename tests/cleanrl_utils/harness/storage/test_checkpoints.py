@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 import zstandard
 from flax import serialization
-from scripts import same
-from toy_runs import refused
+from scripts import refused, same
 
-from cleanrl_utils.harness.storage import frames, packing
+from cleanrl_utils.harness.storage import checkpoints, frames, pytrees
 from cleanrl_utils.harness.storage.checkpoints import read_checkpoint, write_checkpoint
 from cleanrl_utils.harness.storage.restoring import restore_state
 
@@ -24,7 +23,8 @@ PATH = Path("checkpoints/latest.msgpack")
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(frames, "PIECE", 100)
-    monkeypatch.setattr(packing, "PIECE", 500)
+    for module in (checkpoints, pytrees):
+        monkeypatch.setattr(module, "PIECE", 500)
 
 
 def saved(seed=0, shape=(42, 20), path=PATH):
@@ -32,7 +32,7 @@ def saved(seed=0, shape=(42, 20), path=PATH):
     rng = np.random.default_rng(seed)
     buffer = {"frame": rng.integers(256, size=shape, dtype=np.uint8), "over": rng.random(999) < 0.5, "none": None}
     state = {"buffer": buffer | {"obs": rng.random((20 + len(shape), 7), np.float32)}, "weights": buffer["frame"]}
-    write_checkpoint(path, {"step": seed, "envs": buffer}, jax.device_put(state))
+    write_checkpoint(path, {"step": seed, "envs": buffer, "state": jax.device_put(state)})
     return state
 
 
@@ -48,10 +48,10 @@ def pieces(path=PATH):
     return {(piece, piece.stat().st_ino) for piece in path.with_suffix(".frames").iterdir()}
 
 
-@pytest.mark.parametrize("in_ram", [True, False], ids=["as on a CPU", "as on a GPU"])
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
 @pytest.mark.parametrize("shape", [(42, 20), (250,), (2, 31, 7), (1, 2, 130)], ids=str)
-def test_any_layout_comes_back_from_pieces_that_are_never_larger_than_the_limit(monkeypatch, shape, in_ram):
-    monkeypatch.setattr(frames, "is_in_ram", lambda _: in_ram)
+def test_any_layout_comes_back_from_pieces_that_are_never_larger_than_the_limit(monkeypatch, shape, device):
+    monkeypatch.setattr(jax, "default_backend", lambda: device)
     assert_restores(saved(shape=shape))
     assert 50 < max(len(zstandard.decompress(piece.read_bytes())) for piece, _ in pieces()) <= 100
 
@@ -74,14 +74,14 @@ def test_only_a_changed_piece_is_written_and_the_one_that_it_replaces_is_deleted
     state = saved()
     before = pieces()
     state["buffer"]["frame"][17, 3] ^= 1
-    write_checkpoint(PATH, {}, state)
+    write_checkpoint(PATH, {"state": state})
     assert (len(pieces()), len(pieces() - before), len(before - pieces())) == (9, 1, 1)
     assert_restores(state)
 
 
 def test_a_kept_agent_leaves_the_latest_checkpoints_pieces_alone():
     state = saved()
-    write_checkpoint(PATH.with_stem("best"), {}, state | {"buffer": None})
+    write_checkpoint(PATH.with_stem("best"), {"state": state | {"buffer": None}})
     assert_restores(state)
 
 
@@ -127,12 +127,12 @@ def test_a_damaged_piece_is_named(harm):
 
 
 def test_the_frames_are_never_copied_whole_and_stay_fit_to_be_donated(monkeypatch):
-    monkeypatch.setattr(frames, "PIECE", 2**16)
-    monkeypatch.setattr(packing, "PIECE", 2**16)
+    for module in (checkpoints, frames, pytrees):
+        monkeypatch.setattr(module, "PIECE", 2**16)
     full, empty = jnp.ones((100, 2**16), jnp.uint8), jnp.zeros((100, 2**16), jnp.uint8)
     addresses = [x.unsafe_buffer_pointer() for x in (full, empty)]
     tracemalloc.start()
-    write_checkpoint(PATH, {}, {"buffer": full})
+    write_checkpoint(PATH, {"state": {"buffer": full}})
     filled = restore_state({"buffer": empty}, [read_checkpoint(PATH)["state"]], PATH)["buffer"]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

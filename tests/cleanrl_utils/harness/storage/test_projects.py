@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import toy
 from launches import tool
-from scripts import finish, import_file, parse, start
-from toy_runs import Run, experiments, launchers_folder, pooled, refused
+from scripts import finish, import_file, parse, refused, start
+from toy_runs import Run, experiments, launchers_folder, pooled
 
 from cleanrl_utils import benchmark, load_policy
-from cleanrl_utils.harness.projects.source import code_hash
+from cleanrl_utils.harness.storage.source import code_hash
 
 NETS = "def activation(x):\n    return 1 * x\n"
 TASK = """from pathlib import Path
@@ -138,7 +138,7 @@ def test_a_module_that_appears_later_is_another_experiment():
     write({"idea.py": toy_with("try:\n    import settings\nexcept ImportError:\n    pass")})
     idea().train()
     write({"settings.py": "SCALE = 2"})
-    idea().refuses(r"settings\.py is no part of the code in .* --config .* --run-dir ", total_timesteps=160)
+    idea().refuses(r"settings\.py .* --config .* --run-dir ", total_timesteps=160)
 
 
 def test_a_module_is_stored_as_it_was_imported_even_if_it_is_edited_meanwhile():

@@ -1,13 +1,13 @@
 """What counts as a credential or a local path, and what does not. Every credential here is made up."""
 
-import ast
 import shlex
+from pathlib import Path
 
 import pytest
 from scripts import PATHS, ROOT
 
-from cleanrl_utils.harness.sharing.redaction import Redactor, redact_command
-from cleanrl_utils.standalone import standalone
+from cleanrl_utils import standalone
+from cleanrl_utils.harness.storage.redaction import private_lines, redact_command, redact_json
 
 HUB_TOKEN = "hf_" + "madeup" * 5
 
@@ -34,10 +34,10 @@ HUB_TOKEN = "hf_" + "madeup" * 5
     ],
 )
 def test_credentials_and_local_paths_leave_the_flags(given, expected):
-    redactor = Redactor()
-    assert redactor.json(given) == expected
-    assert redactor.places
-    assert "ann" not in str(redactor.places)
+    places = set()
+    assert redact_json(given, places) == expected
+    assert places
+    assert "ann" not in str(places)
 
 
 def test_ordinary_values_stay():
@@ -49,9 +49,8 @@ def test_ordinary_values_stay():
     options |= {"topic": "/camera/image", "url": "https://sim.invalid:80/home/a?level=3", "map": "maps/a.txt"}
     options |= {"run_dir": "left", "tokenizer": "gpt2", "commit": "9f86d081" * 5, "bypass": "yes", "separator": "/"}
     config = {"flags": flags | {"env_kwargs": options}}
-    redactor = Redactor()
-    assert redactor.json(config) == config
-    assert not redactor.places
+    places = set()
+    assert (redact_json(config, places), places) == (config, set())
 
 
 @pytest.mark.parametrize(
@@ -72,27 +71,18 @@ def test_ordinary_values_stay():
         '"""Run it as: python /home/sesame/idea.py"""',
     ],
 )
-def test_code_loses_them_and_stays_code(line):
-    redactor = Redactor()
-    clean = redactor.source(f"import os\n{line}\nhalf = a /tmp\n".encode(), "idea.py").decode()
-    assert "sesame" not in clean
-    assert clean.endswith("\nhalf = a /tmp\n")
-    assert redactor.places[0] == "idea.py, line 2"
-    assert len(ast.parse(clean).body) == len(ast.parse(line).body) + 2
+def test_their_line_is_found_in_code(line):
+    assert private_lines(f"import os\n{line}\nhalf = a /tmp\n".encode()) == [2]
 
 
 def test_a_dotted_name_with_underscores_is_no_credential():
-    source = b"# min(ways, key=self.tried.__getitem__)"
-    assert Redactor().source(source, "idea.py") == source
+    assert private_lines(b"# min(ways, key=self.tried.__getitem__)") == []
 
 
-def test_our_own_code_stays_as_it_is():
-    sources = {path.name: path.read_bytes() for path in PATHS}
-    sources |= {str(path): path.read_bytes() for path in (ROOT / "cleanrl_utils/harness").rglob("*.py")}
-    sources["standalone"] = standalone(sources["ppo.py"].decode()).encode()
-    redactor = Redactor()
-    changed = [name for name, source in sources.items() if redactor.source(source, name) != source]
-    assert not changed, redactor.places
+def test_our_own_code_has_none():
+    standalone.main([str(ROOT / "cleanrl/ppo.py"), "--out", "alone.py"])
+    paths = [*PATHS, *ROOT.glob("cleanrl_utils/harness/**/*.py"), Path("alone.py")]
+    assert [path for path in paths if private_lines(path.read_bytes())] == []
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,13 @@ def test_the_flags_are_logged_as_text(stopped):
     assert b"num_steps = 16" in next(stopped.path.glob("events.*")).read_bytes()
 
 
+def test_the_config_records_the_experiment_and_a_checkpoint_the_environments_that_can_be_saved():
+    first, second = train("a", eval_episodes=1), train("b", env_id="wild:Coin-v0")
+    assert first.config["experiment"] != second.config["experiment"]
+    assert (bool(first.checkpoint()["envs"]), second.checkpoint()["envs"]) == (True, None)
+    assert set(first.checkpoint("best")) - {"crc", "envs_crc"} == {"step", "score", "id", "state"}
+
+
 def test_a_finished_run_is_left_alone_and_returns_its_state():
     run = train()
     with run.untouched():

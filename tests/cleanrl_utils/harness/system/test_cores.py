@@ -3,73 +3,62 @@
 import os
 from unittest import mock
 
-import numpy as np
+import psutil
 import pytest
 from toy_runs import train
 
-from cleanrl_utils.harness.system import cores
+from cleanrl_utils.harness.system.cores import CoreChooser
+
+CORES = [10**7 + 2 * os.getpid(), 10**7 + 2 * os.getpid() + 1]
 
 
 @pytest.fixture
-def chooser(monkeypatch):
-    """Makes a chooser between two cores that no real run can claim, and lists where threads would be moved."""
-
-    def make():
-        made = cores.CoreChooser()
-        made.cores = [10**7 + 2 * os.getpid(), 10**7 + 2 * os.getpid() + 1]
-        return made
-
+def moves(monkeypatch):
+    """The machine has two cores that no real run can claim. This lists those that the threads are moved to."""
     moves = []
-    monkeypatch.setattr(cores, "move_threads", lambda threads, to: moves.append(to))
-    return make, moves
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: CORES)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda thread, to: thread == os.getpid() and moves.append(to))
+    monkeypatch.setattr(os, "sched_setscheduler", mock.Mock())
+    monkeypatch.setattr(psutil.Process, "cpu_num", lambda _: CORES[0])
+    return moves
 
 
-@pytest.mark.parametrize(
-    "seconds, way",
-    [((0.05, 0.04, 0.06), 1), ((0.05, 0.06, 0.04), 2), ((0.04, 0.05, 0.05), 0), ((0.3, 0.2, 0.2), 0)],
-)
-def test_a_run_stays_on_the_cores_on_which_its_short_iterations_are_fastest(chooser, seconds, way):
-    make, _ = chooser
-    run, history = make(), []
-    for i in range(1000):
-        history.append(run.way)
-        run.note(seconds[run.way] * (2 if 200 < i < 206 else 1))  # Another program gets in the way for a moment.
-    run.release()
-    assert np.mean(np.equal(history, way)) > 0.95
+@pytest.mark.parametrize("free, pinned, stays_pinned", [(0.05, 0.04, True), (0.04, 0.05, False), (0.3, 0.2, False)])
+def test_a_run_stays_where_its_short_iterations_are_fastest(moves, free, pinned, stays_pinned):
+    history = []
+    with CoreChooser() as run:
+        for i in range(1000):
+            history.append(moves[-1:] == [CORES[:1]])
+            run.note(
+                (pinned if history[-1] else free) * (2 if 200 < i < 206 else 1)
+            )  # Another program gets in the way.
+    assert history.count(stays_pinned) > 950
 
 
-def test_no_two_runs_take_one_core(chooser):
-    make, moves = chooser
-    first, second, third = make(), make(), make()
-    first.pin(1)
-    third.pin(2)
-    second.pin(1)
-    third.pin(1)
-    assert (moves[::2], third.way) == ([first.cores[:1], first.cores[1:]], cores.FREE)
-    first.release()
-    third.pin(1)
-    assert moves[4:6] == [first.cores, first.cores[:1]]
-    for run in (second, third):
-        run.release()
+def test_no_two_runs_take_one_core(moves):
+    with CoreChooser() as first, CoreChooser() as second, CoreChooser() as third:
+        for run in (first, second, third):
+            run.pin()
+        first.close()
+        third.pin()
+        assert moves == [CORES[:1], CORES[1:], CORES, CORES[:1]]
 
 
 def test_every_thread_moves_to_the_core_and_back(all_cores):
     def masks():
-        return {tuple(sorted(os.sched_getaffinity(thread))) for thread in cores.all_threads()}
+        return {thread.id: os.sched_getaffinity(thread.id) for thread in psutil.Process().threads()}
 
-    before, run = masks(), cores.CoreChooser()
-    try:
-        cores.move_threads(cores.all_threads(), run.cores[-1:])
-        assert masks() == {(run.cores[-1],)}
-        cores.move_threads(cores.all_threads(), run.cores)
-        assert masks() == {tuple(run.cores)}
-    finally:
-        cores.move_threads(cores.all_threads(), list(min(before, key=len)))
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+    before = masks()
+    usable = sorted(before[os.getpid()])
+    for cores in (usable[-1:], usable):
+        CoreChooser().move_threads(cores)
+        assert all(mask == set(cores) for mask in masks().values())
+    for thread in masks().keys() & before:
+        os.sched_setaffinity(thread, before[thread])
 
 
 @pytest.mark.parametrize("pin_threads", [True, False])
 def test_the_flag_leaves_the_threads_alone(pin_threads):
-    with mock.patch.object(cores.CoreChooser, "note") as note:
+    with mock.patch.object(CoreChooser, "note") as note:
         train(pin_threads=pin_threads)
     assert note.call_count == 4 * pin_threads

@@ -9,7 +9,7 @@ import toy
 from scripts import finish, same, start
 from toy_runs import Run
 
-from cleanrl_utils.harness.system.compile_cache import is_private
+from cleanrl_utils.harness.system.device import is_private
 
 
 @pytest.mark.slow

@@ -12,8 +12,8 @@ from launches import tool
 from scripts import finish, same
 from toy_runs import Run, after_each_iteration, train
 
-from cleanrl_utils.harness import checks
 from cleanrl_utils.harness.envs import Timestep
+from cleanrl_utils.harness.simulators.simulator import MOST_COPIES
 from cleanrl_utils.harness.training import evaluation
 
 
@@ -83,12 +83,13 @@ def test_a_replay_keeps_the_options_that_are_not_given_again_for_the_same_task(w
     assert "evaluation" in replay("--env-id", "wild:Coin-v0", "--env-kwargs", "{}")  # which takes no options
 
 
+@pytest.mark.slow
 def test_so_does_enjoy(with_test_set):
     assert "mean 15.00" in finish(tool("enjoy", "run", "--env-kwargs", '{"pay": 5}', cwd="."))
 
 
 @pytest.mark.parametrize(
-    "options, message", [({"split": "test"}, "with --eval-env-kwargs, .*'split'"), ({"size": 3}, r"of \(3,\)")]
+    "options, message", [({"split": "test"}, "with --eval-env-kwargs: .*'split'"), ({"size": 3}, r"of \(3,\)")]
 )
 def test_a_test_set_that_cannot_be_played_is_refused_before_training(options, message):
     Run().refuses(message, env_id="wild:Split-v0", eval_env_kwargs=options, eval_episodes=1)
@@ -101,9 +102,9 @@ def test_a_fault_in_the_evaluations_code_shows_before_training():
 def test_on_a_jax_task_only_the_first_evaluation_compiles_and_the_last_scores_as_if_it_did(caplog):
     with jax.log_compiles(), after_each_iteration(lambda run: run.step == 64 and caplog.clear()):
         run = train(num_seeds=2, eval_episodes=2, eval_frequency=32)
-        assert "Compiling" not in caplog.text
+        assert "XLA compilation" not in caplog.text
         replayed = run.seed(2).replay()
-        assert "Compiling" in caplog.text
+        assert "XLA compilation" in caplog.text
     assert f"mean {run.seed(2).values('eval/episodic_return')[-1]:.2f}" in replayed
 
 
@@ -130,5 +131,5 @@ def test_the_seed_decides_the_result_and_evaluations_do_not():
 
 
 def test_an_evaluation_too_large_for_one_pool_is_played_in_rounds(monkeypatch):
-    monkeypatch.setitem(checks.MOST_COPIES, "envpool", 8)
+    monkeypatch.setitem(MOST_COPIES, "envpool", 8)
     assert len(train(env_id="CartPole-v1", num_seeds=2, eval_episodes=7).seed(2).result["eval_returns"]) == 7

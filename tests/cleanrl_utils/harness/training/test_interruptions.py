@@ -9,10 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-import optax
 import pytest
 import toy
-from scripts import kill_after_a_checkpoint, start
+from scripts import kill_after_a_checkpoint, start, updates
 from toy_runs import ITERATED, RECORD, Run, at_step, experiments, train
 
 from cleanrl import dqn, dqn_atari, ppg_procgen
@@ -116,7 +115,7 @@ def test_a_budget_may_end_inside_an_iteration_or_before_learning(capsys):
     run = Run("run", dqn, env_id="probes:Count-v0", num_envs=1, num_steps=100, learning_starts=200, hidden_sizes=())
     assert run.train(total_timesteps=205).steps() == [100, 200, 205]
     assert "the budget ended before learning started" in capsys.readouterr().out
-    assert optax.tree.get(run.train(total_timesteps=305).state.q.opt_state, "count") == len(range(210, 305, 10))
+    assert updates(run.train(total_timesteps=305).state.q) == len(range(210, 305, 10))
 
 
 @pytest.mark.slow
@@ -126,7 +125,6 @@ def test_a_budget_may_end_inside_an_iteration_or_before_learning(capsys):
         (dqn_atari, {"num_steps": 100, "learning_starts": 10, "buffer_size": 10}),
         (ppg_procgen, {"n_iteration": 1, "num_aux_rollouts": 4}),
     ],
-    ids=["dqn_atari", "ppg"],
 )
 def test_cleanrls_short_commands_learn(script, probe, tmp_path, flags):
     script.train(probe("Count", num_envs=1, total_timesteps=16, **flags))

@@ -20,7 +20,7 @@ from toy_runs import LOOP, Run, after_each_iteration, at_step, kill, pooled, tra
 from cleanrl import ppo_cnn
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.run import TrainingRun
-from cleanrl_utils.harness.training import episode_order
+from cleanrl_utils.harness.training import logger
 
 
 def assert_resumes_exactly(script, num_seeds=1, **flags):
@@ -64,12 +64,12 @@ def released(over, rows_at_once):
     lengths = np.zeros(over.shape)
     for row in range(rows):
         lengths[row] = 1 + (lengths[row - 1] * ~over[row - 1] if row else 0)
-    order, found = episode_order.StartOrder(copies, 1), []
+    order, found = logger.StartOrder(0, copies), []
     for start in range(0, rows, rows_at_once):
         part = slice(start, start + rows_at_once)
         steps = start * copies + over[part].ravel().nonzero()[0] + 1
-        found.append(np.column_stack(order.release(over[part].ravel(), steps, lengths[part][over[part]][:, None])))
-    return np.vstack(found)
+        found += zip(*order.release(steps.tolist(), lengths[part][over[part]], over[: part.stop].size), strict=True)
+    return found
 
 
 @given(st.integers(0, 999), st.integers(1, 5), st.integers(1, 9))
@@ -79,15 +79,14 @@ def test_episodes_are_logged_in_the_order_in_which_they_began(seed, copies, rows
     for copy in range(copies):
         bounds = [0, *(over[:, copy].nonzero()[0] + 1)]
         begun += [(bounds[i], copy, bounds[i + 1] - bounds[i]) for i in range(len(bounds) - 1)]
-        running.append(bounds[-1])
-    lengths = [length for start, _, length in sorted(begun) if start < min(running)]
-    steps = (over.ravel().nonzero()[0] + 1)[: len(lengths)]
-    assert released(over, rows_at_once).T.tolist() == [steps.tolist(), lengths]
+        running.append((bounds[-1], copy))
+    lengths = [length for start, copy, length in sorted(begun) if (start, copy) < min(running)]
+    assert released(over, rows_at_once) == list(zip(over.ravel().nonzero()[0] + 1, lengths, strict=False))
 
 
 def test_an_endless_episode_holds_the_others_back_only_so_long(monkeypatch):
-    monkeypatch.setattr(episode_order, "PATIENCE", 10)
-    over = np.tile([True, False], (12, 1))
+    monkeypatch.setattr(logger, "PATIENCE", 10)
+    over = np.tile([False, True], (12, 1))
     assert (len(released(over[:9], 3)), len(released(over, 3))) == (0, 12)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import toy
-from scripts import SCRIPTS, assert_close, each, kill_after_a_checkpoint, name, same, start, trace_only
-from toy_runs import RECORD, Run, refused, train
+from scripts import SCRIPTS, assert_close, each, kill_after_a_checkpoint, name, refused, same, start, trace_only
+from toy_runs import RECORD, Run, train
 
 ONE_SEED_ONLY = """dqn_atari c51_atari rainbow_atari sac_atari ppo_rnd_envpool ppg_procgen ppo_atari_envpool
     ppo_atari_multigpu ppo_pettingzoo_ma_atari""".split()

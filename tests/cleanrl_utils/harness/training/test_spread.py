@@ -30,8 +30,10 @@ def test_the_iteration_is_traced_once(capsys):
     assert capsys.readouterr().out.count("\ntraced") == 1
 
 
-def test_a_part_of_the_spread_state_can_be_a_fixed_argument():
-    check = "        assert not run.jit(lambda first, key: key - first, state.key)(state.key).any()\n"
+def test_a_part_of_the_spread_state_can_be_shared():
+    check = (
+        "        assert not run.jit(lambda keys, key: (keys - key).prod(0))(run.shared(state.key), state.key).any()\n"
+    )
     assert devices_of(Run().edit({LOOP: check + LOOP}).train(num_seeds=2)) == {2}
 
 

@@ -6,8 +6,8 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from scripts import each, same
-from toy_runs import Run, experiments, refused, train
+from scripts import each, refused, same
+from toy_runs import Run, experiments, train
 
 from cleanrl import dqn, ppo, ppo_continuous_action, sac_continuous_action
 

@@ -12,8 +12,8 @@ import pytest
 import toy
 from flax import serialization
 from launches import launch, tool
-from scripts import curves, finish, parse, same
-from toy_runs import Run, refused, train
+from scripts import curves, finish, parse, refused, same
+from toy_runs import Run, train
 
 from cleanrl_utils import enjoy, load_policy
 
@@ -199,10 +199,7 @@ def test_an_upload_holds_no_credential_or_local_path_and_still_serves(server, ca
     assert same(curves(download.path), curves(run.path))
     (events,) = download.path.glob("events*")
     assert b"'key_size': 3" in events.read_bytes()
-    after_checkpoint = [
-        (own / events.name).read_bytes()[own.checkpoint()["logs"][events.name] :] for own in (run, download)
-    ]
-    assert len(set(after_checkpoint)) == 1
+    assert download.checkpoint()["logs"] == {events.name: events.stat().st_size}
     assert load_policy(download)([0.0]) in (0, 1)
     child = train("child", parent.script, **flags, init_from=f"hf://{NAME}", learning_rate=0.0)
     assert same(child.state.params, run.state.params)

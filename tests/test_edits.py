@@ -133,6 +133,12 @@ def test_an_argument_that_could_be_meant_either_way_is_refused(argument, place, 
     given(argument, place).fails(message)
 
 
+def test_each_seed_gets_its_own_row_of_a_part_of_the_state_in_run_once():
+    line = "run.log(run.step, {'gap': run.once(jnp.max, state.key) - state.key.max(axis=1)})"
+    run = edit(after_record(line)).train(env_id="wild:Coin-v0", num_seeds=2, total_timesteps=32)
+    assert [run.seed(seed).values("gap")[0] for seed in (1, 2)] == [0, 0]
+
+
 def test_one_seed_takes_the_marked_arguments_too():
     assert given("(run.shared(MEAN), run.per_seed([STD]))", "call").train(num_seeds=1).values("given") == [66]
 

@@ -30,7 +30,15 @@ from cleanrl_utils.harness.system.signals import StopRequest
 from cleanrl_utils.harness.training.dataset import Dataset, blank_dataset, open_dataset
 from cleanrl_utils.harness.training.evaluation import Evaluator, Scores
 from cleanrl_utils.harness.training.reports import say_opening
-from cleanrl_utils.harness.training.seeds import PerSeed, Shared, env_seeds, for_each_seed, one_by_one, require_rows
+from cleanrl_utils.harness.training.seeds import (
+    PerSeed,
+    Shared,
+    env_seeds,
+    for_each_seed,
+    is_marked,
+    one_by_one,
+    require_rows,
+)
 from cleanrl_utils.harness.training.spread import Spread
 from cleanrl_utils.harness.training.video import check_can_draw
 
@@ -43,6 +51,7 @@ class Run(ExitStack):
     """
 
     step = 0
+    state: Any = None  # from `start` on
     spread: Spread | None = None  # if the seeds are on several devices
     has_compiled = False
     last_num_steps = 0  # of an iteration that the budget ends inside
@@ -96,9 +105,11 @@ class Run(ExitStack):
         return blank_dataset(self.args.env_id, spaces)
 
     def once(self, f: Callable, *fixed: Any) -> Any:
-        """`f(*fixed)` for each seed, compiled for a single use."""
+        """`f(*fixed)` for each seed, compiled for a single use. Of a part of the state, each gets its own row."""
         loaded_modules()  # The environment's are read now, before they can be edited.
-        return self.compute(one_by_one(self.args.num_seeds, f, *fixed))
+        parts = jax.tree.leaves(self.state) if self.args.num_seeds > 1 else []
+        marked = jax.tree.map(lambda x: PerSeed(x) if any(x is part for part in parts) else x, fixed, is_leaf=is_marked)
+        return self.compute(one_by_one(self.args.num_seeds, f, *marked))
 
     def compute(self, f: Callable[[], Any]) -> Any:
         """The arrays of a state's buffer are never made. Their shapes stand in their places."""

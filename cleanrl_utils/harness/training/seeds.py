@@ -103,7 +103,7 @@ def seeds_view(fixed: Any, index: Array, num_seeds: int, per_device: int) -> Any
             own.raw_step = step_together(x.raw_step, per_device, is_jax)
             return own
         if isinstance(x, PerSeed):
-            return jax.tree.map(lambda rows: rows[index], x.value)
+            return jax.tree.map(lambda rows: jnp.asarray(rows)[index], x.value)
         either = "could have a row for each seed, or be for all: pass run.per_seed(...) or run.shared(...)"
         require(not has_rows(x, num_seeds), f"an array of {getattr(x, 'shape', ())} for run.once or run.jit {either}")
         return x.value if isinstance(x, Shared) else x

@@ -1,5 +1,6 @@
 """Which figures a comparison gets, and what is in each."""
 
+import itertools
 from collections.abc import Callable
 from math import inf
 from pathlib import Path
@@ -120,6 +121,9 @@ def write_sweep(comparison: Comparison, flag: str, out: Path, style: Style, y_la
 
 
 def write_figures(comparison: Comparison, out: Path, style: Style) -> None:
+    # This comparison may have neither, and an earlier one's would pass for its own.
+    for name, extension in itertools.product(["grid", "profiles"], ["png", "pdf", "svg"]):
+        (out / f"{name}.{extension}").unlink(missing_ok=True)
     y_label = style.y_label or comparison.quantity
     write_curves(comparison, out, style, y_label)
     if common := [env_id for env_id in comparison.env_ids if all(env_id in e.runs for e in comparison.experiments)]:

@@ -123,3 +123,9 @@ def test_the_trials_of_a_search_are_loose_points_on_an_axis_of_numbers(add, figu
 def test_two_experiments_that_differ_in_two_flags_are_no_sweep(add, figures):
     add(1, rate=0.1), add(2, rate=0.2, gamma=0.9)
     assert set(figures()) == {"A-steps", "A-time", "profiles"}
+
+
+def test_a_figure_of_an_earlier_comparison_does_not_pass_for_this_one(add, figures):
+    add(1), add(2)
+    Path("out").mkdir(), Path("out/grid.png").touch()
+    assert "grid" not in figures() and not Path("out/grid.png").exists()

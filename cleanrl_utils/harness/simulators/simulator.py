@@ -82,7 +82,6 @@ class Simulator:
         self.first_obs = first_obs
         self.mask_source = mask_source  # where the action mask came from, if it was moved into the observation
         self.seen: Callable = lambda obs: obs
-        self.programs: dict[str, Callable] = {}  # of evaluations, by their text
 
     def advance(self, handle: Any, action: Any) -> tuple[Any, Outcome]:
         """Step every copy. It can be jitted."""

@@ -104,8 +104,7 @@ class Evaluator:
         num_steps = 1 if singly or envs.handle is None else STEPS_PER_CALL
         begin, play = self.functions(args, envs, num_steps, keep)
         now = begin(seed)
-        fresh = jax.jit(without_batched_lapack(play))
-        compiled = simulator.programs.setdefault(fresh.lower(state, now, 0).as_text(), fresh)
+        compiled = jax.jit(without_batched_lapack(play))
         for first_step in itertools.count(0, num_steps):
             now, kept = compiled(state, now, first_step)
             leaves, structure = jax.tree.flatten(kept)

@@ -219,7 +219,7 @@ def test_a_second_optimiser_starts_afresh_whatever_its_name(capsys):
     parent = edit(edits, second=second, step=step).train()
     child = Run("child", parent.script).train(init_from="run")
     assert (parent.state.extra["model"], child.state.extra["model"]) == (-2.5, -5)
-    listed = "Inherited: params, extra/model. Initialised anew: opt_state, buffer, key, extra/model_opt."
+    listed = "Inherited: extra, params. Initialised anew: buffer, extra/model_opt, key, opt_state."
     assert listed in capsys.readouterr().out
 
 

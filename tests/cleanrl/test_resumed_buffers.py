@@ -12,7 +12,7 @@ from selection import each_slow_except, having
 
 from cleanrl import dqn_atari, rainbow_atari
 from cleanrl_utils.harness.run import TrainingRun
-from cleanrl_utils.harness.storage import frames
+from cleanrl_utils.harness.storage import checkpoints
 from cleanrl_utils.harness.training.seeds import env_seeds
 
 SMALL_GAME = {"env_id": "Seaquest-v5", "env_kwargs": SMALL_FRAMES, "buffer_size": 200}
@@ -20,7 +20,7 @@ SMALL_GAME = {"env_id": "Seaquest-v5", "env_kwargs": SMALL_FRAMES, "buffer_size"
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(frames, "PIECE", 30_000)
+    monkeypatch.setattr(checkpoints, "PIECE", 30_000)
 
 
 @each_slow_except(having("FrameBuffer"), quick=[dqn_atari])

@@ -1,11 +1,18 @@
 """A checkpoint: the training state and details such as its step, in Flax's MessagePack format, with checksums.
 
 It is written and read piece by piece, so that a large array is never copied whole.
+
+A replay buffer's large arrays of bytes, such as Atari's frames, are compressed pieces in a folder beside it. A piece's
+file is named by the hash of its content. So a checkpoint writes only the pieces that have changed, and never alters one
+that the checkpoint before it lists.
 """
 
+import itertools
 import math
+import os
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,30 +20,29 @@ from typing import Any, BinaryIO
 import jax
 import msgpack
 import numpy as np
+import xxhash
+import zstandard
 from flax import serialization
 
-from cleanrl_utils.harness.storage.frames import delete_unlisted, open_frames, store_frames
 from cleanrl_utils.harness.storage.paths import write_atomically
-from cleanrl_utils.harness.storage.pytrees import PIECE, StoredArray, flat_pieces
+from cleanrl_utils.harness.storage.pytrees import BUFFER, CHUNK, StoredArray, flat_pieces
 from cleanrl_utils.harness.system.errors import refusing, require
 
-IN_PIECES = "__msgpack_chunked_array__"  # Flax's mark on an array that is stored so
-
-
-def checksums(tree: Any) -> list[int]:
-    def add(crc: int, piece: np.ndarray) -> int:
-        return zlib.crc32(np.ascontiguousarray(piece).view(np.uint8).data, crc)
-
-    return [reduce(add, flat_pieces(x), 0) for x in jax.tree.leaves(tree)]
+IN_CHUNKS = "__msgpack_chunked_array__"  # Flax's mark on an array that is stored so
+PIECE = 2**24  # bytes of frames at most, before compression
+HASHES = "piece_hashes"  # the key that marks a listing of pieces, which the file holds in the place of their array
 
 
 def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
     """Its `state` and any `envs` are nested dictionaries. In this order, a kill at any point leaves a whole one."""
+    folder = path.with_suffix(".frames")
     details = dict(contents)
-    state = store_frames(path.with_suffix(".frames"), details.pop("state"))
+    state = details.pop("state")
+    if isinstance(state, dict) and BUFFER in state:
+        state = state | {BUFFER: jax.tree.map(partial(write_pieces, folder), state[BUFFER])}
     details |= {"crc": checksums(state), "envs_crc": checksums(details.get("envs"))}
     write_atomically(path, pack(details | {"state": state}))
-    delete_unlisted(path.with_suffix(".frames"), state)
+    delete_unlisted(folder, state)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -44,20 +50,30 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     damage = OSError, ValueError, TypeError, KeyError, AttributeError, msgpack.UnpackException
     with refusing(f"{path} is missing or damaged", *damage):
         file = open(path, "rb")
-        saved = dict(unpack(file))
-        intact = not file.read(1) and saved["crc"] == checksums(saved["state"])
-        require(intact and saved.get("envs_crc", []) == checksums(saved.get("envs")), f"{path} is damaged")
+        saved = unpack(scan(file, msgpack.Unpacker(file, read_size=2**16, max_buffer_size=0)))
+        intact = saved["crc"] == checksums(saved["state"]) and saved.get("envs_crc", []) == checksums(saved.get("envs"))
+    require(intact, f"{path} is damaged")
     if not any(isinstance(x, StoredArray) for x in jax.tree.leaves(saved)):
         file.close()
-    return saved | {"state": open_frames(path.with_suffix(".frames"), saved["state"])}
+    return saved | {"state": open_listings(path.with_suffix(".frames"), saved["state"])}
+
+
+def checksums(tree: Any) -> list[int]:
+    def add(crc: int, piece: np.ndarray) -> int:
+        return zlib.crc32(piece.view(np.uint8).data, crc)
+
+    return [reduce(add, flat_pieces(x), 0) for x in jax.tree.leaves(tree)]
+
+
+# ---- The file ----
 
 
 def pack(x: Any) -> Iterator[bytes]:
     def numbered(items: Any) -> dict[str, Any]:
         return {str(i): item for i, item in enumerate(items)}
 
-    if getattr(x, "nbytes", 0) > PIECE:
-        x = {IN_PIECES: True, "shape": numbered(x.shape), "chunks": numbered(flat_pieces(x))}
+    if getattr(x, "nbytes", 0) > CHUNK:
+        x = {IN_CHUNKS: True, "shape": numbered(x.shape), "chunks": numbered(flat_pieces(x))}
     if not isinstance(x, dict):
         yield serialization.msgpack_serialize(x)
         return
@@ -67,39 +83,93 @@ def pack(x: Any) -> Iterator[bytes]:
         yield from pack(value)
 
 
-def unpack(file: BinaryIO, later: bool = False) -> Any:
-    """The next object. With `later`, all in it that is no dictionary is given as a function that reads it."""
-    start = file.tell()
-    reader = msgpack.Unpacker(file, read_size=2**16, max_buffer_size=0)
-
-    def read() -> Any:
-        file.seek(start)
-        return serialization.msgpack_restore(file.read(end - start))
-
+def scan(file: BinaryIO, reader: msgpack.Unpacker) -> Any:
+    """The next object, as nested dictionaries of functions that each read one value."""
+    start = reader.tell()
     try:
-        entries = reader.read_map_header()
+        size = reader.read_map_header()
     except ValueError:  # It is no dictionary.
         reader.skip()
-        end = file.seek(start + reader.tell())
-        return read if later else read()
-    file.seek(start + reader.tell())
-    found: dict[Any, Any] = {}
-    for _ in range(entries):
-        key = unpack(file)
-        found[key] = unpack(file, later or (key == "chunks" and IN_PIECES in found))
-    if IN_PIECES not in found:
-        return found
-    shape = tuple(found["shape"].values())
-    return StoredArray(shape, partial(whole_rows, shape, found["chunks"].values()))
+        return partial(read_value, file, start, reader.tell())
+    return {reader.unpack(): scan(file, reader) for _ in range(size)}
 
 
-def whole_rows(shape: tuple[int, ...], chunks: Any) -> Iterator[tuple[list[int], np.ndarray]]:
-    """The pieces of a `StoredArray`. Flax's chunks may end within a row."""
-    row_size = math.prod(shape[1:])
-    done = 0
-    rest: list[np.ndarray] = []
-    for read in chunks:
-        flat = np.concatenate([*rest, read()])
-        whole, *rest = np.split(flat, [len(flat) // row_size * row_size])
-        yield [done] + [0] * len(shape[1:]), whole.reshape(-1, *shape[1:])
-        done += len(whole) // row_size
+def read_value(file: BinaryIO, start: int, end: int) -> Any:
+    file.seek(start)
+    return serialization.msgpack_restore(file.read(end - start))
+
+
+def unpack(scanned: Any) -> Any:
+    """All of it but the chunks of large arrays."""
+    if callable(scanned):
+        return scanned()
+    if IN_CHUNKS in scanned:
+        return StoredArray(unpack(scanned["shape"]).values(), scanned["chunks"].values())
+    return {name: unpack(child) for name, child in scanned.items()}
+
+
+# ---- The folder of frames ----
+
+
+def piece_path(folder: Path, digest: Any) -> Path:
+    return folder / f"{bytes(digest).hex()}.zst"
+
+
+def write_pieces(folder: Path, array: Any) -> Any:
+    """For a large array of bytes, write the pieces that the folder lacks, and return the listing of all."""
+    if getattr(array, "dtype", None) != np.uint8 or array.size <= PIECE:
+        return array
+    if jax.default_backend() == "cpu":  # NumPy then reads it in place. From a GPU, one piece is fetched at a time.
+        array = np.asarray(array)
+    # As many whole rows as fit in a piece. A row that is too large is cut in the same way.
+    piece_shape = np.clip([PIECE // math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)], 1, array.shape)
+    hashes = []
+    for corner in itertools.product(*map(range, [0] * array.ndim, array.shape, piece_shape)):
+        content = np.ascontiguousarray(array[tuple(map(slice, corner, corner + piece_shape))]).data
+        digest = xxhash.xxh3_128_digest(content)
+        hashes.append(np.frombuffer(digest, np.uint8))
+        if not piece_path(folder, digest).exists():
+            write_atomically(piece_path(folder, digest), zstandard.compress(content))
+    sync_folder(folder)
+    return {"shape": np.array(array.shape), "piece_shape": piece_shape, HASHES: np.stack(hashes)}
+
+
+def read_piece(path: Path) -> np.ndarray:
+    message = f"{path}, a piece of the replay buffer, is missing or damaged"
+    fix = "Restore it from a copy, or start a new run from this agent with --init-from."
+    with refusing(message, OSError, MemoryError, zstandard.ZstdError, fix=fix):  # A header may claim any size.
+        content = zstandard.decompress(path.read_bytes())
+    require(xxhash.xxh3_128_hexdigest(content) == path.stem, f"{message}.\n{fix}")
+    return np.frombuffer(content, np.uint8)
+
+
+def is_listing(node: Any) -> bool:
+    return isinstance(node, dict) and HASHES in node
+
+
+def open_listings(folder: Path, fields: Any) -> Any:
+    """`fields`, with a `StoredArray` for each listing. No piece is opened until it is asked for."""
+    if is_listing(fields):
+        readers = [partial(read_piece, piece_path(folder, digest)) for digest in fields[HASHES]]
+        return StoredArray(fields["shape"].tolist(), readers)
+    return {name: open_listings(folder, x) for name, x in fields.items()} if isinstance(fields, dict) else fields
+
+
+def delete_unlisted(folder: Path, fields: Any) -> None:
+    """The pieces that a new checkpoint of these `fields` has no use for, and any that a kill left half written."""
+    listings = filter(is_listing, jax.tree.leaves(fields, is_listing))
+    listed = {piece_path(folder, digest) for listing in listings for digest in listing[HASHES]}
+    if unlisted := {*folder.glob("*.zst"), *folder.glob("*.partial")} - listed:
+        sync_folder(folder.parent)  # or a power cut could bring back the earlier checkpoint, which needs them
+        for path in unlisted:
+            path.unlink()
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names of its files last through a power cut."""
+    with suppress(OSError):  # Windows and some network file systems cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -3,7 +3,7 @@
 They are laid out as Flax does it: a field is known by its name, and an element of a tuple by its index.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -14,29 +14,25 @@ from jax import Array
 from cleanrl_utils.harness.system.errors import require
 
 BUFFER = "buffer"  # the field of a state that only training needs
-PIECE = 2**25  # bytes, of an array that is too large to handle whole
+CHUNK = 2**25  # bytes, of an array that is too large to handle whole
 
 
 class StoredArray:
-    """A large array that is still on disk. `pieces()` gives each piece after the index at which it begins."""
+    """A large array that is still on disk. Each of the `readers` gives the next stretch of its elements."""
 
-    def __init__(self, shape: tuple[int, ...], pieces: Callable[[], Iterator[tuple[Any, np.ndarray]]]) -> None:
-        self.shape = shape
-        self.pieces = pieces
+    def __init__(self, shape: Iterable[int], readers: Iterable[Callable[[], np.ndarray]]) -> None:
+        self.shape = tuple(shape)
+        self.readers = readers
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.concatenate(list(flat_pieces(self))).reshape(self.shape)
 
 
-def window(corner: Any, shape: Any) -> tuple[slice, ...]:
-    return tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))
-
-
 def flat_pieces(x: Any) -> Iterator[np.ndarray]:
     if isinstance(x, StoredArray):
-        return (piece.ravel() for _, piece in x.pieces())
-    flat = np.asarray(x).reshape(-1)
-    length = PIECE // flat.itemsize
+        return (read() for read in x.readers)
+    flat = np.asarray(x).ravel()
+    length = CHUNK // flat.itemsize
     return (flat[start : start + length] for start in range(0, len(flat), length))
 
 

@@ -1,6 +1,6 @@
 """Putting what checkpoints hold into a script's first state: all of it, or with `--init-from` a parent's agent."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from cleanrl_utils.harness.storage.pytrees import (
     BUFFER,
     StoredArray,
     data_to_key,
+    flat_pieces,
     is_leaf,
     is_typed_key,
     key_to_data,
@@ -33,7 +34,6 @@ def restore_state(like: Any, each_seed: list[Any], source: Path, skipped: Contai
 
     The parts at the `skipped` paths stay as they are, and so does a buffer that the checkpoint lacks.
     """
-    misfits: list[str] = []
 
     def overlay(own: Any, saved: list[Any], path: str) -> Any:
         if path in skipped or (saved[0] is None and (own is None or path == IN_BUFFER)):
@@ -41,39 +41,43 @@ def restore_state(like: Any, each_seed: list[Any], source: Path, skipped: Contai
         if own is not None and not is_leaf(own) and isinstance(saved[0], dict):
             children, structure = open_node(own, path)
             saved = [upgrade_fields(children, fields) for fields in saved]
-            return structure.unflatten(
-                [
-                    overlay(children.get(name), [fields.get(name) for fields in saved], f"{path}/{name}")
-                    for name in children | saved[0]
-                ][: len(children)]
-            )
-        stored, needed = describe_part(saved[0]), describe_part(key_to_data(own), has_seeds=len(saved) > 1)
-        if stored != needed:
-            misfits.append(f"{path} is {stored} there and {needed} here")
-            return own
-        if not (isinstance(saved[0], StoredArray) and isinstance(own, Array)):
-            return data_to_key(own, np.stack(saved) if len(saved) > 1 else np.asarray(saved[0]))
-        for seed, array in enumerate(saved):  # in place, and piece by piece
-            for corner, piece in array.pieces():
-                own = write_piece(own, piece, [seed, *corner][-own.ndim :]).block_until_ready()
-        return own
+            restored = {
+                name: overlay(children.get(name), [fields.get(name) for fields in saved], f"{path}/{name}")
+                for name in children | saved[0]
+            }
+            return structure.unflatten(map(restored.get, children))
+        stored = describe_part(saved[0])
+        needed = describe_part(key_to_data(own), has_seeds=len(saved) > 1)
+        message = f"the agent in {source} does not fit: {path} is {stored} there and {needed} here."
+        require(stored == needed, f"{message}\nThe observations, the actions or the network differ in size.")
+        if isinstance(saved[0], StoredArray) and isinstance(own, Array):
+            return fill_in(own, saved)
+        return data_to_key(own, np.stack(saved) if len(saved) > 1 else np.asarray(saved[0]))
 
-    state = overlay(like, each_seed, "state")
-    more = f", and {len(misfits) - 2} more" if len(misfits) > 2 else ""
-    cause = "The observations, the actions or the network differ in size."
-    require(not misfits, f"the agent in {source} does not fit: {', '.join(misfits[:2])}{more}.\n{cause}")
-    return state
+    return overlay(like, each_seed, "state")
 
 
 def describe_part(x: Any, has_seeds: bool = False) -> str:
     if x is None:
         return "absent"
-    return str(getattr(x, "shape", ())[has_seeds:]) if is_leaf(x) else "a group of arrays"
+    shape = getattr(x, "shape", ())
+    return str(shape[1:] if has_seeds else shape) if is_leaf(x) else "a group of arrays"
+
+
+def fill_in(array: Array, each_seed: list[StoredArray]) -> Array:
+    """In place, and piece by piece."""
+    start = 0
+    for stored in each_seed:
+        for piece in flat_pieces(stored):
+            with jax.enable_x64():  # A buffer of frames has more elements than 32 bits can count.
+                array = write_piece(array, piece, start).block_until_ready()
+            start += piece.size
+    return array
 
 
 @partial(jax.jit, donate_argnums=0)
-def write_piece(array: Array, piece: Array, corner: list[int]) -> Array:
-    return lax.dynamic_update_slice(array, lax.broadcast_to_rank(piece.astype(array.dtype), array.ndim), corner)
+def write_piece(array: Array, piece: Array, start: int) -> Array:
+    return lax.dynamic_update_slice(array.ravel(), piece.astype(array.dtype), [start]).reshape(array.shape)
 
 
 def read_parent(args: Any) -> tuple[Any, dict[str, Any]]:
@@ -98,37 +102,29 @@ def is_optax_state(node: Any) -> bool:
     return type(node).__module__.partition(".")[0] == "optax" and type(node).__name__ != "LookaheadParams"
 
 
-def only_training_needs(node: Any, path: str) -> bool:
-    return path in (IN_BUFFER, "state/key") or path.endswith("opt_state") or is_optax_state(node) or is_typed_key(node)
-
-
-def sort_parts(node: Any, path: str, skipped: Container[str]) -> tuple[list[str], list[str]]:
-    """The paths of the largest parts that a child inherits, and of those that it initialises anew."""
-    if path in skipped or only_training_needs(node, path):
-        return [], [path]
+def fresh_parts(node: Any, path: str) -> list[str]:
+    """The paths of those that only training needs, which a child initialises anew."""
+    if path in (IN_BUFFER, "state/key") or path.endswith("opt_state") or is_optax_state(node) or is_typed_key(node):
+        return [path]
     if is_leaf(node):
-        return [path], []
-    inherited, fresh = [], []
+        return []
     children, _ = open_node(node, path)
-    for name, child in children.items():
-        own_inherited, own_fresh = sort_parts(child, f"{path}/{name}", skipped)
-        inherited += own_inherited
-        fresh += own_fresh
-    return [path] if inherited and not fresh else inherited, fresh
+    return [part for name, child in children.items() for part in fresh_parts(child, f"{path}/{name}")]
 
 
 def inherit_state(like: Any, each_seed: list[Any], source: Path) -> Any:
     """`like` with the weights and normalisers of other runs. A field that only one side has is passed over."""
     children, _ = open_node(like, "state")
-    own, theirs = (
-        {name for name in fields if not only_training_needs(children.get(name), f"state/{name}")}
-        for fields in (children, each_seed[0])
-    )
-    require(own & theirs, f"the agent in {source} does not fit: it has {sorted(theirs)}, and this one {sorted(own)}")
-    if theirs - own:
-        say(f"warning: of the agent in {source}, {', '.join(sorted(theirs - own))} has no place in this one")
-    unshared = [f"state/{name}" for name in children.keys() ^ each_seed[0]]
-    inherited, fresh = sort_parts(like, "state", unshared)
-    state = restore_state(like, each_seed, source, skipped=fresh + unshared)
-    say(f"Inherited: {', '.join(inherited)}. Initialised anew: {', '.join(fresh) or 'nothing'}.".replace("state/", ""))
+    own = {f"state/{name}" for name in children}
+    theirs = {f"state/{name}" for name in each_seed[0]}
+    fresh = set(fresh_parts(like, "state")) | (own - theirs)
+    require(own - fresh, f"the agent in {source} does not fit: it has {listed(theirs)}, and this one {listed(own)}")
+    if unused := [path for path in theirs - own if not fresh_parts(None, path)]:
+        say(f"warning: of the agent in {source}, {listed(unused)} has no place in this one")
+    state = restore_state(like, each_seed, source, skipped=fresh | (theirs - own))
+    say(f"Inherited: {listed(own - fresh)}. Initialised anew: {listed(fresh)}.")
     return state
+
+
+def listed(paths: Iterable[str]) -> str:
+    return ", ".join(sorted(path.removeprefix("state/") for path in paths)) or "nothing"

@@ -13,7 +13,7 @@ import zstandard
 from flax import serialization
 from scripts import refused, same
 
-from cleanrl_utils.harness.storage import checkpoints, frames, pytrees
+from cleanrl_utils.harness.storage import checkpoints, pytrees
 from cleanrl_utils.harness.storage.checkpoints import read_checkpoint, write_checkpoint
 from cleanrl_utils.harness.storage.restoring import restore_state
 
@@ -22,9 +22,9 @@ PATH = Path("checkpoints/latest.msgpack")
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(frames, "PIECE", 100)
+    monkeypatch.setattr(checkpoints, "PIECE", 100)
     for module in (checkpoints, pytrees):
-        monkeypatch.setattr(module, "PIECE", 500)
+        monkeypatch.setattr(module, "CHUNK", 500)
 
 
 def saved(seed=0, shape=(42, 20), path=PATH):
@@ -127,8 +127,8 @@ def test_a_damaged_piece_is_named(harm):
 
 
 def test_the_frames_are_never_copied_whole_and_stay_fit_to_be_donated(monkeypatch):
-    for module in (checkpoints, frames, pytrees):
-        monkeypatch.setattr(module, "PIECE", 2**16)
+    for module, name in [(checkpoints, "PIECE"), (checkpoints, "CHUNK"), (pytrees, "CHUNK")]:
+        monkeypatch.setattr(module, name, 2**16)
     full, empty = jnp.ones((100, 2**16), jnp.uint8), jnp.zeros((100, 2**16), jnp.uint8)
     addresses = [x.unsafe_buffer_pointer() for x in (full, empty)]
     tracemalloc.start()

@@ -114,7 +114,7 @@ WEIGHTS = "TrainState(params, "
     "edits, message",
     [
         ({WEIGHTS: "TrainState(params[0], "}, r"params is \(4, 2\) there and \(2,\) here"),
-        ({'"params opt': '"q opt'}, r"it has \['params'\], and this one \['q'\]"),
+        ({'"params opt': '"q opt'}, "it has .*params, and this one .*q"),
     ],
 )
 def test_a_parent_that_does_not_fit_is_named(finished, edits, message):

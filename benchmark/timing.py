@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from cleanrl_utils.harness.storage.events import read_scalars
+from cleanrl_utils.harness.storage.events import EVENTS, read_file
 
 
 def timed(command: list[str], **variables: str) -> tuple[float, float, str]:
@@ -31,8 +31,8 @@ def flag_value(flags: list[str], name: str, default: int) -> int:
 
 def read_clock(folder: Path, output: str) -> list[tuple[int, float]]:
     """(step, time) pairs, which the peers print and our scripts log. Seeds that train together share one clock."""
-    for own in (folder, folder / "seed-1"):
-        if points := read_scalars(own).get("charts/SPS"):
+    for path in [*folder.glob(EVENTS), *folder.glob(f"seed-1/{EVENTS}")]:
+        if points := read_file(path).scalars.get("charts/SPS"):
             return list(zip(points.steps, points.wall_times, strict=True))
     lines = [line.split() for line in output.splitlines() if line.startswith("clock ")]
     return [(int(step), float(seconds)) for _, step, seconds in lines]

@@ -35,15 +35,12 @@ def parse(args_class: type[Args], argv: list[str], **options: Any) -> Args:
 
     The help takes the program's name and its description from the module that defines `args_class`.
     """
-
-    def flags_of(*types: Any) -> list[str]:
-        return [flag(field.name) for field in dataclasses.fields(args_class) if field.type in types]
-
-    words = respell_flags(argv, flags_of(bool), flags_of(int, int | None))
+    types = {field.name: field.type for field in dataclasses.fields(args_class)}
+    list_flags = [flag(name) for name in types if types[name] == tuple[str, ...]]
     module = sys.modules[args_class.__module__]
     return tyro.cli(
         args_class,
-        args=join_repeats(words, flags_of(tuple[str, ...])),
+        args=join_repeats(respell_flags(argv, types), list_flags),
         prog=f"python -m {module.__spec__.name}" if module.__spec__ else None,
         description=module.__doc__,
         config=(tyro.conf.DisallowNone,),

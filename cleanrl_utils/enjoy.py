@@ -20,7 +20,7 @@ from cleanrl_utils.harness.storage.experiment import read_config
 from cleanrl_utils.harness.storage.older_formats import replay_command
 from cleanrl_utils.harness.storage.paths import HUB, file_name, locate_run
 from cleanrl_utils.harness.storage.stored_code import CURRENT_MODULES
-from cleanrl_utils.harness.system.errors import check_range, require
+from cleanrl_utils.harness.system.errors import require
 from cleanrl_utils.harness.system.modules import module_name
 from cleanrl_utils.launch.commands import modules_in
 
@@ -50,15 +50,14 @@ def current_modules(config: dict[str, Any], words: list[str]) -> list[str]:
 
 def main(argv: list[str]) -> int:
     args, others = cli.parse_known(Args, argv)
-    check_range(args, 1, 10_000, "episodes")
     is_remote = args.run_dir.startswith(HUB)
     fix = "read its script.py and cleanrl_utils/ on the Hub, and pass --trust-remote-code"
     require(args.trust_remote_code or not is_remote, f"this would run code from {args.run_dir}: {fix}")
     folder = download(args.run_dir) if is_remote else Path(args.run_dir)
     require((folder / "script.py").is_file(), f"{folder} is not one run's folder: it has no script.py")
     config = read_config(folder)
-    has_one = any(folder.glob("checkpoints/*"))
-    require(has_one, f"{folder} has no checkpoint: it ran with --no-save-model, or stopped before its first")
+    message = f"{folder} has no checkpoint: it ran with --no-save-model, or stopped before its first"
+    require(any(folder.glob("checkpoints/*")), message)
     program, words = replay_command(folder.absolute(), config, others)
 
     # With --eval-only, a script reads its training flags from the folder itself.
@@ -70,9 +69,8 @@ def main(argv: list[str]) -> int:
     if args.capture_video:
         flags.append("--capture-video")
     # First the run's own harness, and then the user's own modules.
-    path = os.pathsep.join(
-        filter(None, [str(program if program.is_dir() else program.parent), os.getcwd(), os.getenv("PYTHONPATH")])
-    )
+    home = program if program.is_dir() else program.parent
+    path = os.pathsep.join([str(home), os.getcwd(), os.getenv("PYTHONPATH", "")])
     variables = {"PYTHONPATH": path, CURRENT_MODULES: " ".join(current_modules(config, others))}
     command = [sys.executable, "-B", str(program), *flags, *words]
     if sys.platform == "win32":  # There, `execve` would hand the prompt back before the script has ended.

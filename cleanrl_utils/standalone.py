@@ -11,20 +11,19 @@ from pathlib import Path
 import tyro
 
 from cleanrl_utils import cli
-from cleanrl_utils.harness.storage.source import HARNESS_FILES, PACKAGE_INIT, is_docstring
+from cleanrl_utils.harness.storage.source import HARNESS_FILES, is_docstring
 from cleanrl_utils.harness.system.errors import refusing, require
 from cleanrl_utils.harness.system.modules import imported_names, reachable_modules
 
-PACKAGE = "cleanrl_utils.harness"
-OPENING = f'''
+OPENING = '''
 def unpack_harness():
-    """Put the files of {PACKAGE} into a temporary folder, from which the script below imports them.
+    """Put the files of cleanrl_utils.harness into a temporary folder, from which the script below imports them.
 
     The method comes after this function: search for "The script".
     """
     import atexit, pathlib, shutil, sys, tempfile
 
-    files = {{}}
+    files = {}
 '''
 CLOSING = """
     if "cleanrl_utils" not in sys.modules:  # It is there already in a program that loads this script's agent.
@@ -65,18 +64,11 @@ def first_line_of_code(tree: ast.Module) -> int:
 
 
 def standalone(source: str) -> str:
-    tree = ast.parse(source)
-    ours = [name for name in imported_names(source, "") if name.split(".")[0] in ("cleanrl", "cleanrl_utils")]
-    for name in ours:
-        require(
-            f"{name}.".startswith(f"{PACKAGE}."), f"it imports {name}, and only {PACKAGE} can be put inside a script"
-        )
-    if not ours or OPENING in source:
+    if OPENING in source:
         return source
-    files = {"__init__.py": PACKAGE_INIT} | {f"harness/{name}": text for name, text in HARNESS_FILES.items()}
-    entries = "".join(f'\n    files["{name}"] = {as_literal(text.decode())}\n' for name, text in files.items())
+    entries = "".join(f'\n    files["{name}"] = {as_literal(text.decode())}\n' for name, text in HARNESS_FILES.items())
     lines = source.split("\n")
-    start = first_line_of_code(tree)
+    start = first_line_of_code(ast.parse(source))
     return "\n".join([*lines[:start], OPENING + entries + CLOSING, *lines[start:]])
 
 

@@ -102,7 +102,7 @@ def read_log(folder: Path, tag: str) -> Log:
         gaps=[(end, own[0]) for end, own in zip(ends, logged, strict=False) if own[0] - end > too_long],
         tags={name for file in files.values() for name in file.scalars},
         hyperparameters="\n".join(file.hyperparameters for file in starts),
-        is_damaged=any(file.damaged_after is not None for file in starts[-1:]),
+        is_damaged=any(file.is_damaged for file in starts[-1:]),
     )
 
 

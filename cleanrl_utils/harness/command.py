@@ -13,12 +13,11 @@ from cleanrl_utils.harness.flags import parse_flags
 from cleanrl_utils.harness.storage.args import AnyArgs
 from cleanrl_utils.harness.storage.folder import peek
 from cleanrl_utils.harness.storage.paths import run_place, seed_folder
-from cleanrl_utils.harness.storage.project import command_script
-from cleanrl_utils.harness.storage.source import NOTEBOOK
+from cleanrl_utils.harness.storage.source import NOTEBOOK, command_script
 from cleanrl_utils.harness.system.errors import Diverged, UserError, require
 from cleanrl_utils.harness.training.loading import READING, Reached
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:

@@ -17,7 +17,7 @@ from cleanrl_utils.harness.simulators.jax_pool import changed_params
 from cleanrl_utils.harness.simulators.python_env import seed_globals
 from cleanrl_utils.harness.simulators.simulator import NO_SIMULATOR, count_rows
 from cleanrl_utils.harness.storage.args import RunArgs, with_flags
-from cleanrl_utils.harness.storage.description import store_modules
+from cleanrl_utils.harness.storage.description import store_project
 from cleanrl_utils.harness.storage.folder import RunFolder
 from cleanrl_utils.harness.storage.pytrees import (
     StoredArray,
@@ -232,7 +232,7 @@ class TrainingRun(Run):
         self.project.find_modules()
         for folder in self.folders:
             folder.require_in_place()
-            store_modules(folder.path, self.project)
+            store_project(folder.path, folder.config, self.project)
 
     def agent(self) -> Any:
         """The state without its buffer, on one device."""

@@ -49,12 +49,18 @@ def test_a_file_saved_on_windows_gives_the_same_script():
     assert alone("windows.py", "a.py") == alone(toy.__file__)
 
 
+def test_the_modules_that_must_go_with_it_are_named(capsys):
+    Path("idea.py").write_text("import json, nets\nfrom cleanrl import ppo")
+    Path("nets.py").touch()
+    alone("idea.py")
+    assert capsys.readouterr().out.endswith("cleanrl/ppo.py, nets.py\n")
+
+
 @pytest.mark.parametrize(
     "text, out, message",
     [
         ("x = 1", "idea.py", "exists already"),
         ("x = (", "alone.py", "not valid Python"),
-        ("\nfrom cleanrl import ppo", "alone.py", "it imports cleanrl,"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(text, out, message):

@@ -27,7 +27,7 @@ from cleanrl import ppo
 from cleanrl_utils.harness.errors import UserError
 from cleanrl_utils.harness.flags import parse_flags
 from cleanrl_utils.harness.run import TrainingRun
-from cleanrl_utils.harness.storage.events import read_scalars
+from cleanrl_utils.harness.storage.events import EVENTS, read_file
 from cleanrl_utils.harness.training.seeds import for_each_seed
 
 
@@ -330,7 +330,11 @@ def kill_after_a_checkpoint(process, folder, number, later_than=0):
 
 def curves(folder):
     """Tag -> array of (step, value) rows, as written."""
-    return {tag: np.c_[points.steps, points.values] for tag, points in read_scalars(folder).items()}
+    found = {}
+    for path in sorted(folder.glob(EVENTS)):
+        for tag, points in read_file(path).scalars.items():
+            found[tag] = np.vstack([*found.get(tag, []), np.c_[points.steps, points.values]])
+    return found
 
 
 def result(folder):

@@ -2,10 +2,10 @@
 
 import copy
 import dataclasses
-import inspect
 import json
 import math
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -22,6 +22,7 @@ JsonObject = Annotated[
     tyro.constructors.PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(words[0]), bool, lambda d: [str(d)]),
 ]
 ENV_FLAGS = ("env_id", "env_kwargs", "env_backend", "env_wrappers")  # A replay may change these.
+SHAPE_TRAINING = (*ENV_FLAGS, "seed", "total_timesteps", "init_from")  # of the flags of every run
 MAX_SEEDS = 1024
 
 
@@ -78,13 +79,13 @@ class RunArgs:
     def __init_subclass__(cls) -> None:
         """Read the script that defines `Args` now, since it may be edited while it runs."""
         if cls.script.path == Path(__file__):
-            cls.script = read_script(inspect.stack(0)[1].frame)
+            cls.script = read_script(sys._getframe(1))
 
     def __post_init__(self) -> None:
         path = self.script.path
         vars(self)["exp_name"] = self.exp_name or (path.parent.name if path.stem == "__main__" else path.stem)
         for name, is_unread in [("config", self.config is not None), ("tuned", self.tuned and not self.tuned_from)]:
-            message = f"`{name}` is read on the command line: call parse_flags(Args, ['--{name}', ...])"
+            message = f"`{name}` is read on the command line alone, or by parse_flags(Args, ['--{name}', ...])"
             require(not (is_unread and has_our_flag(self, name)), message)
         check_range(self, 1, MAX_SEEDS, "num_seeds")
         check_range(self, 0, 2**32 - self.num_seeds, "seed", "eval_seed")
@@ -127,14 +128,7 @@ class TaskArgs(RunArgs):
 
 AnyArgs = TypeVar("AnyArgs", bound=RunArgs)
 # These may change when a run resumes. A script may have its own `config` or `tuned`, so their fields say it for them.
-NOT_TRAINING = set(TaskArgs.__dataclass_fields__) - {
-    *ENV_FLAGS,
-    "seed",
-    "total_timesteps",
-    "init_from",
-    "config",
-    "tuned",
-}
+NOT_TRAINING = set(TaskArgs.__dataclass_fields__) - {*SHAPE_TRAINING, "config", "tuned"}
 
 
 def has_our_flag(args: Any, name: str) -> bool:
@@ -153,7 +147,7 @@ def environment_flag_names(args: RunArgs) -> list[str]:
     return [field.name for field in fields if field.name in ENV_FLAGS or field.metadata.get("environment")]
 
 
-def defaults_of(args: RunArgs) -> dict[str, Any]:
+def defaults_of(args: RunArgs | type[RunArgs]) -> dict[str, Any]:
     return {x.name: x.default_factory() if callable(x.default_factory) else x.default for x in dataclasses.fields(args)}
 
 
@@ -180,9 +174,10 @@ def saved_args(args_class: type[AnyArgs], folder: Path, **changes: Any) -> AnyAr
 
 def refuse_foreign_code(args: Any, folder: Path, named: Any = ()) -> None:
     """A folder's flags are data. Code that they name must be the user's own, unless the user `named` that flag."""
-    for field, names in [("env_id", [args.env_id]), ("env_wrappers", getattr(args, "env_wrappers", ()))]:
-        is_default = getattr(args, field, None) == getattr(type(args), field, None)
-        for name in [] if field in named or is_default or args.script.is_in(folder) else names:
-            is_safe = (field == "env_id" and ":" not in name) or is_users_own(name, outside=folder)
+    code = {"env_id": [args.env_id] if ":" in args.env_id else [], "env_wrappers": getattr(args, "env_wrappers", ())}
+    for field in code.keys() - named:
+        for name in code[field]:
+            is_trusted = args.script.is_in(folder) or getattr(args, field) == getattr(type(args), field, None)
             message = f"{folder / 'config.json'} names {name}, which is not in your own files"
-            require(is_safe, f"{message}: if you trust it, give {flag(field)} on the command line")
+            fix = f"if you trust it, give {flag(field)} on the command line"
+            require(is_trusted or is_users_own(name, outside=folder), f"{message}: {fix}")

@@ -64,10 +64,8 @@ def download(dataset_id: str, folder: Path) -> None:
             with suppress(OSError):
                 (folder / DOWNLOADING).unlink()
                 os.removedirs(folder)
-        cause = str(error).strip().partition("\n")[0]
-        here = ", ".join(name for name in library().list_local_datasets() if name != dataset_id) or "none"
-        message = f"{folder.parent} has no whole {folder.name}, and it cannot be downloaded: {cause}"
-        raise UserError(f"{message}\nThe data sets here: {here}") from error
+        message = f"{folder.parent} has no whole {folder.name}, and it cannot be downloaded: {error}"
+        raise UserError(f"{message}\n`minari list local` shows the data sets here.") from error
     (folder / DOWNLOADING).unlink()
 
 

@@ -65,10 +65,6 @@ class EventWriter:
             self.file.write(as_record(event))
 
 
-HEAD = struct.Struct("<Q4x")  # before each event: its length, and a checksum of that
-TAIL = struct.Struct("<I")  # after it: its checksum
-
-
 class Scalars(NamedTuple):
     """One tag's points, in the order in which they were written."""
 
@@ -82,20 +78,18 @@ class EventFile(NamedTuple):
     hyperparameters: str  # the text under that tag
     opened: float  # the wall time of the first event
     closed: float  # and of the last
-    damaged_after: int | None  # the bytes that could be read, if more follow
+    is_damaged: bool  # at its end, as may be while it is written
 
 
 def records(data: bytes) -> Iterator[tuple[bytes, int]]:
     """Each event and where it ends, up to the first bad one. TensorBoard's own reader takes several times as long."""
     end = 0
-    while end + HEAD.size <= len(data):
-        start = end + HEAD.size
-        (length,) = HEAD.unpack_from(data, end)
-        end = start + length + TAIL.size
-        if end > len(data):
-            return
-        record = data[start : start + length]
-        if masked_crc(record) != data[start + length : end]:
+    while end < len(data):
+        length = int.from_bytes(data[end : end + 8], "little")
+        start = end + 12  # after the length and its checksum
+        end = start + length + 4
+        record = data[start : end - 4]
+        if masked_crc(record) != data[end - 4 : end]:
             return
         yield record, end
 
@@ -116,13 +110,4 @@ def read_file(path: Path) -> EventFile:
             elif value.tag.startswith("hyperparameters"):
                 hyperparameters = b"".join(value.tensor.string_val).decode(errors="replace")
     scalars = {tag: Scalars(*np.reshape(flat, (-1, 3)).T) for tag, flat in points.items()}
-    return EventFile(scalars, hyperparameters, opened, wall_time, intact if intact < len(data) else None)
-
-
-def read_scalars(folder: Path) -> dict[str, Scalars]:
-    """Every scalar tag of a run, over all its starts. A file is read as far as it is whole, so the run may be live."""
-    parts = defaultdict(list)
-    for path in sorted(folder.glob(EVENTS)):
-        for tag, scalars in read_file(path).scalars.items():
-            parts[tag].append(scalars)
-    return {tag: Scalars(*np.concatenate(own, axis=1)) for tag, own in parts.items()}
+    return EventFile(scalars, hyperparameters, opened, wall_time, intact < len(data))

@@ -27,9 +27,7 @@ class Experiment(NamedTuple):
     def of(cls, config: dict[str, Any]) -> "Experiment":
         flags = config["flags"]
         settings = {name: flags.get(name) for name in config["training_flags"]} | {"script": config["script"]["hash"]}
-        inputs = {
-            file: record["hash"] for file, record in config["modules"].items() if record["hash"] != code_hash(b"")
-        }
+        inputs = {file: x["hash"] for file, x in config["modules"].items() if x["hash"] != code_hash(b"")}
         if "parent" in config:
             settings["checkpoint"] = flags["checkpoint"]
         if changes := config.get("extensions"):  # Its schedules were not those of a run that always had this budget.
@@ -38,13 +36,16 @@ class Experiment(NamedTuple):
             inputs["parent"] = config["parent"]["agent"]
         if "dataset" in config:  # Under its own name, since one experiment may span several.
             inputs[flags["env_id"]] = config["dataset"]["hash"]
-        return cls(settings, config.get("unstored", {}) | inputs, flags.get("tuned_from"), "unstored" not in config)
+        return cls(settings, inputs, flags.get("tuned_from"), is_complete="lacks_modules" not in config)
 
-    def differences(self, other: "Experiment") -> list[str]:
-        """The names of the settings and inputs that differ."""
-        ours = self.settings | self.inputs
-        theirs = other.settings | other.inputs
-        return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    @property
+    def parts(self) -> dict[str, Any]:
+        return self.settings | self.inputs
+
+    def changes_in(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Its own value for each part that is not the same in that config's experiment."""
+        theirs = self.of(config).parts
+        return {name: self.parts.get(name) for name in self.parts | theirs if self.parts.get(name) != theirs.get(name)}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -66,8 +67,7 @@ def checkpoint_path(folder: Path, choice: Any = "latest") -> Path:
     path = folder / "checkpoints" / (f"step-{choice}.msgpack" if str(choice).isdigit() else f"{choice}.msgpack")
     if choice != "latest" and not path.exists():
         kept = ", ".join(sorted(other.stem.removeprefix("step-") for other in path.parent.glob("*.msgpack")))
-        fix = "an evaluation keeps the best, and with --keep-checkpoints its own step"
-        raise UserError(f"{folder} has no checkpoint {choice}, only {kept or 'none'}: {fix}")
+        raise UserError(f"{folder} has no checkpoint {choice}, only {kept or 'none'}: see --keep-checkpoints")
     return path
 
 
@@ -88,13 +88,16 @@ def checkpoint_details(path: Path) -> dict[str, Any]:
     return details
 
 
+def parent_place(flags: dict[str, Any]) -> str:
+    return flags["init_from"].replace(ANY_SEED, str(flags["seed"]))
+
+
 def agent_hash(folder: Path, flags: dict[str, Any]) -> str:
     """Of the parent that these flags found there. With `{seed}`, it is alike for all seeds that came equally far."""
     details = checkpoint_details(checkpoint_path(folder, flags["checkpoint"]))
     if ANY_SEED not in flags["init_from"]:
         return digest(details)
-    experiment = read_experiment(folder)
-    settings = experiment.settings | experiment.inputs | {"seed": None}
+    settings = read_experiment(folder).parts | {"seed": None}
     step = details["step"]
     if str(flags["checkpoint"]).isdigit():  # A budget that it got after that step is no part of this agent.
         changes = [(x["step"], x["earlier_total_timesteps"]) for x in read_config(folder).get("extensions", [])]
@@ -110,9 +113,7 @@ def with_inputs_now(config: dict[str, Any]) -> dict[str, Any]:
     flags = config["flags"]
     with suppress(UserError):
         if "agent" in config.get("parent", {}) and not flags["init_from"].startswith(HUB):
-            config["parent"]["agent"] = agent_hash(
-                Path(flags["init_from"].replace(ANY_SEED, str(flags["seed"]))), flags
-            )
+            config["parent"]["agent"] = agent_hash(Path(parent_place(flags)), flags)
     with suppress(UserError):
         if "dataset" in config:
             config["dataset"]["hash"] = content_hash(flags["env_id"])
@@ -125,7 +126,9 @@ def is_outdated(folder: Path) -> bool:
         config = with_inputs_now(read_config(folder))
     except UserError:
         return False
-    for record in filter(lambda record: "origin" in record, [config["script"], *config["modules"].values()]):
+    for record in [config["script"], *config["modules"].values()]:
+        if "origin" not in record:  # It was uploaded, or is of an early release.
+            continue
         origin = Path(record["origin"])
         moved = Path(os.path.relpath(origin, config["origin"]))  # The project may have moved, with the current folder.
         places = [moved] if moved.is_file() and origin.is_relative_to(config["origin"]) else [moved, origin]
@@ -134,4 +137,4 @@ def is_outdated(folder: Path) -> bool:
     then = read_experiment(folder)
     if then.tuned and then.tuned["file"] != digest(tuned_file(then.tuned["script"], then.settings["env_id"]).values):
         return True
-    return bool(then.differences(Experiment.of(config)))
+    return bool(then.changes_in(config))

@@ -1,22 +1,21 @@
 """Flags as users write them: on a command line, in the file that `--config` names, and in those of `--tuned`."""
 
-import difflib
 import importlib.util
 import json
 import os
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
+from types import NoneType
 from typing import Any, NamedTuple, get_args, get_origin
 
 import yaml
 
 from cleanrl_utils.harness.system.errors import flag, refusing, require
 
-MAX_BYTES = 1_000_000
 EVAL_FLAGS = ("eval_episodes", "eval_frequency", "eval_env_kwargs", "eval_max_steps", "eval_greedy")  # shape eval/
 ALSO_REPEATED = {  # from a run's config.json, beside its training flags. Its folder and its uploads are its own.
     *("exp_name", "log_info", "capture_video", "deterministic", "tuned_from", *EVAL_FLAGS),
@@ -24,33 +23,39 @@ ALSO_REPEATED = {  # from a run's config.json, beside its training flags. Its fo
 }
 TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 NULL = ("", "~", "null", "Null", "NULL")
+COUNTS = int, int | None
+REALS = float, float | None
 
 
-def respell_flags(
-    argv: list[str], switches: Container[str] = (), counts: Container[str] = (), reals: Container[str] = ()
-) -> list[str]:
+def respell_flags(argv: list[str], types: dict[str, Any]) -> list[str]:
     """`--env-id` for `--env_id`, `--no-cuda` for `--cuda False`, `1000` for the count `1e3`, and `0.25` for `1/4`."""
     words: list[str] = []
+    kind = None  # of the flag that the next word may be the value of
     for word in argv:
+        equals = ""
         if word.startswith("--"):
-            name, equals, word = word.partition("=")
-            name = name.replace("_", "-")
-            if not equals or not (name in switches or name in counts or name in reals):
-                words.append(name + equals + word)
+            name = field_name(word)
+            kind = types.get(name)
+            words.append(flag(name))
+            _, equals, word = word.partition("=")
+            if not equals:
                 continue
-            words.append(name)
-        before = words[-1] if words else ""
-        if before in switches and word.lower() == "false":
-            words[-1] = "--no-" + before.removeprefix("--")
-        elif before in counts and re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", word) and float(word).is_integer():
-            words.append(str(Fraction(word)))
-        elif before in reals and re.fullmatch(r"\d{1,20}/[1-9]\d{0,20}", word):
-            words.append(str(float(Fraction(word))))
-        elif before in reals:
-            words[-1] += f"={word}"  # It may begin with a minus.
-        elif not (before in switches and word.lower() == "true"):
+        if kind is bool and word.lower() in ("true", "false"):
+            words[-1] = flag(name if word.lower() == "true" else f"no_{name}")
+        elif equals or kind in COUNTS + REALS:  # A number may begin with a minus.
+            words[-1] += f"={respell_number(word, kind)}"
+        else:
             words.append(word)
+        kind = None
     return words
+
+
+def respell_number(word: str, kind: Any) -> Any:
+    if kind in COUNTS and re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?", word) and float(word).is_integer():
+        return Fraction(word)
+    if kind in REALS and re.fullmatch(r"\d{1,20}/[1-9]\d{0,20}", word):
+        return float(Fraction(word))
+    return word
 
 
 def field_name(word: str) -> str:
@@ -73,48 +78,55 @@ class FlagFile(NamedTuple):
         typed = flag_names(command_line)
         return {name: value for name, value in self.values.items() if not {name, name.removeprefix("no_")} & typed}
 
-    def words(self, types: dict[str, Any], command_line: list[str]) -> list[str]:
-        """For a script whose flags have these types."""
-        for name in self.values:
-            similar = "".join(f". Is it {other}?" for other in difflib.get_close_matches(name, types, 1))
+    def words(self, types: dict[str, Any]) -> list[str]:
+        """For a script whose flags have these types. Any that come after them win."""
+        words = []
+        for name, value in self.values.items():
             is_known = name in types or types.get(name.removeprefix("no_")) is bool
-            require(is_known, f"{self.path}: this script has no flag {name}{similar}")
-            require(name != "config", f"{self.path} names another --config file: put all the flags into one")
+            require(is_known, f"{self.path}: this script has no flag {name}")
             require(f"no_{name}" not in self.values, f"{self.path} has both no_{name} and {name}")
-        own = self.not_overridden(command_line)
-        return [word for name in own for word in as_words(name, own[name], types.get(name, bool), self.path)]
+            words += as_words(name, value, types.get(name, bool), self.path)
+        return respell_flags(words, types)
 
 
 def as_words(name: str, value: Any, kind: Any, path: Path) -> list[str]:
-    kinds = {get_origin(own) or own for own in [kind, *(get_args(kind) if type(None) in get_args(kind) else [])]}
-    if value is None and type(None) in kinds:
-        return [f"{flag(name)}=None"]
+    options = get_args(kind) if NoneType in get_args(kind) else [kind]
+    kinds = {get_origin(option) or option for option in options}
+    if value is None and NoneType in kinds:
+        value = "None"
+    if dict in kinds and not isinstance(value, str):
+        value = json.dumps(value or {})
     if kinds & {tuple, list} and isinstance(value, str | list):
         return [flag(name), *(value.split() if isinstance(value, str) else value)]
-    if dict in kinds and not isinstance(value, str | list):
-        return [f"{flag(name)}={json.dumps(value or {})}"]
-    require(value is not None, f"{path}: {name} has no value")
-    require(isinstance(value, str), f"{path}: {name} takes one value, and not {value}")
+    require(isinstance(value, str), f"{path}: {name} takes one value, and has {value or 'none'}")
     if kind is not bool:
         return [f"{flag(name)}={value}"]
     require(value.lower() in TRUTH, f"{path}: {name} takes true or false, and not {value}")
     return [flag(name if TRUTH[value.lower()] else f"no_{name}".removeprefix("no_no_"))]
 
 
+def take_flag(words: list[str], name: str) -> tuple[list[str], list[str]]:
+    """The values that these words give a flag such as `--env-id`, and the other words."""
+    values, others = [], []
+    rest = iter(words)
+    for word in rest:
+        before, equals, value = word.partition("=")
+        if before == name:
+            values.append(value if equals else next(rest, ""))
+        else:
+            others.append(word)
+    return values, others
+
+
 def take_flag_file(words: list[str]) -> tuple[FlagFile | None, list[str]]:
     """The file that these words name, if any, and the words without its flag."""
-    places = [index for index, word in enumerate(words) if word.partition("=")[0] == "--config"]
-    if not places:
-        return None, words
-    require(len(places) == 1, "--config takes one file, and is given twice")
-    before, (word, *after) = words[: places[0]], words[places[0] :]
-    require(after or "=" in word, "--config takes a file")
-    return read_flag_file(Path(word.partition("=")[2] if "=" in word else after.pop(0))), before + after
+    paths, others = take_flag(words, "--config")
+    require(len(paths) <= 1 and all(paths), "--config takes one file")
+    return read_flag_file(Path(*paths)) if paths else None, others
 
 
 def read_flag_file(path: Path) -> FlagFile:
     with refusing(f"cannot read --config {path}", OSError, ValueError, RecursionError, yaml.YAMLError):
-        require(path.stat().st_size <= MAX_BYTES, f"{path} is too large for a file of flags")
         data = path.read_bytes()
         if path.suffix.lower() == ".json":  # YAML allows no tabs.
             data = json.dumps(json.loads(data, object_pairs_hook=without_repeats), ensure_ascii=False).encode()
@@ -176,8 +188,7 @@ def tuned_file(script: str, env_id: str) -> FlagFile:
     places = [Path(place, "tuned") for place in [Path(__file__).parents[3] / "cleanrl", *installed]]
     folders = list(filter(Path.is_dir, places))
     require(folders, "--tuned reads files of the package cleanrl-jax: install that, or pass such a file to --config")
-    scripts = ", ".join(f"{folder.name}.py" for folder in sorted(folders[0].glob("*/")))
-    require(script, f"this script has no tuned settings. These have, and so do copies of them: {scripts}")
+    require(script, "this script has no tuned settings: the manual's page on them lists the scripts that have")
     own = folders[0] / script
     tasks = [path.relative_to(own).with_suffix("").as_posix() for path in sorted(own.rglob("*.yaml"))]
     require(env_id in tasks, f"{script}.py has no tuned settings for {env_id}. It has them for {', '.join(tasks)}")

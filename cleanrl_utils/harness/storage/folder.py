@@ -27,8 +27,8 @@ from cleanrl_utils.harness.storage.experiment import (
 from cleanrl_utils.harness.storage.flag_files import EVAL_FLAGS
 from cleanrl_utils.harness.storage.older_formats import saw_no_contacts
 from cleanrl_utils.harness.storage.paths import SET_ASIDE, read_json, write_atomically, write_json
-from cleanrl_utils.harness.storage.project import Project
 from cleanrl_utils.harness.storage.pytrees import BUFFER
+from cleanrl_utils.harness.storage.source import Project
 from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.harness.system.errors import refusing, require
 
@@ -67,7 +67,8 @@ class RunFolder:
             self.saved |= read_checkpoint(checkpoint_path(path))
 
     def lock(self) -> None:
-        with refusing(f"{self.path} is in use by another process, or cannot be written", OSError):
+        causes = filelock.Timeout, PermissionError, FileExistsError, NotADirectoryError
+        with refusing(f"{self.path} is in use by another process, or cannot be written", *causes):
             self.locks.enter_context(filelock.FileLock(self.path / ".lock", blocking=False))
         self.locked = self.path.stat()
 
@@ -96,13 +97,11 @@ class RunFolder:
                 self.take()
             taken = self.earlier_output or any((path / name).exists() for name in RECORD)
             require(not taken, f"{path} holds another program's files: choose another --run-dir")
-            return description.check_storable(path, {"modules": {}}, project)
+            return description.check_storable(path, project.modules)
         description.check_experiment(path, with_inputs_now(read_config(path)), self.args, project)
         step = self.reached.step
         lacks_buffer = needs_buffer and step and self.saved["state"].get(BUFFER) is None
-        message = (
-            f"{checkpoint_path(path)} holds only an agent, and cannot be resumed: start a new run with --init-from"
-        )
+        message = f"{path} holds only an agent, and cannot be resumed: start a new run with --init-from"
         require(not lacks_buffer and "score" not in self.saved, message)
         if self.reached.finished:
             step = read_json(path / "result.json")["steps"]
@@ -112,46 +111,45 @@ class RunFolder:
         require(self.args.total_timesteps >= step, f"{path} has reached step {step:,}: {fix}")
         fix = description.own_command(path)
         require(not saw_no_contacts(self.config), f"{path} was trained without the contact forces of its task: {fix}")
-        if step and (path / "spaces.json").exists() and "dataset" not in self.config:  # whose hash covers its spaces
-            stored = read_json(path / "spaces.json")
-            changed = " and ".join(name for name in spaces if spaces[name] != stored.get(name))
-            require(
-                not changed, f"the environment's {changed} space differs from {path}/spaces.json: restore it, {fix}"
-            )
+        file = path / "spaces.json"
+        if step and file.exists() and "dataset" not in self.config:  # whose hash covers its spaces
+            for name, space in spaces.items():
+                message = f"the environment's {name} space differs from {file}: restore it, {fix}"
+                require(space == read_json(file).get(name), message)
 
     def begin(self, project: Project, spaces: dict[str, Any], **details: Any) -> None:
         """Make the folder ready for the steps after its checkpoint. A new config gets any of these `details`."""
-        if self.reached.step:
+        step = self.reached.step
+        if step:
             self.note_changes(project)
             self.rewind()
         else:
             if self.earlier_output:
+                say("warning: there is no checkpoint to resume from, so it starts again")
                 shutil.copy(self.path / "config.json", self.aside)
                 self.set_aside(self.earlier_output)
-                cause = "there is no checkpoint to resume from, so it starts again"
-                say(f"warning: {cause}. The earlier curves are in {self.aside}")
-            details["modules"] = self.config.get("modules")
-            self.config = description.new_config(self.args, project) | {name: x for name, x in details.items() if x}
-        description.store_modules(self.path, project, self.config)
-        if not self.reached.step:
+            self.config = description.new_config(self.args, project, self.config.get("modules", {}))
+            self.config |= {name: detail for name, detail in details.items() if detail}
+        description.store_project(self.path, self.config, project)
+        if not step:
             write_atomically(self.path / "script.py", project.script.source)
         if spaces:
             write_json(self.path / "spaces.json", spaces)
-        description.store_harness(self.path, self.reached.step)
+        description.store_harness(self.path, step)
 
     def note_changes(self, project: Project) -> None:
         """What may change in a resume, and yet bears on the results."""
         config = self.config
         step = self.reached.step
-        if self.args.total_timesteps != config["flags"]["total_timesteps"]:
-            self.change_budget(config["flags"]["total_timesteps"], self.args.total_timesteps)
+        budget = config["flags"]["total_timesteps"]
+        if self.args.total_timesteps != budget:
+            self.change_budget(budget, self.args.total_timesteps)
         now = {name: getattr(self.args, name) for name in EVAL_FLAGS}
-        changes = [change for change in config.pop("evaluation_changes", []) if change["step"] < step]
+        changes = [change for change in config.get("evaluation_changes", []) if change["step"] < step]
         before = [config["flags"], *changes][-1]
         if any((before.get(name) or None) != (value or None) for name, value in now.items()):
             changes.append(now | {"step": step})
-        if changes:
-            config["evaluation_changes"] = changes
+        config["evaluation_changes"] = changes
         for name, version in project.versions.items():
             if (earlier := config["versions"].get(name, version)) != version:
                 say(f"warning: this run began with {name} {earlier}, and goes on with {version}")
@@ -160,29 +158,26 @@ class RunFolder:
         """The result of an earlier budget is kept under another name."""
         config = self.config
         step = self.reached.step
-        verb = "grows" if new > old else "falls"
-        say(f"The budget {verb} from {old:,} to {new:,} steps, and schedules follow it from here.")
-        before, after = 1 - step / old, 1 - step / new
-        say(f"So a learning rate that is annealed to 0 jumps from {before:.0%} to {after:.0%} of its first value.")
+        say(f"The budget changes from {old:,} to {new:,} steps, and schedules follow it from here.")
+        say(f"So a rate annealed to 0 jumps from {1 - step / old:.0%} to {1 - step / new:.0%} of its first value.")
         if self.reached.finished:  # The checkpoint came before the final evaluation, which must stay on its curve.
             config["last_finish"] = {"step": step, "logs": log_sizes(self.path)}
             write_config(self.path, config)
             repeats = len(list(self.path.glob(f"result-at-{step}[.-]*")))
             suffix = f"-{repeats + 1}" if repeats else ""
             (self.path / "result.json").rename(self.path / f"result-at-{step}{suffix}.json")
-        changes = config.pop("extensions", [])
+        changes = config.setdefault("extensions", [])
         if changes and changes[-1]["step"] == step:  # It has not trained with the old one.
             old = changes.pop()["earlier_total_timesteps"]
         if new != old:
             changes.append({"step": step, "earlier_total_timesteps": old})
-        if changes:
-            config["extensions"] = changes
         config["flags"]["total_timesteps"] = new
 
     @cached_property
     def aside(self) -> Path:
         aside = Path(tempfile.mkdtemp(prefix=SET_ASIDE, dir=self.path))
         shutil.copymode(self.path, aside)
+        say(f"What the run wrote after step {self.reached.step} is set aside in {aside}")
         return aside
 
     def set_aside(self, paths: list[Path]) -> None:
@@ -207,13 +202,10 @@ class RunFolder:
                 os.truncate(path / name, size)
         agents = [*path.glob(BEST), *path.glob("checkpoints/step-*.msgpack")]
         self.set_aside([agent for agent in agents if checkpoint_details(agent)["step"] > step])
-        self.set_aside(
-            [video for video in path.glob("videos/*.mp4") if video.stem.isdigit() and int(video.stem) > step]
-        )
+        videos = path.glob("videos/*.mp4")
+        self.set_aside([video for video in videos if video.stem.isdigit() and int(video.stem) > step])
         if (path / SAVED_BEST).exists() and not (path / BEST).exists():
             (path / SAVED_BEST).rename(path / BEST)
-        if "aside" in vars(self):
-            say(f"What the run wrote after step {step} is set aside in {self.aside}")
 
     def save(self, **contents: Any) -> None:
         self.require_in_place()

@@ -4,18 +4,19 @@ Format 1, from release 0.1.0, has a script that needs no harness, and so cannot 
 have none of the user's modules. Formats 1 to 3 have no record of the experiment, which is then derived.
 """
 
-import argparse
 import importlib
 import json
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from cleanrl_utils.harness.storage.paths import read_json
+from cleanrl_utils.harness.storage.flag_files import take_flag
 from cleanrl_utils.harness.storage.source import code_hash
 from cleanrl_utils.harness.system import console
-from cleanrl_utils.harness.system.errors import require
+from cleanrl_utils.harness.system.errors import refusing, require
+from cleanrl_utils.harness.system.modules import Module
 
 FORMAT = 4  # of the run folders that are written
 NOT_IN_FORMAT_1 = re.compile(  # flags of a replay that its scripts lack
@@ -48,17 +49,14 @@ def upgrade_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
         config.pop("experiment", None)
     if config["format"] < 3:
         script = folder / "script.py"
-        seen = folder / "files-seen.json"  # in which the launcher of release 0.3.0 noted the modules' hashes
         config["script"] = {"hash": code_hash(script.read_bytes()) if script.exists() else ""}
-        config["modules"] = {}
-        config["unstored"] = read_json(seen)["modules"] if seen.exists() else {}
+        config |= {"modules": {}, "lacks_modules": True}
     return config
 
 
-def script_hash_as_stored(config: dict[str, Any], script: str, modules: list[str]) -> str:
-    """Of these hashes. Format 2 stored the file that defined `Args`, even if that was not the script."""
-    stored = config["script"]["hash"]
-    return stored if config["format"] == 2 and stored in modules else script
+def stored_a_module(config: dict[str, Any], modules: Iterable[Module]) -> bool:
+    """Format 2 stored the file that defined `Args` as its script, even if that was one of these."""
+    return config["format"] == 2 and config["script"]["hash"] in [code_hash(module.source) for module in modules]
 
 
 def flags_as_trained(config: dict[str, Any], args_class: type, flags: dict[str, Any]) -> dict[str, Any]:
@@ -118,12 +116,11 @@ def replay_command(folder: Path, config: dict[str, Any], words: list[str]) -> tu
     needs_more = config["format"] == 2 or any(map(NOT_IN_FORMAT_1.match, words))
     script = loadable_script(folder, config) if needs_more else folder / "script.py"
     # In its harness, `--env-kwargs` takes the place of the run's own options.
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--env-id", default=trained["env_id"])
-    parser.add_argument("--env-kwargs", type=json.loads)
-    typed, _ = parser.parse_known_args(words)
-    if typed.env_id == trained["env_id"] and isinstance(typed.env_kwargs, dict):
-        words = [*words, f"--env-kwargs={json.dumps(trained['env_kwargs'] | typed.env_kwargs)}"]
+    env_ids, _ = take_flag(words, "--env-id")
+    options, _ = take_flag(words, "--env-kwargs")
+    if options and set(env_ids) <= {trained["env_id"]}:
+        with refusing("--env-kwargs takes a JSON object", ValueError, TypeError):
+            words = [*words, f"--env-kwargs={json.dumps(trained['env_kwargs'] | json.loads(options[-1]))}"]
     return script, [f"--env-id={trained['env_id']}", *words]
 
 

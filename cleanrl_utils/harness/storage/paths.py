@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cleanrl_utils.harness.system.errors import UserError, import_extra, refusing, require
+from cleanrl_utils.harness.system.errors import import_extra, refusing, require
 
 ANY_SEED = "{seed}"
 HUB = "hf://"
@@ -54,11 +54,8 @@ def run_folders(args: Any, place: Path | None = None) -> list[Path]:
 @contextmanager
 def hub_library(doing: str) -> Iterator[Any]:
     """`huggingface_hub`. Within this, its errors end in a message."""
-    library = import_extra("huggingface_hub", "hub", "huggingface_hub")
-    try:
-        yield library
-    except Exception as error:  # It has many kinds, which change with its HTTP client.
-        raise UserError(f"cannot {doing}: {' '.join(str(error).split())}") from error
+    with refusing(f"cannot {doing}", Exception):  # It has many kinds, which change with its HTTP client.
+        yield import_extra("huggingface_hub", "hub", "huggingface_hub")
 
 
 def locate_run(place: str, patterns: list[str] | None = None) -> Path:

@@ -35,6 +35,7 @@ ASSIGNMENTS = [
     rf"[\"'](?P<name>[A-Z_]+)[\"'], *{QUOTED}",  # a default for an environment variable
 ]
 BARE_ASSIGNMENT = r"(?<![\w-])(?P<name>[\w-]+)(=|: (?=\S*\d))(?=(?P<value>[^\s&;,'\"\\(){}\[\]]+))"  # as in a URL
+CREDENTIALS = [*CREDENTIAL_FORMS, *ASSIGNMENTS, BARE_ASSIGNMENT]
 
 STRING_OR_COMMENT = re.compile(r"""#[^\n]*|("{3}|'{3}|"|')(?:\\.|[^\\])*?\1""", re.DOTALL)
 PATH_START = r"(?:~[\w.-]*/|\.\./|[A-Za-z]:(?:\\|/(?!/))|/(?!dev/|proc/|sys/|bin/|usr/bin/)(?P<root>[\w.-]+))"
@@ -42,6 +43,7 @@ PATH_FORMS = [
     rf"(?<=[\"'])(?P<value>{PATH_START}(\\.|[^\"'{{\\\n])*)",  # With quotes around it, it may have spaces.
     rf"(^|(?<=[\s=,;(\[`])|(?<=:)(?!//)|(?<=://)(?:/(?=/))?)(?P<value>{PATH_START}(\\\S|[^\s\"'{{\\,;)\]`])*)",
 ]
+PRIVATE = CREDENTIALS + PATH_FORMS
 USUAL_ROOTS = ("home", "Users", "mnt", "data", "scratch", "workspace", "content")  # if the path is another machine's
 # In a config, these hold local paths even if they are relative.
 PATH_KEYS = [("parent", "run"), *(("flags", name) for name in ("run_dir", "init_from", "config", "eval_out"))]
@@ -66,39 +68,25 @@ def is_credential(name: str, value: str) -> bool:
     return may_hold_credential(name) and not WORDS.fullmatch(value)
 
 
-def is_local(path: re.Match) -> bool:
-    """Other things start with a slash too, such as a topic of ROS or a group of HDF5."""
-    root = path["root"]
+def is_private(match: re.Match) -> bool:
+    """Other things than local paths start with a slash too, such as a topic of ROS or a group of HDF5."""
+    groups = match.groupdict()
+    if "name" in groups:
+        return is_credential(match["name"], match["value"])
+    root = groups.get("root")
     return root is None or root in USUAL_ROOTS or os.path.exists(f"/{root}")
 
 
-def replace(text: str, matches: list[re.Match]) -> str:
-    """`text` without the `value` of each match."""
-    pieces = []
-    end = 0
-    for match in sorted(matches, key=lambda match: match.start("value")):
-        if match.start("value") >= end:
-            pieces += [text[end : match.start("value")], REDACTED]
-        end = max(end, match.end("value"))
-    return "".join(pieces) + text[end:]
+def find_private(text: str, patterns: list[str] = PRIVATE) -> list[re.Match]:
+    return [match for pattern in patterns for match in re.finditer(pattern, text) if is_private(match)]
 
 
-def find(patterns: list[str], text: str) -> list[re.Match]:
-    return [match for pattern in patterns for match in re.finditer(pattern, text)]
-
-
-def assigned_credentials(patterns: list[str], text: str) -> list[re.Match]:
-    return [match for match in find(patterns, text) if is_credential(match["name"], match["value"])]
-
-
-def without_credentials(text: str) -> str:
-    return replace(text, find(CREDENTIAL_FORMS, text) + assigned_credentials([*ASSIGNMENTS, BARE_ASSIGNMENT], text))
-
-
-def redact_text(text: str) -> str:
-    """Without credentials and local paths."""
-    text = without_credentials(text)
-    return replace(text, [path for path in find(PATH_FORMS, text) if is_local(path)])
+def redact_text(text: str, patterns: list[str] = PRIVATE) -> str:
+    """Without credentials and local paths. Those that overlap become one."""
+    letters = list(text)
+    for match in find_private(text, patterns):
+        letters[match.start("value") : match.end("value")] = "\0" * len(match["value"])
+    return re.sub("\0+", REDACTED, "".join(letters))
 
 
 def redact_command(words: tuple[str, ...] | list[str]) -> list[str]:
@@ -113,17 +101,16 @@ def redact_command(words: tuple[str, ...] | list[str]) -> list[str]:
         elif re.fullmatch(r"--[\w-]+", before) and not word.startswith("--") and is_credential(before, word):
             redacted.append(REDACTED)
         else:
-            redacted.append(without_credentials(word))
+            redacted.append(redact_text(word, CREDENTIALS))
     return redacted
 
 
 def private_lines(source: bytes) -> list[int]:
     """The numbers of the lines of code that have a credential or a local path."""
     text = source.decode(errors="replace")
-    starts = [match.start("value") for match in assigned_credentials(ASSIGNMENTS, text)]
-    for match in STRING_OR_COMMENT.finditer(text):
-        if (clean := redact_text(match[0])) != match[0]:
-            starts.append(match.start() + len(os.path.commonprefix([clean, match[0]])))  # noqa: RUF071
+    starts = [match.start("value") for match in find_private(text, ASSIGNMENTS)]
+    for string in STRING_OR_COMMENT.finditer(text):
+        starts += [string.start() + match.start("value") for match in find_private(string[0])]
     return sorted({text.count("\n", 0, start) + 1 for start in starts})
 
 
@@ -149,7 +136,6 @@ def redact_value(value: Any, keys: tuple[str, ...]) -> Any:
     name = keys[-1] if keys else ""
     is_own_flag = name == "config" and value.isidentifier()  # A script may have its own flag of that name.
     is_path_flag = keys[-2:] in PATH_KEYS and "://" not in value and not is_own_flag
-    path = re.match(PATH_START, value)
-    if is_secret or is_credential(name, value) or is_path_flag or (path and is_local(path)):
+    if is_secret or is_credential(name, value) or is_path_flag or find_private(value, [f"^{PATH_START}"]):
         return REDACTED
     return redact_text(value)

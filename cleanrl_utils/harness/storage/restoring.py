@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from cleanrl_utils.harness.storage.checkpoints import read_checkpoint
-from cleanrl_utils.harness.storage.experiment import agent_hash, checkpoint_path, read_config
+from cleanrl_utils.harness.storage.experiment import agent_hash, checkpoint_path, parent_place, read_config
 from cleanrl_utils.harness.storage.older_formats import upgrade_fields
-from cleanrl_utils.harness.storage.paths import ANY_SEED, HUB, locate_run
+from cleanrl_utils.harness.storage.paths import HUB, locate_run
 from cleanrl_utils.harness.storage.pytrees import (
     BUFFER,
     StoredArray,
@@ -82,7 +82,7 @@ def write_piece(array: Array, piece: Array, start: int) -> Array:
 
 def read_parent(args: Any) -> tuple[Any, dict[str, Any]]:
     """The state that `--init-from` names for this seed, and its record for the child. None of its code is run."""
-    place = args.init_from.replace(ANY_SEED, str(args.seed))
+    place = parent_place(vars(args))
     folder = locate_run(place, ["config.json", "result.json", "script.py", "checkpoints/*"])
     flags = read_config(folder)["flags"]
     saved = read_checkpoint(checkpoint_path(folder, args.checkpoint))

@@ -1,30 +1,40 @@
-"""The code that a run stores: the harness, and its script, which is known by a hash that ignores comments."""
+"""The code that a run stores: the harness, the script and its modules. Its hash ignores comments."""
 
 import ast
 import hashlib
 import json
 import linecache
 import os
-from functools import lru_cache
+import sys
+from functools import cache, cached_property, lru_cache
+from importlib.metadata import distributions, packages_distributions
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from cleanrl_utils.harness.system.modules import loaded_modules, parse
+from cleanrl_utils.harness.system.modules import (
+    Module,
+    find_spec,
+    imported_names,
+    is_own_file,
+    loaded_modules,
+    parse,
+    reachable_modules,
+)
 
 NOTEBOOK = Path("notebook")
 NO_SOURCE = b'raise SystemExit("error: the code of this run was in no file, and could not be stored")\n'
 ENDING = '\n\n\nif __name__ == "__main__":\n    main(Args, train)\n'
+PACKAGES = "jax flax optax envpool gymnasium ale-py pettingzoo numpy gymnax craftax brax playground jaxmarl".split()
 
 
-def python_files(folder: Path) -> dict[str, bytes]:
-    """Those in its subfolders too, by their paths within it."""
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(folder.rglob("*.py"))}
+def harness_files(package: Path) -> dict[str, bytes]:
+    """Of this copy of cleanrl_utils, by their paths within it."""
+    paths = sorted([*package.glob("__init__.py"), *package.glob("harness/**/*.py")])
+    return {path.relative_to(package).as_posix(): path.read_bytes() for path in paths}
 
 
-# Read on import, in case of an upgrade during the run.
-HARNESS_FILES = python_files(Path(__file__).parents[1])
-PACKAGE_INIT = (Path(__file__).parents[2] / "__init__.py").read_bytes()
+HARNESS_FILES = harness_files(Path(__file__).parents[2])  # read on import, in case of an upgrade during the run
 
 
 def digest(content: Any) -> str:
@@ -86,3 +96,53 @@ def cell_as_script(lines: list[str]) -> bytes:
     body = getattr(parse("".join(lines)), "body", [])  # It may have the notebook's own commands.
     ends = [node.end_lineno for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     return ("".join(lines[: ends[-1]]).rstrip() + ENDING).encode() if ends else NO_SOURCE
+
+
+def command_script(caller: FrameType | None, declared: ScriptFile) -> ScriptFile:
+    """The file that Python was asked to run, unless a library such as a test runner lies between that and `caller`."""
+    while caller and os.path.isfile(file := caller.f_code.co_filename):
+        if caller.f_globals.get("__name__") == "__main__":
+            script = declared if declared.path == Path(file).absolute() else read_script(caller)
+            return script._replace(is_command=True)
+        caller = caller.f_back if is_own_file(file) else None
+    return declared
+
+
+class Project:
+    """All of the user's code behind a run. A Python environment's `env_modules` may be in another process."""
+
+    def __init__(self, script: ScriptFile, args: Any, env_modules: list[Module]) -> None:
+        self.script = script
+        self.env_modules = env_modules
+        self.imports = imported_names(script.source, script.package)
+        named = [args.env_id, *getattr(args, "env_wrappers", ())]  # as in my_module:MyEnv-v0
+        self.env_names = [name.partition(":")[0] for name in named if ":" in name]
+        self.script_files = {module.stored_as for module in reachable_modules(self.imports) if has_code(module.source)}
+        of_environment = reachable_modules(self.env_names, known=env_modules)
+        self.env_files = {module.stored_as for module in of_environment} - self.script_files
+        self.find_modules()
+
+    def find_modules(self) -> None:
+        """By their paths in a run folder. A name that is worked out as the program runs shows once it is imported."""
+        loaded = loaded_modules() if self.script.is_command else []
+        found = reachable_modules(self.imports + self.env_names, known=loaded + self.env_modules)
+        self.modules = {x.stored_as: x for x in found} if any(has_code(x.source) for x in found) else {}
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        """Of the usual libraries, and of those that the user's code imports."""
+        names = self.imports + self.env_names + [name for module in self.modules.values() for name in module.imports]
+        tops = {name.partition(".")[0] for name in names} - {"cleanrl", "cleanrl_utils", *sys.stdlib_module_names}
+        libraries = {top for top in tops if not is_own_file(getattr(find_spec(top), "origin", None) or "")}
+        is_plain = all(any(distributions(name=top)) for top in libraries)
+        providers = {} if is_plain else all_providers()
+        packages = PACKAGES + sorted(name for top in libraries for name in providers.get(top, [top]))
+        return {name: version_of(name) for name in filter(version_of, packages)}
+
+
+@cache
+def version_of(package: str) -> str:
+    return next((found.version for found in distributions(name=package)), "")
+
+
+all_providers = cache(packages_distributions)  # It is slow.

@@ -44,9 +44,9 @@ def space_to_json(space: Any) -> dict[str, Any]:
         case gym.spaces.MultiDiscrete():
             return {"kind": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
         case gym.spaces.MultiBinary():
-            return {"kind": "MultiBinary", "n": list(map(int, space.shape))}
+            return {"kind": "MultiBinary", "n": list(space.shape)}
     bounds = {"low": compact(space.low), "high": compact(space.high)}
-    return {"kind": "Box", "shape": list(map(int, space.shape)), "dtype": space.dtype.name} | bounds
+    return {"kind": "Box", "shape": list(space.shape), "dtype": space.dtype.name} | bounds
 
 
 def space_from_json(kind: str, **fields: Any) -> gym.Space:

@@ -16,9 +16,8 @@ from cleanrl_utils.harness.simulators.python_env import seeded_globals
 from cleanrl_utils.harness.simulators.simulator import MOST_COPIES, NO_SIMULATOR, count_rows
 from cleanrl_utils.harness.storage.args import RunArgs, with_flags
 from cleanrl_utils.harness.storage.paths import run_folders, run_place
-from cleanrl_utils.harness.storage.project import Project
 from cleanrl_utils.harness.storage.pytrees import named_leaves, without_buffer
-from cleanrl_utils.harness.storage.source import NOTEBOOK, read_script
+from cleanrl_utils.harness.storage.source import NOTEBOOK, Project, read_script
 from cleanrl_utils.harness.storage.spaces import read_spaces
 from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.harness.system.device import choose_device, jit_convolutions, run_once

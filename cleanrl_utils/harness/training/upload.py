@@ -38,14 +38,11 @@ AS_THEY_ARE = [
 # An earlier upload's logs and checkpoints would be taken for this one's. They stay in the Hub's history.
 REPLACED = [EVENTS, "cleanrl_utils/harness/*", "videos/*.mp4", "checkpoints/*.msgpack", "replay.mp4"]
 OVERTAKEN = 412  # the Hub's status for a commit whose parent is no longer the latest
-ATTEMPTS = 3
 
 
 def check_token(args: Any) -> None:
     """What the Hub's `whoami` does not say is left for the upload to find."""
     with hub_library("upload to the Hugging Face Hub") as library:
-        require(library.get_token(), "--upload-model needs a token: run `hf auth login`, or set HF_TOKEN")
-        library.utils.validate_repo_id(repository_name(args))
         account = library.whoami()
     owner = args.hf_entity or account["name"]
     token = account.get("auth", {}).get("accessToken", {})
@@ -77,7 +74,7 @@ def repository_name(args: Any, ending: str = "") -> str:
 def identity(folder: Path) -> list[Any]:
     """Two folders with the same one hold the same run, so that either may replace the other."""
     config = read_config(folder)
-    return [read_experiment(folder), config["flags"].get("exp_name"), config.get("run_id")]
+    return [read_experiment(folder).parts, config["flags"].get("exp_name"), config.get("run_id")]
 
 
 def copy_to_share(folder: RunFolder, agent: Any, copy: Path) -> str:
@@ -86,8 +83,8 @@ def copy_to_share(folder: RunFolder, agent: Any, copy: Path) -> str:
     config = read_config(path)
     result = read_json(path / "result.json")
     require(result["steps"] == folder.saved["step"], "it has no checkpoint of its final agent")
-    code = [path / name for name in ("script.py", *config["modules"])]
-    check_code({file: file.read_bytes() for file in code})
+    code = ["script.py", *config["modules"]]
+    check_code({path / name: (path / name).read_bytes() for name in code})
     for record in [config, config["script"], *config["modules"].values()]:
         record.pop("origin", None)
     places: set[str] = set()
@@ -95,11 +92,9 @@ def copy_to_share(folder: RunFolder, agent: Any, copy: Path) -> str:
     rest = {name: value for name, value in config.items() if name not in ("versions", "experiment", "last_finish")}
     config = {"versions": config["versions"]} | redact_json(rest, places)
     write_json(copy / "result.json", redact_json(result, places))
-    for file in [
-        *(file for pattern in AS_THEY_ARE for file in path.glob(pattern)),
-        *code,
-    ]:
-        write_atomically(copy / file.relative_to(path), file.read_bytes())
+    for pattern in AS_THEY_ARE + code:
+        for file in path.glob(pattern):
+            write_atomically(copy / file.relative_to(path), file.read_bytes())
     for name in log_sizes(path):
         write_atomically(copy / name, with_hyperparameters((path / name).read_bytes(), config["flags"]))
     finished = {"logs": log_sizes(copy), "evaluated": folder.saved["step"], "state": agent, "envs": None}
@@ -107,8 +102,6 @@ def copy_to_share(folder: RunFolder, agent: Any, copy: Path) -> str:
     write_config(copy, config)
     if identity(copy) != identity(path):  # Another run may differ only in what was left out.
         write_config(copy, config | {"run_id": folder.saved["id"]})
-    if len(log_sizes(path)) < len(list(path.glob(EVENTS))):
-        places.add("the event files that the script wrote itself")
     return "; ".join(sorted(places))
 
 
@@ -118,11 +111,8 @@ def with_hyperparameters(events: bytes, flags: dict[str, Any]) -> bytes:
     for record, end in records(events):
         event = Event.FromString(record)
         if any(value.tag.startswith("hyperparameters") for value in event.summary.value):
-            return (
-                events[:start]
-                + as_record(Event(wall_time=event.wall_time, summary=flags_summary(flags)))
-                + events[end:]
-            )
+            event.summary.CopyFrom(flags_summary(flags))
+            return events[:start] + as_record(event) + events[end:]
         start = end
     return events
 
@@ -132,14 +122,9 @@ def training_command(args: Any, folder: Path) -> str:
     defaults = json.loads(json.dumps(defaults_of(args), default=str)) | {"env_id": None, "seed": None}
     words = ["python", "script.py"]
     for name, value in read_experiment(folder).settings.items():
-        if value == defaults.get(name, value):
-            continue
-        if isinstance(value, bool):
-            words.append(flag(name if value else f"no_{name}"))
-        elif isinstance(value, list):
-            words += [flag(name), *map(str, value)]
-        else:
-            words += [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
+        if value != defaults.get(name, value):
+            values = value if isinstance(value, list) else [value]
+            words += [flag(name), *(json.dumps(x) if isinstance(x, dict) else str(x) for x in values)]
     return shlex.join(words)
 
 
@@ -163,47 +148,47 @@ def model_card(args: Any, folder: Path, repository: str, left_out: str) -> str:
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def choose_repository(api: Any, args: Any, copy: Path) -> Any:
-    """The one with the usual name if it is free or has this run, and else one whose name is this run's alone.
-
-    A repository's visibility is never changed, since that would reveal its history too.
-    """
-    private = not args.hf_public
-    for ending in ("", f"-{digest([identity(copy), private])}"):
-        name = api.create_repo(repository_name(args, ending), private=private, exist_ok=True).repo_id
-        info = api.model_info(name)
-        if info.private != private:
-            continue
-        if all(file.rfilename == ".gitattributes" for file in info.siblings):
-            return name, info.sha
-        with tempfile.TemporaryDirectory() as cache, suppress(UserError):  # It may hold no run folder.
-            there = api.snapshot_download(name, revision=info.sha, cache_dir=cache, allow_patterns="config.json")
-            if identity(Path(there)) == identity(copy):
-                return name, info.sha
-    reason = "holds something else" if info.private == private else f"is not {'private' if private else 'public'}"
-    raise UserError(f"{name} {reason}: change that on the Hub")
+def is_free(hub: Any, name: str, info: Any, identities: list[Any]) -> bool:
+    """Whether this repository is empty, or holds a run with one of these."""
+    if all(file.rfilename == ".gitattributes" for file in info.siblings):
+        return True
+    with tempfile.TemporaryDirectory() as cache, suppress(UserError):  # It may hold no run folder.
+        files = ["config.json", "script.py"]
+        there = hub.snapshot_download(name, revision=info.sha, cache_dir=cache, allow_patterns=files)
+        return identity(Path(there)) in identities
+    return False
 
 
 def upload(folder: RunFolder, agent: Any, video: Path) -> None:
+    """Under the usual name if that is free, and else under one that is this run's alone.
+
+    A repository's visibility is never changed, since that would reveal its history too.
+    """
     args = folder.args
+    private = not args.hf_public
+    visibility = "private" if private else "public"
     doing = f"upload {folder.path}, which is whole: repeat the command to try again"
-    with tempfile.TemporaryDirectory() as temporary, hub_library(doing) as library:
+    with tempfile.TemporaryDirectory() as temporary, hub_library(doing) as hub:
         copy = Path(temporary)
         left_out = copy_to_share(folder, agent, copy)
         if video.exists():
             shutil.copyfile(video, copy / "replay.mp4")
-        for attempts_left in reversed(range(ATTEMPTS)):  # Another run may take the repository first.
-            name, commit = choose_repository(library, args, copy)
+        identities = [identity(copy), identity(folder.path)]  # Release 0.2.0 uploaded the folder as it was.
+        for ending in ("", f"-{digest([identity(copy), private])}"):
+            name = hub.create_repo(repository_name(args, ending), private=private, exist_ok=True).repo_id
+            info = hub.model_info(name)
+            if info.private != private or not is_free(hub, name, info, identities):
+                continue
             (copy / "README.md").write_text(model_card(args, copy, name, left_out), "utf-8")
             try:
-                library.upload_folder(repo_id=name, folder_path=copy, delete_patterns=REPLACED, parent_commit=commit)
+                hub.upload_folder(repo_id=name, folder_path=copy, delete_patterns=REPLACED, parent_commit=info.sha)
                 break
-            except library.errors.HfHubHTTPError as error:
-                if error.response.status_code != OVERTAKEN or not attempts_left:
+            except hub.errors.HfHubHTTPError as error:
+                if error.response.status_code != OVERTAKEN:
                     raise
+        else:
+            raise UserError(f"{name} is not {visibility}, or holds something else: change that on the Hub")
     (folder.path / UPLOAD_PENDING).unlink(missing_ok=True)
-    say(f"Uploaded to {HUB}{name}, which is {'public' if args.hf_public else 'private'}.")
-    if not name.endswith(repository_name(args)):
-        say(f"The usual name, {repository_name(args)}, has another run or the other visibility.")
+    say(f"Uploaded to {HUB}{name}, which is {visibility}.")
     if left_out:
         say(f"Left out, as credentials or local paths: {left_out}")

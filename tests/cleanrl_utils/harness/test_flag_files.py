@@ -70,13 +70,13 @@ def test_json_may_have_tabs_and_any_letters():
 @pytest.mark.parametrize(
     "text, message",
     [
-        ("lerning_rate: 1", "no flag lerning_rate. Is it learning_rate?"),
+        ("lerning_rate: 1", "no flag lerning_rate"),
         ("gamma: 0.9\ngamma: 0.8", "it has gamma twice"),
         ("num-envs: 1\nnum_envs: 2", "it has num_envs twice"),
         ("cuda: true\nno_cuda: true", "both no_cuda and cuda"),
         ("gamma: 2", "--gamma must be from 0 to 1"),
-        ("gamma:", "gamma has no value"),
-        ("hidden_sizes:", "hidden_sizes has no value"),
+        ("gamma:", "gamma takes one value, and has none"),
+        ("hidden_sizes:", "hidden_sizes takes one value, and has none"),
         ("env_kwargs: {rewards: {0: 1}}", "keys must be names"),
         ("env_kwargs: {<<: {a: 1}}", "keys must be names"),
         ("env_kwargs: {a: !!str 5}", "it has a tag"),
@@ -84,7 +84,7 @@ def test_json_may_have_tabs_and_any_letters():
         ("cuda: maybe", "cuda takes true or false"),
         ("--gamma 0.9", "must hold a flag on each line"),
         ("gamma: 0.9\n\tseed: 2", "line 2"),
-        ("config: other.yaml", "another --config file"),
+        ("config: other.yaml", "`config` is read on the command line alone"),
         ("exp_name: caf\xe9".encode("latin-1"), "cannot read --config"),
     ],
 )

@@ -43,9 +43,9 @@ def test_a_copy_of_a_script_takes_its_settings_even_for_a_default_from_a_factory
 
 
 @pytest.mark.parametrize(
-    "script, message", [(ppo, "It has them for Acrobot-v1, CartPole-v1"), (sac_continuous_action, "dqn.py, ppo.py")]
+    "script, message", [(ppo, "It has them for Acrobot-v1, CartPole-v1"), (sac_continuous_action, "no tuned settings")]
 )
-def test_where_there_are_none_it_names_those_that_there_are(script, message):
+def test_where_there_are_none_it_says_so(script, message):
     with refused(message):
         parse(script, ["--tuned", "--env-id", "FrozenLake-v1"])
 

@@ -67,7 +67,7 @@ def test_a_published_data_set_is_downloaded_once_and_again_if_that_broke_off(rem
 
 def test_a_misspelt_name_gets_those_that_are_here_and_stays_free(remote):
     recorded.write([recorded.episode()])
-    with refused(r"mine has no whole date-v0, .*\nThe data sets here: mine/data-v0$"):
+    with refused(r"mine has no whole date-v0, .*\n`minari list local` shows"):
         open_envs("minari/mine/date-v0")
     assert open_envs(recorded.write([recorded.episode()], "mine/date-v0")).first_obs.shape == (1, 2)
 

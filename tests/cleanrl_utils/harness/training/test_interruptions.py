@@ -23,7 +23,7 @@ def test_without_its_checkpoint_a_run_starts_again_and_keeps_the_old_curves(stop
     shutil.rmtree(stopped / "checkpoints")
     assert stopped.train().steps() == [32, 64, 96, 128]
     (aside,) = stopped.path.glob("earlier-start-*")
-    assert f"it starts again. The earlier curves are in {aside}" in capsys.readouterr().out
+    assert f"it starts again\nWhat the run wrote after step 0 is set aside in {aside}" in capsys.readouterr().out
     assert Run(aside).steps() == [32, 64]
     assert experiments(stopped, "--unfinished") == {"toy": 1}
 

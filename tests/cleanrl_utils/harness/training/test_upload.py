@@ -74,7 +74,7 @@ def test_a_parent_that_is_not_on_the_hub_is_named():
     Run().refuses("cannot fetch hf://no/such", init_from="hf://no/such")
 
 
-@pytest.mark.parametrize("token, message", [("", "needs a token"), ("hf_wrong", "Invalid user token")])
+@pytest.mark.parametrize("token, message", [("", "hf auth login"), ("hf_wrong", "Invalid user token")])
 def test_a_missing_or_wrong_token_is_reported_before_training(monkeypatch, token, message):
     monkeypatch.setenv("HF_TOKEN", token)
     Run(**FLAGS).refuses(message)

@@ -286,12 +286,16 @@ def test_each_copy_of_a_jax_task_can_have_its_own_parameters(num_seeds):
     "env_id, backend, line, message",
     [
         ("probes:Count-v0", "auto", "envs.set_attr('pey', 2)", "has the attribute 'pey'"),
-        ("probes:Count-v0", "auto", "envs.set_attr('pay', 2, indices=[2])", "from 0 to 1"),
+        (
+            "probes:Count-v0",
+            "auto",
+            "envs.set_attr('pay', 2, indices=[2])",
+            "some of the copies: index 2",
+        ),
         ("probes:Count-v0", "auto", "envs.set_params(env_state, pay=2)", "use envs.set_attr"),
-        ("probes:Count-v0", "subprocess", "envs.pool.envs", "use envs.get_attr"),
         ("CartPole-v1", "auto", "envs.get_attr('gravity')", "pass --env-backend gymnasium"),
-        ("jax_walk:make", "jax", "envs.set_params(env_state, pey=2)", "has no field pey"),
-        ("jax_walk:make", "jax", "envs.set_params(env_state, pay=[1, 2, 3])", r"broadcast to \(2,\)"),
+        ("jax_walk:make", "jax", "envs.set_params(env_state, pey=2)", "cannot set pey: .* has no attribute"),
+        ("jax_walk:make", "jax", "envs.set_params(env_state, pay=[1, 2, 3])", r"cannot set pay: .*broadcasting.*\[2\]"),
     ],
 )
 def test_a_change_that_cannot_be_made_is_refused(env_id, backend, line, message):

@@ -59,11 +59,8 @@ def open_game(args: RunArgs) -> Any:
     """PettingZoo's environment for two players, on the ROMs that come with ale-py."""
     import_extra("multi_agent_ale_py", "pettingzoo", "'pettingzoo[atari]'")
     pettingzoo = import_extra("pettingzoo", "pettingzoo", "'pettingzoo[atari]'")
-    names = [name for name in pettingzoo.parallel_registry if name.startswith("atari/")]
-    games = {name.removeprefix("atari/").replace("-", "_"): name for name in names}
-    require(args.env_id in games, f"{args.env_id} is none of PettingZoo's Atari games: {', '.join(games)}")
     kwargs = {"auto_rom_install_path": Path(ale_py.__file__).parent, "render_mode": "rgb_array"} | args.env_kwargs
-    with making(args.env_id, TypeError, AssertionError, OSError):
-        env = pettingzoo.make("parallel", games[args.env_id], **kwargs)
+    with making(args.env_id, pettingzoo.env_registry.exceptions.PettingZooRegistryError, AssertionError, OSError):
+        env = pettingzoo.make("parallel", f"atari/{args.env_id}", **kwargs)
     require(len(env.possible_agents) == 2, f"{args.env_id} has {len(env.possible_agents)} players, not 2")
     return env

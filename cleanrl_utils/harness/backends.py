@@ -24,6 +24,7 @@ from cleanrl_utils.harness.system.machine import draw_without_display
 JAX_LIBRARIES = {"gymnax": open_gymnax, "craftax": open_craftax, "brax": open_brax, "playground": open_playground}
 # Gymnasium's versions show contact forces. EnvPool leaves those at 0 unless it is asked.
 SHOW_CONTACTS = ("Humanoid-v4", "HumanoidStandup-v4")
+DM_CONTROL = r"dm_control/(\w+-\w+)-v0"  # EnvPool calls cheetah-run CheetahRun-v1.
 
 
 def open_simulator(
@@ -49,19 +50,15 @@ def open_backend(task: Task, seeds: list[int]) -> Simulator:
     name = getattr(task.env_id, "id", task.env_id)
     require(not name.startswith("jaxmarl/"), f"{name} has several agents, and this script trains one: use mappo.py")
     require(not is_dataset(name), f"{name} is a data set: use bc.py, td3_bc.py, iql.py or rebrac.py")
-    if control := re.fullmatch(
-        r"dm_control/(\w+-\w+)-v0", str(task.env_id)
-    ):  # EnvPool calls cheetah-run CheetahRun-v1.
+    if control := re.fullmatch(DM_CONTROL, str(task.env_id)):
         name = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", control[1])) + "-v1"
-        require(name in envpool_families(), f"EnvPool has no {task.env_id}, which it would call {name}")
         require(task.backend in ("auto", "envpool"), f"{task.env_id} runs on EnvPool alone")
+        task = task.replace(backend="envpool")
     backend = choose_backend(task, name) if task.backend == "auto" else task.backend
     prepare_mujoco(name, is_filmed=task.options.get("render_mode") == "rgb_array")
-    fix = "use a task such as playground/Go1JoystickFlatTerrain, or your own with --env-backend jax"
-    require(
-        backend == "jax" or not task.is_randomised,
-        f"{name} runs on {backend}, which has no domain randomisation: {fix}",
-    )
+    if task.is_randomised:
+        fix = "use a task such as playground/Go1JoystickFlatTerrain, or your own with --env-backend jax"
+        require(backend == "jax", f"{name} runs on {backend}, which has no domain randomisation: {fix}")
     if backend in ("gymnasium", "subprocess"):
         return PythonSimulator(task, seeds)
     fix = "name Gymnasium's version, as in minigrid:MiniGrid-Empty-5x5-v0, or edit the script's `Envs`"
@@ -91,12 +88,12 @@ def open_jax_env(task: Task) -> JaxEnv:
         with making(f"{env_id} with {task.kwargs}", KeyError, ValueError, TypeError):
             return JAX_LIBRARIES[library](name, task.kwargs)
     forms = "gymnax/ID, craftax/ID, brax/ID, playground/ID or my_module:make"
-    require(re.fullmatch(".+:.+", env_id), f"--env-backend jax takes {forms}, and not {env_id}")
-    env = call_maker(env_id, task.kwargs)
+    require(":" in env_id, f"--env-backend jax takes {forms}, and not {env_id}")
+    env = call_maker(env_id, **task.kwargs)
     if hasattr(env, "action_size"):
         return brax_env(env, getattr(env, "domain_randomize", None))
-    require(not hasattr(env, "agents"), f"{env_id} has several agents: use mappo.py")
-    require(isinstance(env, tuple), f"{env_id} must return gymnax's (env, params), or an environment like Brax's")
+    message = "must return gymnax's (env, params), or an environment like Brax's. For several agents, use mappo.py"
+    require(isinstance(env, tuple), f"{env_id} {message}")
     return gymnax_env(*env)
 
 

@@ -14,6 +14,9 @@ from jax.custom_batching import sequential_vmap
 
 from cleanrl_utils.harness.system.device import use_cpu_tricks
 
+# The 9 positions of a pooling window, in the 2 x 2 blocks of 2 x 2 pixels that it reaches. -1 is outside it.
+POSITIONS = np.pad(np.arange(9, dtype=np.int8).reshape(3, 3), (1, 0), constant_values=-1).reshape(2, 2, 2, 2)
+
 
 def conv(x: Array, kernel: Array, bias: Array, stride: int) -> Array:
     """A convolution without padding. On a CPU, the plain gradient is over 10 times slower in a compiled loop."""
@@ -112,9 +115,7 @@ def pool_gradient(positions: Array, dy: Array) -> tuple[Array]:
     dy, positions = materialise([jnp.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)]) for x in (dy, positions)])
     dx = jnp.zeros(())
     for down, right in product(range(2), repeat=2):
-        # Where the block's pixels are in that window. -1 is outside it.
-        rows, cols = np.meshgrid(np.array([1, 2]) - 2 * down, np.array([1, 2]) - 2 * right, indexing="ij")
-        own_positions = np.where((rows >= 0) & (cols >= 0), 3 * rows + cols, -1).astype(np.int8)
+        own_positions = POSITIONS[1 - down, :, 1 - right]
         window = np.s_[:, down : down + height, None, right : right + width, None]
         dx += jnp.where(positions[window] == own_positions[:, None, :, None], dy[window], 0)
     return (materialise(dx).reshape(batch, 2 * height, 2 * width, channels),)

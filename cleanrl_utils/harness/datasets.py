@@ -17,7 +17,7 @@ from cleanrl_utils.harness.simulators.minari import (
     recorded_task,
 )
 from cleanrl_utils.harness.simulators.simulator import Simulator
-from cleanrl_utils.harness.simulators.spaces import float32_bounds, is_real, layout, sample_observations
+from cleanrl_utils.harness.simulators.spaces import layout, sample_observations
 from cleanrl_utils.harness.simulators.task import Task
 from cleanrl_utils.harness.spaces import flatten
 from cleanrl_utils.harness.storage.args import TaskArgs
@@ -83,14 +83,14 @@ def open_environment(args: TaskArgs, task: Task, seeds: list[int]) -> Simulator:
     fix = "" if args.eval_only else f"You can still {WITHOUT_EVALUATIONS}."
     with refusing(f"in the environment of {args.env_id}", UserError, fix=fix):
         simulator = recorded_task(task, environment).open(open_backend, seeds)
-    for name, own, recorded in [
-        ("observations", simulator.observation_space, spaces.observation),
-        ("actions", simulator.action_space, spaces.action),
-    ]:
-        fits = layout(own) == layout(recorded)
-        if fits and name == "actions" and is_real(own):
-            fits = np.allclose(float32_bounds(own), float32_bounds(recorded))
-        require(fits, f"the environment of {args.env_id} has {name} of {own}, where the data have {recorded}")
+    own = simulator.observation_space, simulator.action_space
+    recorded = spaces.observation, spaces.action
+    bounds = partial(continuous_bounds, args.env_id)
+    fits = list(map(layout, own)) == list(map(layout, recorded))
+    require(
+        fits and np.allclose(bounds(simulator.action_space), bounds(spaces.action)),
+        f"the environment of {args.env_id} has the spaces {own}, where the data have {recorded}",
+    )
     simulator.observation_space = spaces.observation  # in which a dictionary's parts may have another order
     if not any(getattr(args, name) for name in CHANGING_THE_TASK):
         simulator.reference_scores = record["reference_scores"]

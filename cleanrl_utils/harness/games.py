@@ -39,10 +39,9 @@ def open_games(task: Task, seeds: list[int]) -> Simulator:
     env_id = task.env_id
     is_listed = env_id.startswith("jaxmarl/")
     require(is_listed or ":" in env_id, f"--env-id takes {FORMS}. For one agent, as in {env_id}, use ppo_general.py")
-    require(task.backend != "envpool", "--env-backend takes gymnasium, subprocess or jax for a game, and not envpool")
-    if not is_listed and task.backend != "jax":
+    if not is_listed and task.backend not in ("jax", "envpool"):
         return PythonSimulator(task, seeds, JointEnv)
-    require(task.backend in ("auto", "jax"), f"{env_id} runs on the backend jax alone")
+    require(task.backend in ("auto", "jax"), f"{env_id} cannot run on the backend {task.backend}")
     require(not task.wrappers, "--env-wrappers needs a PettingZoo game: wrap this one in my_module:make")
     return jax_simulator(open_jaxmarl, task, seeds)
 
@@ -105,18 +104,11 @@ class GameEnvs(VectorEnvs):
         no_state = jnp.zeros((len(acting), 0))
         return Observation(
             features=jnp.where(shown[..., None], padded, 0.0),
-            allowed=jnp.stack([self.allowed(mask, obs) for mask, obs in own], axis=1),
+            allowed=jnp.stack([mask.allowed(obs, self.num_parts, self.num_choices) for mask, obs in own], axis=1),
             acting=acting,
             shown=shown,
             state=flatten(self.observation_space[STATE], joint_obs[STATE]) if self.has_state else no_state,
         )
-
-    def allowed(self, mask: ActionLayout, obs: Any) -> Array:
-        """[envs, parts, choices], for one agent."""
-        own = mask.allowed(obs)
-        _, parts, choices = own.shape
-        only_first = (np.arange(self.num_parts)[:, None] >= parts) & (np.arange(self.num_choices) == 0)
-        return jnp.pad(own, [(0, 0), (0, self.num_parts - parts), (0, self.num_choices - choices)]) | only_first
 
     def join(self, discrete: Array, continuous: Array) -> dict[str, Any]:
         """Each agent's action, from [envs, agents, parts] counted from 0, and [envs, agents, numbers] to be clipped."""
@@ -130,16 +122,13 @@ class GameEnvs(VectorEnvs):
         returns = jnp.where(status.has_played != 0, status.returns, jnp.nan)
         agent_returns = {name: returns[:, i] for i, name in enumerate(self.names)}
         logs = outcome.logs.with_faults(self.mask_faults(outcome.obs))._replace(agent_returns=agent_returns)
-        return (
-            super()
-            .timestep(outcome)
-            ._replace(
-                logs=logs,
-                obs=self.observe(outcome.obs),
-                reward=status.reward,
-                terminated=status.terminated != 0,
-                truncated=status.truncated != 0,
-            )
+        joint = super().timestep(outcome)
+        return joint._replace(
+            obs=self.observe(outcome.obs),
+            reward=status.reward,
+            terminated=status.terminated != 0,
+            truncated=status.truncated != 0,
+            logs=logs,
         )
 
 

@@ -12,8 +12,8 @@ from jax import Array
 from cleanrl_utils.harness.simulators.envs import VectorEnvs
 from cleanrl_utils.harness.simulators.python_pool import PythonSimulator
 from cleanrl_utils.harness.simulators.simulator import call_python
-from cleanrl_utils.harness.simulators.spaces import ordered
-from cleanrl_utils.harness.system.errors import refusing, require
+from cleanrl_utils.harness.simulators.spaces import is_real, keyed_parts, ordered
+from cleanrl_utils.harness.system.errors import UserError, require
 
 RewardFunction = Callable[[Array, Array], Array]  # achieved and desired goals [batch, numbers] -> rewards [batch]
 LEEWAY = 1e-3  # of the way from one goal to the other, within which rounding may decide a threshold
@@ -21,15 +21,15 @@ LEEWAY = 1e-3  # of the way from one goal to the other, within which rounding ma
 
 def without_desired_goal(env_id: str, space: Any) -> gym.Space:
     """The other parts of the observation. A task without goals is refused."""
-    has_goals = isinstance(space, gym.spaces.Dict) and {"achieved_goal", "desired_goal"} <= set(space.keys())
+    parts = dict(keyed_parts(space) or {})
     fix = "give its observations the parts achieved_goal and desired_goal, or use sac_continuous_action.py"
-    require(has_goals, f"{env_id} has no goals: {fix}")
-    achieved = space["achieved_goal"]
-    desired = space["desired_goal"]
+    require({"achieved_goal", "desired_goal"} <= set(parts), f"{env_id} has no goals: {fix}")
+    achieved = parts["achieved_goal"]
+    desired = parts.pop("desired_goal")
     are_arrays = all(isinstance(goal, gym.spaces.Box | gym.spaces.MultiBinary) for goal in (achieved, desired))
     message = f"the goals of {env_id} must be of one shape, and each a Box or MultiBinary"
     require(are_arrays and achieved.shape == desired.shape, f"{message}, not {achieved} and {desired}")
-    return ordered({name: part for name, part in space.items() if name != "desired_goal"})
+    return ordered(parts)
 
 
 def own_reward(envs: VectorEnvs) -> RewardFunction | None:
@@ -47,38 +47,38 @@ def own_reward(envs: VectorEnvs) -> RewardFunction | None:
             simulator.failure = simulator.failure or error
             return np.zeros(rows, np.float32)
 
-    return lambda achieved, desired: call_python(
-        on_host, np.zeros(achieved.shape[:-1]), (achieved, desired), is_pure=True
-    )
+    def compute_reward(achieved: Array, desired: Array) -> Array:
+        return call_python(on_host, np.zeros(achieved.shape[:-1]), (achieved, desired), is_pure=True)
+
+    return compute_reward
 
 
 def ask_for_rewards(simulator: PythonSimulator, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
     """The first copy answers for all. It gets a batch of goals in their own shape and type, and empty infos."""
 
-    def as_declared(space: Any, goals: np.ndarray) -> np.ndarray:
-        rounded = goals if space.dtype.kind == "f" else np.rint(goals)
-        return rounded.astype(space.dtype).reshape(-1, *space.shape)
+    def as_declared(name: str, goals: np.ndarray) -> np.ndarray:
+        space = simulator.own_space[name]
+        return (goals if is_real(space) else np.rint(goals)).astype(space.dtype).reshape(-1, *space.shape)
 
-    spaces = simulator.own_space
-    achieved = as_declared(spaces["achieved_goal"], achieved)
-    desired = as_declared(spaces["desired_goal"], desired)
-    infos = np.full(len(achieved), {})
-    (rewards,) = simulator.call_each([0], "call", "compute_reward", (achieved, desired, infos), {})
-    return np.asarray(rewards, np.float32)
+    achieved = as_declared("achieved_goal", achieved)
+    arguments = achieved, as_declared("desired_goal", desired), np.full(len(achieved), {})
+    return np.array(simulator.call_each([0], "call", "compute_reward", arguments, {}), np.float32).ravel()
 
 
 def check_takes_batches(simulator: PythonSimulator) -> None:
     """One that was written for a single goal may take a batch without an error, and mix its rows."""
-    goals = [simulator.first_obs[name][0].reshape(-1) for name in ("achieved_goal", "desired_goal")]
-    count = len(goals[0]) + 2  # unlike the goal's own size
-    achieved = np.array([goals[row % 2] for row in range(count)], float)
-    desired = np.array([goals[1]] * count, float)
+    start, goal = simulator.first_obs["achieved_goal"][0], simulator.first_obs["desired_goal"][0]
+    count = goal.size + 2  # unlike the goal's own size
+    achieved = np.resize([start, goal], (count, goal.size))
+    desired = np.resize(goal, achieved.shape)
     rule = "compute_reward(achieved_goal, desired_goal, info) must give a reward for each of a batch of goals"
     ask = partial(ask_for_rewards, simulator)
-    with refusing(f"{rule}, with empty infos, and it raises", Exception):
-        together = ask(achieved, desired).ravel()
-        apart = np.hstack([ask(achieved[row], desired[row]).ravel() for row in range(count)])
-    agree = together.shape == apart.shape == (count,) and np.allclose(together, apart, equal_nan=True)
+    try:
+        together = ask(achieved, desired)
+        apart = np.hstack(list(map(ask, achieved, desired)))
+    except Exception as error:
+        raise UserError(f"{rule}, with empty infos, and it raises {error!r}") from error
+    agree = len(together) == len(apart) == count and np.allclose(together, apart, equal_nan=True)
     require(agree, f"{rule}, and for {count} it gives {together.tolist()}: sum over axis=-1")
 
 

@@ -15,12 +15,19 @@ from cleanrl_utils.harness.simulators.masks import (
     NOT_FLAGS,
     NOTHING_ALLOWED,
     MaskInObservation,
-    check_mask_size,
     mask_arrays,
     mask_key,
 )
 from cleanrl_utils.harness.simulators.simulator import NO_SIMULATOR, Outcome, count_rows
-from cleanrl_utils.harness.simulators.spaces import choices_of, float32_bounds, is_real, map_parts, ordered, parts_of
+from cleanrl_utils.harness.simulators.spaces import (
+    choices_of,
+    first_choice,
+    float32_bounds,
+    is_real,
+    map_parts,
+    ordered,
+    parts_of,
+)
 from cleanrl_utils.harness.storage.args import TaskArgs
 from cleanrl_utils.harness.system.errors import require
 
@@ -53,18 +60,18 @@ class ActionLayout:
 
     def join(self, discrete: Array | None, continuous: Array | None) -> Any:
         """A batch of the space's actions, from [envs, parts] counted from 0, and [envs, numbers] to be clipped."""
-        left = {}  # by whether they are continuous
+        left = {}  # the columns that no part has taken yet
         if discrete is not None:  # In a final observation nothing need be allowed. The choice must still exist.
-            left[False] = jnp.minimum(discrete, np.array(self.choices) - 1)
+            left["discrete"] = jnp.minimum(discrete, np.array(self.choices) - 1)
         if continuous is not None:
-            left[True] = jnp.clip(continuous, self.low, self.high)
+            left["continuous"] = jnp.clip(continuous, self.low, self.high)
 
         def take(part: Any) -> Array:
-            is_box = isinstance(part, gym.spaces.Box)
-            own, left[is_box] = jnp.split(left[is_box], [math.prod(part.shape)], axis=1)
+            kind = "continuous" if isinstance(part, gym.spaces.Box) else "discrete"
+            own, left[kind] = jnp.split(left[kind], [math.prod(part.shape)], axis=1)
             own = own.reshape(len(own), *part.shape)
-            if not is_box:
-                return own + np.int32(getattr(part, "start", 0))
+            if kind == "discrete":
+                return own + np.int32(first_choice(part))
             return own if is_real(part) else jnp.round(own).clip(-LARGEST_INTEGER, LARGEST_INTEGER).astype(jnp.int32)
 
         return map_parts(take, self.space)
@@ -73,17 +80,19 @@ class ActionLayout:
         """[envs, the choices of all parts], as the environment gives it."""
         arrays = [obs[self.key]] if self.is_one_row else mask_arrays(self.space, obs[self.key])
         row = jnp.hstack([jnp.reshape(x, (len(x), -1)) for x in arrays])
-        check_mask_size(row.shape[1], self.choices)
+        message = f"the action mask has {row.shape[1]} flags, and needs one for each choice of each part"
+        require(row.shape[1] == sum(self.choices), f"{message}: {sum(self.choices)}")
         return row
 
-    def allowed(self, obs: Any) -> Array:
-        """[envs, parts, choices]. A part that has fewer choices than another is filled up with false."""
-        exists = np.arange(max(self.choices, default=0)) < np.vstack([*self.choices, 0])[:-1]
-        shape = (count_rows(obs), *exists.shape)
+    def allowed(self, obs: Any, parts: int = 0, choices: int = 0) -> Array:
+        """[envs, parts, choices], filled up with false. To make up so many `parts`, it adds ones with one choice."""
+        counts = np.array(self.choices + [1] * (parts - len(self.choices)), int)
+        exists = np.arange(counts.max(initial=choices)) < counts[:, None]
         if not self.key:
-            return jnp.broadcast_to(exists, shape)
-        flags = self.row(obs) != 0
-        return flags.reshape(shape) if exists.all() else flags[:, exists.cumsum().reshape(exists.shape) - 1] & exists
+            return jnp.broadcast_to(exists, (count_rows(obs), *exists.shape))
+        places = exists.cumsum().reshape(exists.shape) - 1
+        # The parts that were added lie past the end of the row.
+        return jnp.take(self.row(obs) != 0, places, axis=1, fill_value=True) & exists
 
     def faults(self, obs: Any) -> dict[str, Array]:
         """A message -> the copies in which it holds."""

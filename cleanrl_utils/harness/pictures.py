@@ -8,8 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cleanrl_utils.harness.simulators.spaces import is_image, is_table, parts_of, picture_scales  # noqa: F401
+from cleanrl_utils.harness.simulators.spaces import is_image, is_real, parts_of
 from cleanrl_utils.harness.spaces import flatten
+
+
+def is_table(space: Any) -> bool:
+    """Rows of real numbers, such as a window of readings. A grey image has bounds of 0 and 1, or of 0 and 255."""
+    if not (is_real(space) and len(space.shape) == 2):
+        return False
+    return not ((space.low == 0).all() and np.unique(space.high).tolist() in ([1], [255]))
+
+
+def picture_scales(space: Any, tables: bool = True) -> tuple[float, ...]:
+    """The greatest size of each image's values by its bounds, or 1 if it has none. `tables` counts those as images."""
+    images = [part for part in parts_of(space) if is_image(part) and (tables or not is_table(part))]
+    bounds = [np.abs([getattr(part, "low", 0), getattr(part, "high", 1)], dtype=float).max().item() for part in images]
+    return tuple(bound if 0 < bound < 1e9 else 1.0 for bound in bounds)
 
 
 def is_grid(space: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from cleanrl_utils.harness.simulators.envpool import EnvPoolSimulator, envpool_families
 from cleanrl_utils.harness.simulators.simulator import Simulator
 from cleanrl_utils.harness.simulators.task import Task
-from cleanrl_utils.harness.system.errors import UserError, check_range, flag, require
+from cleanrl_utils.harness.system.errors import check_range, flag, refusing, require
 
 LEVELS = 2**31 - 1  # Each game's are numbered from 0.
 
@@ -23,16 +23,12 @@ def check_procgen_args(args: Any) -> None:
 
 def procgen_simulator(args: Any, seeds: list[int], **options: Any) -> Simulator:
     """One game per seed, in `args.distribution_mode`, with these of EnvPool's options."""
+    mode = f"{args.distribution_mode.capitalize()}-v0"
     ids = [env_id for env_id, family in envpool_families().items() if family == "envpool.procgen"]
-    games = sorted(env_id.removesuffix("Easy-v0").lower() for env_id in ids if "Easy" in env_id)
-    require(args.env_id in games, f"{args.env_id} is none of Procgen's games: {', '.join(games)}")
-    env_id = f"{args.env_id.capitalize()}{args.distribution_mode.capitalize()}-v0"
-    require(env_id in ids, f"{args.env_id} has no {args.distribution_mode} mode")
+    games = {env_id.removesuffix(mode).lower(): env_id for env_id in ids if env_id.endswith(mode)}
+    message = f"{args.env_id} has no {args.distribution_mode} mode, or is none of Procgen's games"
+    require(args.env_id in games, f"{message}. These have one: {', '.join(games)}")
     video = {"render_mode": "rgb_array", "render_width": 256, "render_height": 256} if args.capture_video else {}
-    try:
-        return Task.of(args).open(
-            lambda task, seeds: EnvPoolSimulator(env_id, seeds, task.kwargs | options | video), seeds
-        )
-    except ImportError as error:
-        fix = "On Debian or Ubuntu: sudo apt-get install libqt5gui5"
-        raise UserError(f"Procgen cannot load: {error.__cause__ or error}\n{fix}") from error
+    kwargs = args.env_kwargs | options | video
+    with refusing("Procgen cannot load", ImportError, fix="On Debian or Ubuntu: sudo apt-get install libqt5gui5"):
+        return Task.of(args).open(lambda _, seeds: EnvPoolSimulator(games[args.env_id], seeds, kwargs), seeds)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import gymnasium as gym
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,6 +10,7 @@ from jax import Array
 from cleanrl_utils.harness.simulators.spaces import (
     PRIVILEGED,
     UNBOUNDED,
+    features_of,
     float32_bounds,
     hidden_parts,
     is_real,
@@ -24,14 +24,7 @@ from cleanrl_utils.harness.training.dataset import ActionScale, action_scale  # 
 
 def flatten(space: gym.Space, obs: Any) -> Array:
     """A batch of observations as [envs, features]. Discrete parts become one-hot."""
-    if keyed_parts(space) is not None:
-        return jnp.hstack([flatten(*part) for part in parts_of(space, obs)])
-    if isinstance(space, gym.spaces.MultiDiscrete):
-        return jnp.hstack([flatten(space[index], obs[:, index]) for index in range(space.shape[0])])
-    if isinstance(space, gym.spaces.Discrete):
-        return jax.nn.one_hot(obs - int(space.start), int(space.n)).reshape(len(obs), -1)
-    require(space.shape is not None, f"cannot flatten observations of {space}: add a wrapper")
-    return jnp.array(obs, jnp.float32).reshape(len(obs), -1)
+    return jnp.hstack([piece for part in parts_of(space, obs) for piece in features_of(*part)], jnp.float32)
 
 
 def has_privileged_state(space: gym.Space) -> bool:
@@ -45,8 +38,7 @@ def actor_space(space: gym.Space) -> gym.Space:
 
 def critic_space(space: Any) -> gym.Space:
     """The privileged state if there is one, and else the whole observation."""
-    parts = hidden_parts(space)
-    nested = [part for part in parts if not part.startswith(f"obs[{PRIVILEGED!r}]") and PRIVILEGED in part]
+    nested = set(hidden_parts(space)) - {f"obs[{PRIVILEGED!r}]"}
     require(not nested, f"the critic cannot find {', '.join(nested)}: move it to the top of the observation")
     return gym.spaces.Dict({PRIVILEGED: space[PRIVILEGED]}) if has_privileged_state(space) else space
 
@@ -54,19 +46,12 @@ def critic_space(space: Any) -> gym.Space:
 def fix_for(actions: gym.Space) -> str:
     if isinstance(actions, gym.spaces.Discrete):
         return "use ppo.py or dqn.py"
-    if isinstance(actions, gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-        return "use ppo_general.py or ppo_masked.py"
-    if is_real(actions):
-        return "use ppo_continuous_action.py or sac_continuous_action.py"
-    if isinstance(actions, gym.spaces.Box | gym.spaces.Dict | gym.spaces.Tuple):
-        return "use ppo_general.py"
-    return "add a wrapper that takes arrays"
+    return "use ppo_continuous_action.py or sac_continuous_action.py" if is_real(actions) else "use ppo_general.py"
 
 
 def count_actions(env_id: str, space: Any) -> int:
-    require(
-        isinstance(space, gym.spaces.Discrete), f"{env_id} has {space} actions, not Discrete ones: {fix_for(space)}"
-    )
+    is_discrete = isinstance(space, gym.spaces.Discrete)
+    require(is_discrete, f"{env_id} has {space} actions, not Discrete ones: {fix_for(space)}")
     return int(space.n)
 
 

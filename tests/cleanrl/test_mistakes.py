@@ -67,7 +67,7 @@ BEFORE_TRAINING = {
     "ppo --eval-out a.csv": "--eval-out needs --eval-only",
     "ppo --log-info is_success": r"the numbers in this environment's info are \[.*elapsed_step",
     "ppo --env-wrappers probes:nothing": "cannot find probes:nothing",
-    "ppo --env-wrappers gymnasium.wrappers:TimeLimit": "must take an environment and no more",
+    "ppo --env-wrappers gymnasium.wrappers:TimeLimit": "cannot make gymnasium.wrappers:TimeLimit: .*missing 1 required",
     "ppo --env-wrappers builtins:id": "and not an environment",
     "ppo --env-id MiniGrid-Empty-5x5-v0 --env-wrappers a:b": "needs a Python environment",
     'ppo --env-id MiniGrid-DoorKey-5x5-v0 --env-kwargs {"max_steps":100}': "EnvPool cannot.*max_steps",

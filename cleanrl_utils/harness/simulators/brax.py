@@ -13,8 +13,10 @@ import numpy as np
 from jax import Array, lax
 
 from cleanrl_utils.harness.simulators.jax_env import (
+    CANNOT_DRAW,
     Changes,
     JaxEnv,
+    Moment,
     has_own,
     is_termination,
     layers_of,
@@ -25,7 +27,7 @@ from cleanrl_utils.harness.simulators.jax_env import (
     with_steady_types,
 )
 from cleanrl_utils.harness.simulators.simulator import Outcome
-from cleanrl_utils.harness.system.errors import import_extra, refusing, require
+from cleanrl_utils.harness.system.errors import import_extra, require
 
 RESETS_ITSELF = "the task resets by itself, and so loses an episode's final observation: leave out what resets it"
 MODEL = "_mjx_model"  # where a task of MuJoCo Playground keeps its physics
@@ -83,8 +85,7 @@ def own_attribute(env: Any, path: str) -> Any:
     name, _, _ = path.partition(".")
     owners = [layer for layer in layers_of(env) if has_own(layer, name)]
     require(owners, f"the task has no attribute {name} of its own")
-    with refusing(f"the task has no {path}", AttributeError):
-        return attrgetter(path)(owners[0])
+    return attrgetter(path)(owners[0])
 
 
 def random_physics(env: Any, randomiser: Callable, key: Array) -> Changes:
@@ -106,9 +107,9 @@ def brax_env(env: Any, randomiser: Callable | None = None, timing: tuple[float, 
     knows_its_limit = any(has_own(layer, "episode_length") for layer in layers_of(env))
     reports_cuts = "truncation" in jax.eval_shape(env.reset, jax.random.PRNGKey(0)).info
 
-    def reset(key: Array, changes: Changes) -> tuple[Any, Any]:
+    def reset(key: Array, changes: Changes) -> Moment:
         state = with_attributes(env, changes).reset(key)
-        return plain_observation(state.obs), state
+        return Moment(plain_observation(state.obs), state)
 
     def step(_: Array, state: Any, action: Array, number: Array, changes: Changes) -> tuple[Any, Outcome]:
         after = repeat_step(with_attributes(env, changes), state, action, repeat)
@@ -123,6 +124,7 @@ def brax_env(env: Any, randomiser: Callable | None = None, timing: tuple[float, 
 
     def draw(states: list[Any]) -> Any:
         """Brax draws the physics in its states, and MuJoCo Playground the states themselves."""
+        require(hasattr(env, "render"), CANNOT_DRAW)
         return env.render([getattr(state, "pipeline_state", state) for state in states])
 
     made = JaxEnv(
@@ -132,7 +134,7 @@ def brax_env(env: Any, randomiser: Callable | None = None, timing: tuple[float, 
         action_space=gym.spaces.Box(-1, 1, (env.action_size,)),
         declared_space=None,
         time_limit=np.ceil(length / repeat),
-        draw=draw if hasattr(env, "render") else None,
+        draw=draw,
         randomise=partial(random_physics, env, randomiser) if randomiser else None,
     )
     made = with_steady_types(made)

@@ -27,9 +27,8 @@ with suppress(OSError):  # EnvPool 1.2.5 can render MuJoCo only if EGL is loaded
 
 def library() -> Any:
     """EnvPool. It takes a second to import, which a run on another backend is spared."""
-    with refusing(
-        "EnvPool cannot load", ImportError, fix="On Debian or Ubuntu: sudo apt-get install libegl1 libopengl0"
-    ):
+    fix = "On Debian or Ubuntu: sudo apt-get install libegl1 libopengl0"
+    with refusing("EnvPool cannot load", ImportError, fix=fix):
         import envpool
     return envpool
 
@@ -98,7 +97,10 @@ class EnvPoolSimulator(Simulator):
         super().__init__(pool.single_observation_space, pool.single_action_space, None)
         self.hide(hidden)
         self.first_obs = self.seen(pool.reset()[0])
-        self.env_id, self.seeds, self.kwargs, self.on_host = env_id, seeds, kwargs, on_host
+        self.env_id = env_id
+        self.seeds = seeds
+        self.kwargs = kwargs
+        self.on_host = on_host
         self.pools = [pool]  # If the seeds are spread over devices, there is one for each.
         self.time_limit = pool.config["max_episode_steps"]
         self.can_spread = not on_host

@@ -59,17 +59,11 @@ class VectorEnvs:
     def __init__(self, simulator: Any) -> None:
         self.simulator = self.pool = simulator
         self.backend = simulator.backend
+        self.observation_space = simulator.observation_space
+        self.action_space = simulator.action_space
         self.first_obs = simulator.first_obs
         self.handle = simulator.handle
         self.raw_step = simulator.step
-
-    @property
-    def observation_space(self) -> Any:
-        return self.simulator.observation_space
-
-    @property
-    def action_space(self) -> Any:
-        return self.simulator.action_space
 
     def step(self, handle: Any, action: Any) -> tuple[Any, Timestep]:
         # Outside `shard_map`, each device would step the same simulator for what derives from a spread state.
@@ -98,16 +92,14 @@ class VectorEnvs:
         return self.call_each(indices, "call", name, arguments, named)
 
     def call_each(self, *call: Any) -> list[Any]:
-        fix = "use envs.set_params" if self.backend == "jax" else "pass --env-backend gymnasium"
-        message = f"environments on the backend {self.backend} have no attributes or methods: {fix}"
-        require(hasattr(self.simulator, "call_each"), message)
+        fix = "pass --env-backend gymnasium, or for a task written in JAX use envs.set_params"
+        require(hasattr(self.simulator, "call_each"), f"only a Python environment has attributes and methods: {fix}")
         jax.effects_barrier()  # A compiled iteration may still be stepping them.
         return self.simulator.call_each(*call)
 
     def set_params(self, env_state: EnvState, **values: Any) -> EnvState:
         """`env_state`, from which on a JAX task has these parameters. Each is one value, or one for each copy."""
-        message = f"envs.set_params needs a task written in JAX, not on {self.backend}: use envs.set_attr"
-        require(self.backend == "jax", message)
+        require(self.backend == "jax", "envs.set_params needs a task written in JAX: use envs.set_attr")
         return self.simulator.set_params(env_state, values)
 
 

@@ -13,10 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from cleanrl_utils.harness.simulators.jax_env import (
+    CANNOT_DRAW,
     Changes,
     JaxEnv,
+    Moment,
     action_space,
     is_termination,
     layers_of,
@@ -26,9 +29,8 @@ from cleanrl_utils.harness.simulators.jax_env import (
     with_steady_types,
 )
 from cleanrl_utils.harness.simulators.simulator import NO_LOGS, Outcome
-from cleanrl_utils.harness.system.errors import import_extra, require
+from cleanrl_utils.harness.system.errors import UserError, import_extra, require
 
-DONE = 3  # its place in what a step returns
 TRIAL_STEPS = 32
 LIMITS = ("max_steps_in_episode", "max_timesteps")
 OTHER_FINAL_OBSERVATION = "a wrapper must change info['final_observation'] as it changes the observation. They differ"
@@ -49,26 +51,22 @@ def open_gymnax(name: str, kwargs: dict[str, Any]) -> JaxEnv:
     finally:
         for module in late:
             del sys.modules[module]
-    _, options = with_options(gymnax.make(name)[1], kwargs)
+    _, defaults = gymnax.make(name)
+    options = dict(kwargs)
+    fields = {field: options.pop(field) for field in kwargs if hasattr(defaults, field)}
     env, params = gymnax.make(name, **options)
-    return gymnax_env(env, with_options(params, kwargs)[0])
+    return gymnax_env(env, with_fields(params, fields))
 
 
 def open_craftax(name: str, kwargs: dict[str, Any]) -> JaxEnv:
     env = import_extra("craftax.craftax_env", "craftax").make_craftax_env_from_name(name, auto_reset=False)
-    params, unknown = with_options(env.default_params, kwargs)
-    require(not unknown, f"Craftax's parameters have no {', '.join(unknown)}")
-    return gymnax_env(env, params)
+    return gymnax_env(env, with_fields(env.default_params, kwargs))
 
 
-def with_options(params: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """`params` with those of `kwargs` that are its fields, and the rest of them."""
-    rest = dict(kwargs)
-    for name in vars(params).keys() & kwargs:
-        value = rest.pop(name)
-        is_real = type(value) is int and isinstance(getattr(params, name), float)  # JAX may refuse to mix the two.
-        params = replace(params, {name: float(value) if is_real else value})
-    return params, rest
+def with_fields(params: Any, fields: dict[str, Any]) -> Any:
+    """From JSON, in which a real number may be written as a whole one. JAX may refuse to mix the two."""
+    reals = [name for name, x in fields.items() if type(x) is int and isinstance(getattr(params, name, None), float)]
+    return replace(params, fields | {name: float(fields[name]) for name in reals})
 
 
 def replace(params: Any, changes: Changes) -> Any:
@@ -81,47 +79,42 @@ def gymnax_env(env: Any, defaults: Any) -> JaxEnv:
     bare = layers_of(env)[-1]
     limit = next((name for name in LIMITS if hasattr(defaults, name)), "")
     # Whether `step` only adds a reset to `step_env`. A wrapper, or a class that overrides it, may do more.
-    has_step_env = hasattr(type(env), "step_env")
-    is_plain = has_step_env and library_of(env, "step") in ("", "gymnax", "craftax")
+    is_plain = hasattr(type(env), "step_env") and library_of(env, "step") in ("", "gymnax", "craftax")
 
-    def parameter(name: str) -> Any:
-        require(hasattr(defaults, name), f"the task's {type(defaults).__name__} has no field {name}")
-        return getattr(defaults, name)
-
-    def reset(key: Array, changes: Changes) -> tuple[Any, Any]:
+    def reset(key: Array, changes: Changes) -> Moment:
         obs, state = env.reset(key, replace(defaults, changes))
-        return plain_observation(obs), state
+        return Moment(plain_observation(obs), state)
+
+    def own_step(key: Array, state: Any, action: Any, number: Array, params: Any) -> tuple[Any, Outcome]:
+        """Its `terminated` is the task's `done`."""
+        if not is_plain:
+            results = env.step(key, state, action, params)
+            if len(results) == 6 or not resets_by_step_env(env):
+                return from_wrapped_step(results)
+        obs, after, reward, done, info = env.step_env(key, state, action, params)
+        is_late = number >= getattr(params, limit, np.inf)
+        truncated = env.is_truncated(after, params) if hasattr(env, "is_truncated") else is_late
+        return after, Outcome(plain_observation(obs), reward, done, truncated, info)
 
     def step(key: Array, state: Any, action: Any, number: Array, changes: Changes) -> tuple[Any, Outcome]:
         params = replace(defaults, changes)
-        call = partial(env.step_env if is_plain else env.step, key, state, action)
-        results = call(params)
-        if len(results) == 5 and not is_plain and resets_by_step_env(env):
-            call = partial(env.step_env, key, state, action)
-            results = call(params)
-        if call.func == getattr(env, "step_env", None):
-            obs, after, reward, done, info = results
-            is_late = number >= getattr(params, limit, np.inf)
-            truncated = env.is_truncated(after, params) if hasattr(env, "is_truncated") else is_late
-            outcome = Outcome(plain_observation(obs), reward, done, truncated, info)
-        else:
-            after, outcome = from_wrapped_step(results)
+        after, outcome = own_step(key, state, action, number, params)
         if not limit or library_of(bare, "step_env") == "gymnax":  # whose `done` leaves out the time limit
             return after, outcome
         ends_anyway = hasattr(env, "is_truncated")
         with suppress(TypeError, ValueError):  # The limit may set the shape of an array, which an episode keeps.
-            ends_anyway = call(replace(params, {limit: getattr(params, limit) + 1}))[DONE]
+            _, later = own_step(key, state, action, number, replace(params, {limit: getattr(params, limit) + 1}))
+            ends_anyway = later.terminated
         return after, outcome._replace(terminated=is_termination(outcome.terminated, outcome.truncated, ends_anyway))
 
-    draw = drawing(bare, defaults)
     made = JaxEnv(
         reset=reset,
         step=step,
-        parameter=parameter,
+        parameter=partial(getattr, defaults),
         action_space=action_space(env.action_space(defaults)),
         declared_space=env.observation_space(defaults),
         time_limit=float(getattr(defaults, limit, np.inf)),
-        draw=(lambda states: [draw(bare_state(state)) for state in states]) if draw else None,
+        draw=lambda states: [draw(bare, defaults, state) for state in states],
     )
     made = with_steady_types(made)
     if not is_plain:  # What this misses stops the run when it happens.
@@ -141,8 +134,8 @@ def from_wrapped_step(results: tuple) -> tuple[Any, Outcome]:
     obs, after, reward, done, truncated, info = results
     obs, final_obs = plain_observation((obs, info["final_observation"]))
     require(jax.tree.map(np.shape, obs) == jax.tree.map(np.shape, final_obs), f"{OTHER_FINAL_OBSERVATION} in `step`")
-    is_same = jax.tree.map(partial(jnp.allclose, equal_nan=True), obs, final_obs)
-    differs = ~jnp.array(jax.tree.leaves(is_same)).all() & ~jnp.logical_or(done, truncated)
+    is_same = jnp.allclose(ravel_pytree(obs)[0], ravel_pytree(final_obs)[0], equal_nan=True)
+    differs = ~is_same & ~jnp.logical_or(done, truncated)
     logs = NO_LOGS.with_faults({OTHER_FINAL_OBSERVATION: differs})
     return after, Outcome(final_obs, reward, done, truncated, info, logs)
 
@@ -150,24 +143,23 @@ def from_wrapped_step(results: tuple) -> tuple[Any, Outcome]:
 # ---- Videos ----
 
 
-def drawing(env: Any, params: Any) -> Callable | None:
-    """From a state of this bare environment to its image."""
+def draw(env: Any, params: Any, state: Any) -> np.ndarray:
+    """For a bare environment. Its state may lie inside those of its wrappers."""
+    while hasattr(state, "env_state"):
+        state = state.env_state
     module = type(env).__module__
     if hasattr(env, "render"):
-        return lambda state: as_image(env.render(state, params))
+        return as_image(env.render(state, params))
     if module.startswith("gymnax.environments.minatar"):
-        return lambda state: colour_channels(np.asarray(env.observe(jax.random.key(0), state, None, params)) > 0)
+        grid = env.observe(jax.random.key(0), state, None, params) > 0
+        colours = importlib.import_module("matplotlib").colormaps["tab10"].colors[: grid.shape[-1]]
+        return enlarged(255 * np.max(grid[..., None] * np.array(colours), axis=-2), 24)  # one for each kind of object
     if module.startswith("gymnax.environments.classic_control"):
-        return lambda state: importlib.import_module("gymnax.visualize.vis_gym").render_gym_frame(
-            env.name, jax.device_get(state), params
-        )
+        frames = importlib.import_module("gymnax.visualize.vis_gym")
+        return frames.render_gym_frame(env.name, jax.device_get(state), params)
     if module.startswith("craftax."):
-        return lambda state: enlarged(craftax_renderer(module.partition(".envs")[0])(state), 2)
-    return None
-
-
-def bare_state(state: Any) -> Any:
-    return bare_state(state.env_state) if hasattr(state, "env_state") else state
+        return enlarged(craftax_renderer(module.partition(".envs")[0])(state), 2)
+    raise UserError(CANNOT_DRAW)
 
 
 def as_image(drawn: Any) -> np.ndarray:
@@ -178,13 +170,6 @@ def as_image(drawn: Any) -> np.ndarray:
     figure.canvas.draw()
     importlib.import_module("matplotlib.pyplot").close(figure)
     return np.array(figure.canvas.buffer_rgba())[..., :3]
-
-
-def colour_channels(grid: np.ndarray) -> np.ndarray:
-    """A colour for each kind of object, on black."""
-    topmost = np.max(grid * np.arange(1, grid.shape[-1] + 1), axis=-1)
-    colours = 255 * np.array([(0, 0, 0), *importlib.import_module("matplotlib").colormaps["tab10"].colors])
-    return enlarged(colours[topmost], 24)
 
 
 def enlarged(image: Any, times: int) -> np.ndarray:

@@ -16,16 +16,22 @@ from cleanrl_utils.harness.simulators.spaces import any_value
 from cleanrl_utils.harness.system.errors import require
 
 Changes = dict[str, Any]  # new values for some of its parameters
+CANNOT_DRAW = "this task cannot be recorded on video: give it a method `render`"
+
+
+class Moment(NamedTuple):
+    obs: Any
+    state: Any
 
 
 class JaxEnv(NamedTuple):
-    reset: Callable[[Array, Changes], tuple[Any, Any]]  # key -> observation, state
+    reset: Callable[[Array, Changes], Moment]  # from a key
     step: Callable[[Array, Any, Any, Array, Changes], tuple[Any, Outcome]]  # key, state, action, its number from 1
-    parameter: Callable[[str], Any]  # the value that it was made with, by name
+    parameter: Callable[[str], Any]  # by name, the value that it was made with, or else an AttributeError
     action_space: Any
     declared_space: Any  # of its observations, in its library's classes, or None
     time_limit: float
-    draw: Callable[[list[Any]], Sequence[Any]] | None  # from some states, an image of each
+    draw: Callable[[list[Any]], Sequence[Any]]  # from some states, an image of each
     randomise: Callable[[Array], Changes] | None = None  # key -> the physics of one copy
     mask_source: str = ""  # as in `Simulator`
 
@@ -86,27 +92,19 @@ def any_action(space: gym.Space) -> Any:
 def steady_types(advance: Callable[[Any], Any], first: Any) -> Callable:
     """A cast to the dtypes that hold `first` and all that `advance` makes of it. A 0 may go on as 0.25."""
 
-    def shapes(tree: Any) -> dict[str, Any]:
-        named = jax.tree.leaves_with_path(tree)
-        return {jax.tree_util.keystr(path, simple=True, separator="."): np.shape(x) for path, x in named}
+    def shapes(tree: Any) -> set[str]:
+        return {f"{jax.tree_util.keystr(path)} of {np.shape(x)}" for path, x in jax.tree.leaves_with_path(tree)}
 
     def widen(before: Any) -> Any:
         after = advance(jax.tree.map(lambda x: x, before))  # a copy, since a step may change its dictionaries
-        old, new = shapes(before), shapes(after)
-        for name in old | new:
-            message = f"the task's {name} is {old.get(name, 'absent')} after `reset`, and {new.get(name, 'absent')}"
-            require(old.get(name) == new.get(name), f"{message} after `step`: compiled code needs the same shapes")
+        differing = ", ".join(sorted(shapes(before) ^ shapes(after)))
+        require(not differing, f"the task's `reset` and `step` must give the same shapes, and differ in {differing}")
         return jax.tree.map(partial(jnp.where, True), before, after)
 
     earlier, types = None, jax.eval_shape(lambda x: x, first)
     while earlier != (dtypes := [x.dtype for x in jax.tree.leaves(types)]):  # One field may hand its type to the next.
         earlier, types = dtypes, jax.eval_shape(widen, types)
     return partial(jax.tree.map, lambda like, x: jnp.asarray(x).astype(like.dtype), types)
-
-
-class Moment(NamedTuple):
-    obs: Any
-    state: Any
 
 
 def with_steady_types(env: JaxEnv) -> JaxEnv:
@@ -122,8 +120,8 @@ def with_steady_types(env: JaxEnv) -> JaxEnv:
         obs, state = cast(Moment(outcome.obs, state))
         return state, outcome._replace(obs=obs)
 
-    cast = steady_types(advance, Moment(*jax.eval_shape(env.reset, key, {})))
-    return env._replace(reset=lambda *arguments: tuple(cast(Moment(*env.reset(*arguments)))), step=step)
+    cast = steady_types(advance, jax.eval_shape(env.reset, key, {}))
+    return env._replace(reset=lambda *arguments: cast(env.reset(*arguments)), step=step)
 
 
 def play_trial(env: JaxEnv, steps: int, changes: Changes, watch: Callable[[Any, Outcome], Any]) -> Any:

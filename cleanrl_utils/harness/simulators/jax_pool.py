@@ -1,7 +1,7 @@
 """The adapter to environments written in JAX, whose copies are compiled with the agent."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cleanrl_utils.harness.simulators.jax_env import JaxEnv, observation_space
+from cleanrl_utils.harness.simulators.jax_env import JaxEnv, Moment, observation_space
 from cleanrl_utils.harness.simulators.simulator import Outcome, Simulator
 from cleanrl_utils.harness.simulators.spaces import BLOWN_UP
 from cleanrl_utils.harness.simulators.task import Task
@@ -54,6 +54,7 @@ class JaxSimulator(Simulator):
         self.env = env._replace(reset=jax.jit(env.reset), randomise=env.randomise if task.is_randomised else None)
         self.begin_all = jax.jit(jax.vmap(self.begin))
         self.advance = jax.jit(self.advance)  # type: ignore[method-assign]  # so that it is traced once
+        self.draw = env.draw  # type: ignore[assignment, method-assign]
         self.time_limit = env.time_limit
         obs, _ = jax.eval_shape(self.env.reset, jax.random.PRNGKey(0), {})
         super().__init__(observation_space(obs, env.declared_space), env.action_space, None, env.mask_source)
@@ -73,16 +74,15 @@ class JaxSimulator(Simulator):
 
     def advance(self, handle: Handle, action: Any) -> tuple[Handle, Outcome]:
         @jax.vmap
-        def reset(inputs: tuple[Array, Array, dict[str, Any]]) -> Any:
-            key, steps, params = inputs
-            return self.env.reset(jax.random.fold_in(key, steps), params)
+        def reset(copy: Handle) -> Moment:
+            return self.env.reset(jax.random.fold_in(copy.key, copy.steps), copy.params)
 
         def unless_resetting(x: Array, instead: Any) -> Array:
             return jnp.where(handle.ended, instead, x.reshape(handle.ended.shape))
 
         keys = jax.vmap(jax.random.fold_in)(handle.key, handle.steps)
         state, outcome = jax.vmap(self.env.step)(keys, handle.state, action, handle.episode_steps + 1, handle.params)
-        obs, state = with_resets(handle.ended, reset, (handle.key, handle.steps, handle.params), (outcome.obs, state))
+        obs, state = with_resets(handle.ended, reset, handle._replace(state=None), Moment(outcome.obs, state))
         terminated = unless_resetting(outcome.terminated.astype(bool), False)
         truncated = unless_resetting(outcome.truncated.astype(bool), False)
         outcome = outcome._replace(
@@ -91,29 +91,28 @@ class JaxSimulator(Simulator):
             terminated=terminated,
             truncated=truncated,
         )
-        episode_steps = unless_resetting(handle.episode_steps + 1, 0)
-        return Handle(
-            state, handle.key, handle.steps + 1, episode_steps, terminated | truncated, handle.params
-        ), outcome
-
-    def draw(self, snapshots: list[Any]) -> Sequence[Any]:
-        require(self.env.draw, "this task cannot be recorded on video: give it a method `render`")
-        return self.env.draw(snapshots)  # type: ignore[misc]
+        after = handle._replace(
+            state=state,
+            steps=handle.steps + 1,
+            episode_steps=unless_resetting(handle.episode_steps + 1, 0),
+            ended=terminated | truncated,
+        )
+        return after, outcome
 
     def set_params(self, env_state: Any, values: dict[str, Any]) -> Any:
         """In the handle, wherever a script's `Envs` has put that. None stands for the value that it was made with."""
 
-        def for_each_copy(copies: tuple[int, ...], name: str, default: Any, value: Any) -> Array:
-            shape = (*copies, *np.shape(default))
-            with refusing(f"the parameter {name} takes numbers that broadcast to {shape}", TypeError, ValueError):
-                return jnp.broadcast_to(jnp.asarray(value, jnp.result_type(default, jnp.asarray(value))), shape)
+        def for_each_copy(copies: tuple[int, ...], default: Any, value: Any) -> Array:
+            dtype = jnp.result_type(default, jnp.asarray(value))
+            return jnp.broadcast_to(jnp.asarray(value, dtype), copies + np.shape(default))
 
         def change(handle: Handle) -> Handle:
             params = dict(handle.params)
             for name, value in values.items():
-                default = self.env.parameter(name)
-                value = default if value is None else value
-                params[name] = jax.tree.map(partial(for_each_copy, handle.steps.shape, name), default, value)
+                with refusing(f"envs.set_params cannot set {name}", AttributeError, TypeError, ValueError):
+                    default = self.env.parameter(name)
+                    value = default if value is None else value
+                    params[name] = jax.tree.map(partial(for_each_copy, handle.steps.shape), default, value)
             return handle._replace(params=params)
 
         return jax.tree.map(lambda x: change(x) if is_handle(x) else x, env_state, is_leaf=is_handle)

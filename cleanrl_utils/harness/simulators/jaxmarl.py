@@ -1,7 +1,7 @@
 """A game with JaxMARL's calls, as a `JaxEnv` of joint observations and actions."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,21 +11,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from PIL import Image, ImageDraw
 
 from cleanrl_utils.harness.simulators.jax_env import (
+    CANNOT_DRAW,
     Changes,
     JaxEnv,
+    Moment,
     action_space,
-    any_action,
-    is_termination,
     library_of,
     plain_observation,
     play_trial,
     with_attributes,
     with_steady_types,
 )
-from cleanrl_utils.harness.simulators.joint import OBSERVATIONS, ONE_AGENT, STATE, TURN_BASED, Status, named_by_team
+from cleanrl_utils.harness.simulators.joint import OBSERVATIONS, STATE, TURN_BASED, Status, named_by_team
 from cleanrl_utils.harness.simulators.masks import MASK
 from cleanrl_utils.harness.simulators.simulator import Outcome
 from cleanrl_utils.harness.simulators.spaces import choices_of, ordered
@@ -34,6 +35,10 @@ from cleanrl_utils.harness.system.errors import import_extra, require
 
 ALL = "__all__"  # among the dones, the end of the episode
 WORLD_STATE = "world_state"  # among the observations, the global state
+NO_GAME = (
+    "lacks JaxMARL's `step_env` or `agents`. "
+    "For PettingZoo, drop --env-backend jax. Or it is for one agent: use ppo_general.py"
+)
 OWN_STEP = "has a `step` of its own, which resets and so loses an episode's end: move what it does into `step_env`"
 FIXED_LIMIT = "ignores a change of `max_steps`, by which its time limit is found: read `self.max_steps` in `step_env`"
 SIDE = 480  # pixels of a video
@@ -48,10 +53,8 @@ class GameState(NamedTuple):
 def open_jaxmarl(task: Task) -> JaxEnv:
     env_id = task.env_id
     library, _, name = env_id.partition("/")
-    env = make_listed(name, task.kwargs) if library == "jaxmarl" else call_maker(env_id, task.kwargs)
-    require(not isinstance(env, tuple) and not hasattr(env, "action_size"), f"{env_id} {ONE_AGENT}")
-    is_game = hasattr(env, "step_env") and hasattr(env, "agents")
-    require(is_game, f"{env_id} lacks JaxMARL's `step_env` or `agents`. For PettingZoo, drop --env-backend jax")
+    env = make_listed(name, task.kwargs) if library == "jaxmarl" else call_maker(env_id, **task.kwargs)
+    require(hasattr(env, "step_env") and hasattr(env, "agents"), f"{env_id} {NO_GAME}")
     require(not hasattr(env, "get_legal_moves"), f"{env_id} {TURN_BASED}")
     is_plain = not hasattr(type(env), "step") or type(env).step.__qualname__ == "MultiAgentEnv.step"
     require(is_plain, f"{env_id} {OWN_STEP}")
@@ -66,7 +69,6 @@ def open_jaxmarl(task: Task) -> JaxEnv:
 def make_listed(name: str, kwargs: dict[str, Any]) -> Any:
     with redirect_stdout(sys.stdout), redirect_stderr(sys.stderr):  # Importing it replaces them, a notebook's too.
         jaxmarl = import_extra("jaxmarl", "jaxmarl")
-    require(name in jaxmarl.registered_envs, f"JaxMARL has no {name}. It has {', '.join(jaxmarl.registered_envs)}")
     if "SMAX" in name and isinstance(scenario := kwargs.get("scenario"), str):
         maps = jaxmarl.environments.smax.smax_env.MAP_NAME_TO_SCENARIO
         require(scenario in maps, f"SMAX has no scenario {scenario}. It has {', '.join(maps)}")
@@ -85,8 +87,8 @@ def joint_env(env: Any, task: Task) -> JaxEnv:
     with suppress(NotImplementedError):
         if hasattr(env, "get_avail_actions") and jax.eval_shape(env.get_avail_actions, first_state):
             masked = [name for name in ids if choices_of(actions[name])]
-    time_limit = getattr(env, "max_steps", None)
-    later = env if time_limit is None else with_attributes(env, {"max_steps": time_limit + 1})
+    time_limit = getattr(env, "max_steps", np.inf) + 1  # Some test the limit before they count a step.
+    later = with_attributes(env, {"max_steps": time_limit})
 
     def as_row(given: Mapping, dtype: Any) -> Array:
         return jnp.array([jnp.reshape(given[agent], ()) for agent in ids.values()], dtype)
@@ -101,24 +103,24 @@ def joint_env(env: Any, task: Task) -> JaxEnv:
         shown = {STATE: obs[WORLD_STATE]} if task.with_state and WORLD_STATE in obs else {}
         return {OBSERVATIONS: own} | shown | status._asdict()
 
-    def reset(key: Array, _: Changes) -> tuple[Any, GameState]:
+    def reset(key: Array, _: Changes) -> Moment:
         obs, state = env.reset(key)
-        status = jax.tree.map(jnp.asarray, Status.at_reset(np.ones(len(ids), bool)))
-        return joint_obs(obs, state, status), GameState(state, status.acting, status.returns)
+        status = Status.at_reset(np.ones(len(ids), bool))
+        return Moment(joint_obs(obs, state, status), GameState(state, status.acting, status.returns))
 
     def step(key: Array, before: GameState, action: Any, number: Array, _: Changes) -> tuple[GameState, Outcome]:
         # A compiled step needs every agent's action. For one that has left, it is the first that is allowed.
         allowed = masks(before.own)
         sent = {}
         for i, (name, agent) in enumerate(ids.items()):
-            idle = jax.tree.map(jnp.zeros_like, any_action(actions[name]))
+            idle = jax.tree.map(jnp.zeros_like, action[name])
             if name in allowed and isinstance(actions[name], gym.spaces.Discrete):
                 idle = jnp.argmax(allowed[name])
             sent[agent] = jax.tree.map(partial(jnp.where, before.acting[i]), action[name], idle)
         obs, state, rewards, dones, info = env.step_env(key, before.own, sent)
         *_, later_dones, _ = later.step_env(key, before.own, sent)
         ended = as_row(dones, bool) | dones[ALL]
-        terminated = is_termination(ended, True, as_row(later_dones, bool) | later_dones[ALL])
+        terminated = ended & (as_row(later_dones, bool) | later_dones[ALL])  # and not only by the time limit
         reward = as_row(rewards, float)
         status = Status(
             acting=~ended,
@@ -129,40 +131,35 @@ def joint_env(env: Any, task: Task) -> JaxEnv:
             has_played=jnp.ones(len(ids), bool),
         )
         is_cut = dones[ALL] & status.truncated.any()
-        info = mean_info(info, list(ids.values()))
+        info = mean_info(info)
         if battle := smax_state(state):  # It does not report whether the allies have won.
             allies, enemies = jnp.split(battle.unit_alive, [env.num_allies])
             info["is_success"] = allies.any() & ~enemies.any()
         outcome = Outcome(joint_obs(obs, state, status), reward.mean(), dones[ALL] & ~is_cut, is_cut, info)
         return GameState(state, status.acting, status.returns), outcome
 
-    def parameter(name: str) -> None:
-        require(False, f"envs.set_params cannot change {name}, since a game of JaxMARL has no parameters")
+    def parameter(_: str) -> None:
+        raise AttributeError("a game of JaxMARL has no parameters")
 
     declared = {name: env.observation_space(agent) for name, agent in ids.items()}
     declared |= {name: {"observation": declared[name]} for name in masked}
-    draw = drawing(env)
     made = JaxEnv(
         reset=reset,
         step=step,
         parameter=parameter,
         action_space=ordered(actions),
         declared_space={OBSERVATIONS: declared},
-        time_limit=np.inf if time_limit is None else time_limit + 1,  # Some test the limit before they count a step.
-        draw=(lambda states: [draw(env, state.own) for state in states]) if draw else None,
+        time_limit=time_limit,
+        draw=lambda states: [draw(env, state.own) for state in states],
         mask_source="env.get_avail_actions(state)" if masked else "",
     )
     return with_steady_types(made)
 
 
-def mean_info(info: Mapping, agents: list[Any]) -> dict[str, Array]:
-    """Each key's mean over the agents, whether the game gives it by key and then by agent, or the other way round."""
-    by_key = {key: part for key, part in info.items() if key not in agents}
-    for agent in agents:
-        for key, value in info.get(agent, {}).items():
-            by_key[key] = [by_key.get(key), value]
-    numbers = {key: jax.tree.leaves(part) for key, part in by_key.items()}
-    return {key: jnp.hstack(list(map(jnp.ravel, parts))).mean() for key, parts in numbers.items() if parts}
+def mean_info(info: Mapping) -> dict[str, Array]:
+    """Each key's mean over the agents."""
+    numbers = {key: ravel_pytree(part)[0] for key, part in info.items()}
+    return {key: x.mean() for key, x in numbers.items() if x.size}
 
 
 def smax_state(state: Any) -> Any:
@@ -174,36 +171,26 @@ def smax_state(state: Any) -> Any:
 # ---- Videos ----
 
 
-def drawing(env: Any) -> Callable | None:
-    """From the game and a state to its image. JaxMARL's own `render` prints text, or fails with today's Matplotlib."""
+def draw(env: Any, state: Any) -> np.ndarray:
+    """JaxMARL's own `render` prints text, or fails with today's Matplotlib."""
     if library_of(env, "render") not in ("", "jaxmarl"):
-        return lambda env, state: np.asarray(env.render(state))
-    if hasattr(env, "unit_type_radiuses"):
-        return draw_smax
-    return draw_mpe if hasattr(env, "rad") and hasattr(env, "colour") else None
+        return np.asarray(env.render(state))
+    if battle := jax.device_get(smax_state(state)):  # Allies are blue and enemies red.
+        colours = np.where(battle.unit_teams[:, None], (220, 60, 40), (40, 90, 220))
+        radii = env.unit_type_radiuses[battle.unit_types]
+        alive = battle.unit_alive
+        width = max(env.map_width, env.map_height)
+        return draw_discs(battle.unit_positions[alive], radii[alive], colours[alive], width)
+    require(hasattr(state, "p_pos"), CANNOT_DRAW)
+    # In MPE the view is 4 wide. The agents come first in a state, and are drawn last, over the landmarks.
+    return draw_discs(state.p_pos[::-1] + 2, env.rad[::-1], env.colour[::-1], 4)
 
 
-def draw_mpe(env: Any, state: Any) -> np.ndarray:
-    """The view is 4 wide. The agents come first in a state, and are drawn last, over the landmarks."""
-    return draw_discs(state.p_pos[::-1] / 4 + 0.5, env.rad[::-1] / 4, env.colour[::-1])
-
-
-def draw_smax(env: Any, state: Any) -> np.ndarray:
-    """Allies are blue and enemies red. A unit fades with its health."""
-    battle = jax.device_get(smax_state(state))
-    alive = battle.unit_alive
-    health = battle.unit_health / env.unit_type_health[battle.unit_types]
-    colours = np.where(battle.unit_teams[:, None], (220, 60, 40), (40, 90, 220))
-    faded = 255 - (255 - colours) * (0.25 + 0.75 * health[:, None])
-    radii = env.unit_type_radiuses[battle.unit_types]
-    width = max(env.map_width, env.map_height)
-    return draw_discs(battle.unit_positions[alive] / width, radii[alive] / width, faded[alive])
-
-
-def draw_discs(*centres_radii_colours: Any) -> np.ndarray:
-    """On white, from (0, 0) at the lower left to (1, 1)."""
+def draw_discs(centres: Any, radii: Any, colours: Any, width: float) -> np.ndarray:
+    """On white, from (0, 0) at the lower left to (width, width)."""
     image = Image.new("RGB", (SIDE, SIDE), "white")
-    for (x, y), radius, colour in zip(*map(np.asarray, centres_radii_colours), strict=True):
-        corners = SIDE * np.array([x - radius, 1 - y - radius, x + radius, 1 - y + radius])
-        ImageDraw.Draw(image).ellipse(corners.tolist(), fill=tuple(map(int, colour)))
+    scale = SIDE / width
+    for (x, y), radius, colour in zip(np.array(centres) * scale, np.array(radii) * scale, colours, strict=True):
+        corners = x - radius, SIDE - y - radius, x + radius, SIDE - y + radius
+        ImageDraw.Draw(image).ellipse(corners, fill=tuple(map(int, colour)))
     return np.asarray(image)

@@ -17,7 +17,6 @@ from cleanrl_utils.harness.system.errors import require
 OBSERVATIONS = "observations"
 STATE = "state"
 MASK_IN_INFOS = "infos[agent]['action_mask']"
-ONE_AGENT = "is an environment for one agent: use ppo_general.py"
 TURN_BASED = (
     "is turn-based, and this script needs agents that act at once: name its `parallel_env` if it has one, "
     "or make the other players part of a Gymnasium environment and use ppo_general.py"

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.harness.simulators.spaces import choices_of, keyed_parts
-from cleanrl_utils.harness.system.errors import require
+from cleanrl_utils.harness.system.errors import refusing, require
 
 MASK = "action_mask"
 MASK_NAMES = re.compile("(z+_)?(legal_|valid_)?(actions?_)?masks?")  # Some begin with z, to be sorted last.
@@ -43,15 +43,14 @@ def with_mask(space: Any, choices: list[int]) -> gym.spaces.Dict:
 def mask_arrays(actions: Any, mask: Any) -> list[Any]:
     """Those of a mask or a batch of masks, in the order of the action's parts. A continuous part needs none."""
     parts = keyed_parts(actions) or {}
-    discrete = [key for key, part in parts.items() if choices_of(part)]
-    if isinstance(actions, gym.spaces.Dict) and isinstance(mask, Mapping):
-        require(set(discrete) <= set(mask), f"the action mask has the parts {list(mask)}, and needs {discrete}")
-    elif not (isinstance(actions, gym.spaces.Tuple) and isinstance(mask, tuple) and len(mask) == len(parts)):
-        require(not isinstance(mask, Mapping), f"the action mask is a dictionary, and the action {actions} is none")
-        require_clear_order(actions)
-        is_nested = isinstance(mask, tuple | list) and not all(map(np.isscalar, mask))
-        return [x for piece in mask for x in mask_arrays(None, piece)] if is_nested else [mask]
-    return [x for key in discrete for x in mask_arrays(parts[key], mask[key])]
+    is_by_place = isinstance(actions, gym.spaces.Tuple) and isinstance(mask, tuple) and len(mask) == len(parts)
+    if is_by_place or isinstance(mask, Mapping):
+        require(parts, "the action mask is a dictionary, and the action is none")
+        with refusing("the action mask lacks a part of the action", KeyError):
+            return [x for key, part in parts.items() if choices_of(part) for x in mask_arrays(part, mask[key])]
+    require_clear_order(actions)
+    is_nested = isinstance(mask, tuple | list) and not all(map(np.isscalar, mask))
+    return [x for piece in mask for x in mask_arrays(None, piece)] if is_nested else [mask]
 
 
 def require_clear_order(actions: Any) -> None:
@@ -65,20 +64,10 @@ def require_clear_order(actions: Any) -> None:
         require_clear_order(part)
 
 
-def check_mask_size(size: int, choices: list[int]) -> None:
-    require(
-        size == sum(choices),
-        f"the action mask has {size} flags, and needs one for each choice of each part: {sum(choices)}",
-    )
-
-
-def mask_row(actions: Any, choices: list[int], mask: Any) -> np.ndarray:
-    """One mask, which may come whole or part by part, as a checked row of flags."""
+def mask_row(actions: Any, mask: Any) -> np.ndarray:
+    """One mask, which may come whole or part by part. It is checked with the observation that it joins."""
     is_plain = isinstance(mask, np.ndarray) and actions.shape is not None  # A Dict or a Tuple has no shape.
-    flags = mask.ravel() if is_plain else np.concatenate(mask_arrays(actions, mask), axis=None)
-    require(np.count_nonzero(flags) == np.count_nonzero(flags == 1), NOT_FLAGS)
-    check_mask_size(flags.size, choices)
-    return flags.astype(np.int8)
+    return mask.flatten() if is_plain else np.concatenate(mask_arrays(actions, mask), axis=None)
 
 
 class MaskInObservation(gym.Wrapper):
@@ -112,4 +101,4 @@ class MaskInObservation(gym.Wrapper):
         else:
             require(MASK in info, "`reset` gives info['action_mask'], and each `step` must too")
             mask = info[MASK]
-        return {"observation": obs, MASK: mask_row(self.action_space, self.choices, mask)}
+        return {"observation": obs, MASK: mask_row(self.action_space, mask)}

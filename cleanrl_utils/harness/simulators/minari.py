@@ -1,4 +1,4 @@
-"""A Minari data set: its episodes as flat, checked arrays, and the environment that it says they came from."""
+"""A Minari data set: its episodes as checked arrays, and the environment that it says they came from."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -7,7 +7,15 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-from cleanrl_utils.harness.simulators.spaces import BadValue, checked, choices_of, float32_bounds, is_real, parts_of
+from cleanrl_utils.harness.simulators.spaces import (
+    BadValue,
+    checked,
+    features_of,
+    first_choice,
+    float32_bounds,
+    is_real,
+    parts_of,
+)
 from cleanrl_utils.harness.simulators.task import Task
 from cleanrl_utils.harness.system.errors import UserError, refusing, require
 from cleanrl_utils.harness.system.modules import is_users_own, resolve
@@ -24,44 +32,36 @@ class Episode(NamedTuple):
     terminated: bool  # Otherwise it was cut off, and the task would have gone on.
 
 
-def continuous_bounds(env_id: str, space: gym.Space) -> tuple[np.ndarray, np.ndarray]:
+def continuous_bounds(env_id: str, space: gym.Space) -> Any:
     """The least and greatest action, flat. For discrete actions, both are empty."""
     if isinstance(space, gym.spaces.Discrete):
-        return np.zeros(0, np.float32), np.zeros(0, np.float32)
-    require(
-        is_real(space), f"{env_id} has {space} actions, and the offline scripts take Discrete or a Box of real numbers"
-    )
+        return np.zeros((2, 0), np.float32)
+    message = "the offline scripts take Discrete or a Box of real numbers"
+    require(is_real(space), f"{env_id} has {space} actions, and {message}")
     return float32_bounds(space)
 
 
 def flat_episode(episode: Any, observation_space: gym.Space, action_space: Any) -> Episode:
-    """With what `spaces.flatten` gives, which would compile anew for each length. Discrete actions count from 0."""
+    """The observations are what `spaces.flatten` gives, which would compile for each length. Choices count from 0."""
     steps = len(episode.rewards)
     with refusing("its observation", BadValue):
         parts = parts_of(observation_space, episode.observations)
-    columns = []
-    for part, given in parts:
-        rows = rows_of("observation", part, given, steps + 1)
-        if hasattr(part, "start"):
-            columns += [x[:, None] == np.arange(n) for x, n in zip(rows.T, choices_of(part), strict=True)]
-        else:
-            columns.append(rows)
-    action = rows_of("action", action_space, episode.actions, steps)
+    obs = [x for part, given in parts for x in features_of(part, rows_of("observation", part, given, steps + 1))]
+    action = rows_of("action", action_space, episode.actions, steps) - first_choice(action_space)
     if is_real(action_space):
-        with np.errstate(over="ignore"):
-            low, high = np.array([action_space.low.ravel(), action_space.high.ravel()], np.float32)
-        for step, column in np.argwhere((action < low) | (action > high)):
-            raise UserError(f"at step {step}, the action holds {action[step, column]!s}, outside its {action_space}")
+        clipped = action.clip(action_space.low, action_space.high).astype(action.dtype)
+        for step, *place in np.argwhere(action != clipped):
+            raise UserError(f"at step {step}, the action holds {action[step, *place]!s}, outside its {action_space}")
     endings = {"termination": episode.terminations, "truncation": episode.truncations}
     for name, given in endings.items():  # The observation after one could be another episode's.
         for step in np.flatnonzero(rows_of(name, FLAG, given, steps)[:-1]):
             raise UserError(f"at step {step}, a {name} comes before the episode's last step: split the episode there")
-    reward = rows_of("reward", NUMBER, episode.rewards, steps)[:, 0]
-    return Episode(np.hstack(columns), action, reward, bool(np.any(episode.terminations)))
+    reward = rows_of("reward", NUMBER, episode.rewards, steps)
+    return Episode(np.hstack(obs), action, reward, bool(np.any(episode.terminations)))
 
 
 def rows_of(name: str, space: Any, given: Any, count: int) -> np.ndarray:
-    """As [count, numbers], with choices counted from 0. An axis of length 1 may be missing, or be one too many."""
+    """As [count, *space.shape]. An axis of length 1 may be missing, or be one too many."""
     given = np.asarray(given)
     hint = ": an episode has one more than it has steps, since its final one counts" if name == "observation" else ""
     require(len(given) == count, f"it has {len(given)} {name}s, and not {count}{hint}")
@@ -69,7 +69,7 @@ def rows_of(name: str, space: Any, given: Any, count: int) -> np.ndarray:
     require(fits, f"its {name}s have shape {given.shape[1:]}, and not {space.shape}")
     require(given.dtype.kind in "biuf", f"its {name}s are of type {given.dtype}, and not numbers")
     try:
-        return (checked(space, given.reshape(count, *space.shape)) - getattr(space, "start", 0)).reshape(count, -1)
+        return checked(space, given.reshape(count, *space.shape))
     except BadValue as error:
         raise UserError(f"at step {error.row}, the {name} {error}") from None
 

@@ -1,7 +1,7 @@
 """One copy of a PettingZoo parallel environment, as a Gymnasium environment of joint observations and actions."""
 
-import copy
 import math
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,29 +12,120 @@ import numpy as np
 from cleanrl_utils.harness.simulators.joint import (
     MASK_IN_INFOS,
     OBSERVATIONS,
-    ONE_AGENT,
     STATE,
     TURN_BASED,
     Status,
     joint_space,
     named_by_team,
 )
-from cleanrl_utils.harness.simulators.masks import MASK
-from cleanrl_utils.harness.simulators.player import Player
-from cleanrl_utils.harness.simulators.python_env import one_number, seed_spaces, wrap
-from cleanrl_utils.harness.simulators.spaces import any_value, ordered
+from cleanrl_utils.harness.simulators.masks import MASK, mask_key, mask_row, with_mask
+from cleanrl_utils.harness.simulators.python_env import OLD_API, one_number, seed_spaces
+from cleanrl_utils.harness.simulators.spaces import (
+    PRIVILEGED,
+    any_value,
+    choices_of,
+    drop_hidden,
+    hidden_parts,
+    ordered,
+    seen_space,
+)
 from cleanrl_utils.harness.simulators.task import Task, call_maker
 from cleanrl_utils.harness.system.errors import UserError, refusing, require
 
-RESET_API = "`reset` must return a dictionary of observations and one of infos, each by agent"
-STEP_API = "`step` must return five dictionaries by agent: observations, rewards, terminations, truncations and infos"
+PAYS_ABSENT = "this game pays an agent that took no action on that step. Such rewards are left out."
 
 
 def check_api(name: str, game: Any) -> None:
     require(not hasattr(type(game), "agent_iter"), f"{name} {TURN_BASED}")
     require(not hasattr(game, "step_env"), f"{name} is written in JAX: pass --env-backend jax")
-    kind = ONE_AGENT if isinstance(game, gym.Env) else f"is no PettingZoo parallel environment, but {game!r}"
-    require(callable(getattr(game, "action_space", None)), f"{name} {kind}")
+    message = "is no PettingZoo parallel environment. It may be for one agent: use ppo_general.py"
+    require(callable(getattr(game, "action_space", None)), f"{name} {message}")
+
+
+class Player:
+    """What one agent sees of a game. While it is absent, a fixed observation stands in for its own."""
+
+    def __init__(self, game: Any, agent: Any, first_obs: Any) -> None:
+        self.id = agent
+        self.action_space = game.action_space(agent)
+        self.choices = choices_of(self.action_space)
+        self.given_space = with_undeclared_mask(game.observation_space(agent), first_obs, self.choices)
+        self.left_out = hidden_parts(self.given_space, name=f"obs[{agent!r}]")
+        self.space = seen_space(self.given_space)
+        self.lacks_mask = self.choices and not mask_key(self.space)
+        self.has_given_mask = False
+
+    def settle(self, masks_in_infos: bool) -> None:
+        self.takes_mask = masks_in_infos and self.choices
+        if self.takes_mask:
+            require(self.lacks_mask, f"give all masks in the observations, or all in {MASK_IN_INFOS}")
+            self.space = with_mask(self.space, self.choices)
+        self.stand_in = any_value(self.space)
+
+    def begin(self, is_acting: bool) -> None:
+        self.status = Status(is_acting)
+        self.last_info: Mapping = {}  # of its last step in this episode
+
+    def follow(
+        self, rewards: Mapping, terminations: Mapping, truncations: Mapping, infos: Mapping, is_listed: bool
+    ) -> None:
+        """Take in a step of the game. `is_listed` says that it is in `agents` after that."""
+        if not self.status.acting:
+            if rewards.get(self.id):
+                warnings.warn(PAYS_ABSENT, stacklevel=1)
+            self.status = Status(is_listed, returns=self.status.returns, has_played=self.status.has_played)
+            return
+        reward = one_number(f"the reward of {self.id!r}", rewards.get(self.id, "missing"))
+        terminated = bool(terminations.get(self.id))
+        truncated = bool(truncations.get(self.id)) and not terminated
+        if not (is_listed or terminated or truncated):
+            raise UserError(f"the agent {self.id} left `agents` with neither a termination nor a truncation")
+        self.status = Status(
+            acting=not (terminated or truncated),
+            reward=reward,
+            terminated=terminated,
+            truncated=truncated,
+            returns=self.status.returns + reward,
+            has_played=True,
+        )
+        self.last_info = infos.get(self.id) or {}
+
+    @property
+    def is_shown(self) -> bool:
+        """Nothing is learned from what follows a termination."""
+        return self.status.acting or self.status.truncated
+
+    def observe(self, observations: Mapping, infos: Mapping) -> Any:
+        if not self.is_shown:
+            return self.stand_in
+        if self.id not in observations:
+            raise UserError(f"the game gives no observation for {self.id!r} to bootstrap from, or to act on")
+        obs = observations[self.id]
+        if self.lacks_mask and isinstance(obs, Mapping) and MASK in obs:
+            raise UserError(f"the observation of {self.id!r} now has {MASK!r}: declare that in its observation space")
+        obs = drop_hidden(self.given_space, [PRIVILEGED], obs) if self.left_out else obs
+        info = infos.get(self.id) or {}
+        if not self.takes_mask:
+            if self.lacks_mask and MASK in info:
+                raise UserError(f"`step` gives {MASK_IN_INFOS}, and `reset` must too")
+            return obs
+        mask = np.ones(sum(self.choices))
+        if self.status.acting:
+            require(
+                MASK in info or not self.has_given_mask, f"{self.id!r} has had a mask in its info, and now has none"
+            )
+            self.has_given_mask = MASK in info
+            mask = info.get(MASK, mask)
+        return {"observation": obs, MASK: mask_row(self.action_space, mask)}
+
+
+def with_undeclared_mask(space: Any, obs: Any, choices: list[int]) -> gym.Space:
+    """Many games put a mask beside the observation, and declare the space of the observation alone."""
+    if not (isinstance(obs, Mapping) and MASK in obs and choices) or mask_key(space):
+        return space
+    if isinstance(space, gym.spaces.Dict) and set(space.keys()) <= set(obs):
+        return gym.spaces.Dict([*space.items(), (MASK, gym.spaces.MultiBinary(sum(choices)))])
+    return with_mask(space, choices)
 
 
 class JointEnv(gym.Env):
@@ -42,10 +133,10 @@ class JointEnv(gym.Env):
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.game = call_maker(task.env_id, task.options)
+        self.game = call_maker(task.env_id, **task.options)
         check_api(task.env_id, self.game)
         for wrapper in task.wrappers:
-            self.game = wrap(self.game, wrapper)
+            self.game = call_maker(wrapper, self.game)
             check_api(f"what {wrapper} returns", self.game)
         self.players: dict[str, Player] = {}
 
@@ -64,7 +155,7 @@ class JointEnv(gym.Env):
         self.state_space = space_of_state(game) if self.task.with_state else None
         self.observation_space = joint_space({name: x.space for name, x in self.players.items()}, self.state_space)
         self.action_space = ordered({name: x.action_space for name, x in self.players.items()})
-        self.final_state = None if self.state_space is None else any_value(copy.deepcopy(self.state_space))
+        self.final_state = None if self.state_space is None else any_value(self.state_space)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -74,7 +165,9 @@ class JointEnv(gym.Env):
             agents = getattr(self.game, "possible_agents", [])
             kinds = self.game.observation_space, self.game.action_space
             seed_spaces([space_of(agent) for agent in agents for space_of in kinds], seed, purpose=2)
-        observations, infos = dictionaries(self.game.reset(seed=seed), 2, RESET_API)
+        answer = self.game.reset(seed=seed)
+        require(isinstance(answer, tuple), f"`reset` gives no infos beside its observations, {OLD_API}")
+        observations, infos = answer
         require(len(getattr(self.game, "agents", ())), "`reset` must list the agents that act first in `self.agents`")
         if not self.players:
             self.settle_spaces(observations, infos)
@@ -87,7 +180,7 @@ class JointEnv(gym.Env):
         players = self.players.values()
         earlier_mean = self.mean_return()
         sent = {player.id: action[name] for name, player in self.players.items() if player.status.acting}
-        observations, rewards, terminations, truncations, infos = dictionaries(self.game.step(sent), 5, STEP_API)
+        observations, rewards, terminations, truncations, infos = self.game.step(sent)
         listed = self.listed()
         for player in players:
             player.follow(rewards, terminations, truncations, infos, is_listed=player.id in listed)
@@ -150,20 +243,12 @@ class JointEnv(gym.Env):
             layer = inner
         return layer
 
-    def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self.owner_of(name), name)
-
     def get_wrapper_attr(self, name: str) -> Any:
         return getattr(self.owner_of(name), name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         setattr(self.owner_of(name), name, value)
         return True
-
-
-def dictionaries(answer: Any, count: int, message: str) -> Any:
-    require(isinstance(answer, tuple) and len(answer) == count and all(isinstance(x, Mapping) for x in answer), message)
-    return answer
 
 
 def space_of_state(game: Any) -> gym.Space | None:

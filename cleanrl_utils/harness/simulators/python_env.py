@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 import random
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +15,7 @@ import numpy as np
 
 from cleanrl_utils.harness.simulators.masks import offered_mask
 from cleanrl_utils.harness.simulators.spaces import drop_hidden, hidden_parts, seen_space
-from cleanrl_utils.harness.simulators.task import Task, making
+from cleanrl_utils.harness.simulators.task import Task, call_maker, making
 from cleanrl_utils.harness.system.errors import UserError, refusing, require
 from cleanrl_utils.harness.system.modules import loaded_modules, reachable_modules, resolve
 
@@ -75,29 +76,27 @@ class ResettingEnv:
     def __init__(self, make: Callable[[], gym.Env], info_keys: Sequence[str]) -> None:
         self.env = make()
         self.info_keys = info_keys
+        self.has_attr = self.env.has_wrapper_attr
         self.close = self.env.close
 
     def describe(self, has_own_process: bool) -> dict[str, Any]:
         """The attributes of its `Simulator`, which are known after a reset."""
         layers = layers_of(self.env)
-        ours = [vars(layer) for layer in layers if type(layer).__module__.startswith("cleanrl_utils.")]
+        ours = ChainMap(*(vars(layer) for layer in layers if type(layer).__module__.startswith("cleanrl_utils.")))
         limits = [layer._max_episode_steps for layer in layers if isinstance(layer, gym.wrappers.TimeLimit)]
         return {
             "observation_space": self.env.observation_space,
             "action_space": self.env.action_space,
-            "left_out": [part for layer in ours for part in layer.get("left_out", ())],
-            "mask_source": "".join(layer.get("mask_source", "") for layer in ours),
+            "left_out": ours.get("left_out", ()),
+            "mask_source": ours.get("mask_source", ""),
             "offered_mask": offered_mask(self.env, self.first_info),
             "time_limit": min(limits, default=math.inf),
             "modules": loaded_modules() if has_own_process else reachable_modules(type(x).__module__ for x in layers),
         }
 
-    def has_attr(self, name: str) -> bool:
-        return self.env.has_wrapper_attr(name)
-
     def get_attr(self, name: str) -> Any:
-        require(self.has_attr(name), f"neither the environment nor a wrapper has the attribute {name!r}")
-        return self.env.get_wrapper_attr(name)
+        with refusing(f"neither the environment nor a wrapper has the attribute {name!r}", AttributeError):
+            return self.env.get_wrapper_attr(name)
 
     def set_attr(self, name: str, value: Any) -> None:
         self.get_attr(name)  # or a misspelt name would be set on the outermost wrapper, and change nothing
@@ -144,28 +143,19 @@ def make_python_env(task: Task) -> gym.Env:
             env = gym.make(task.env_id, **task.options)
     except (UserError, TypeError) as error:
         require("'vector_kwargs'" not in str(error), f"{name} {OWN_RESETS}")
-        is_unknown = isinstance(error.__cause__, gym.error.UnregisteredEnv) and ":" in name
-        require(not (is_unknown or "gymnasium.Env" in str(error) or "pettingzoo" in name), f"{error}\n{OTHER_KINDS}")
+        is_unknown = isinstance(error.__cause__, gym.error.UnregisteredEnv)
+        require(not (is_unknown or "gymnasium.Env" in str(error)), f"{error}\n{OTHER_KINDS}")
         raise
     require("vector_kwargs" not in getattr(env.spec, "kwargs", {}), f"{name} {OWN_RESETS}")
     with refusing(f"the `reset` of {name} takes no seed, {OLD_API}", TypeError):
         inspect.signature(env.unwrapped.reset).bind(seed=0)
     for wrapper in task.wrappers:
-        env = wrap(env, wrapper)
+        env = call_maker(wrapper, env)
         require(isinstance(env, gym.Env), f"the wrapper {wrapper} returns {env!r}, and not an environment")
     for layer in layers_of(env):
         require(not getattr(layer, "update_running_mean", False), f"{type(layer).__name__} {RUNNING_STATISTICS}")
     env = WithoutHidden(env, task.hidden) if hidden_parts(env.observation_space, task.hidden) else env
     return task.last_wrapper(env) if task.last_wrapper else env
-
-
-def wrap(env: Any, name: str) -> Any:
-    unknown = f"--env-wrappers takes names like my_module:wrap, and cannot find {name}"
-    with refusing(unknown, ImportError, AttributeError, ValueError):
-        wrapper = resolve(name)
-    with refusing(f"the wrapper {name} must take an environment and no more", TypeError):
-        inspect.signature(wrapper).bind(env)
-    return wrapper(env)
 
 
 class WithoutHidden(gym.wrappers.TransformObservation):

@@ -13,7 +13,7 @@ from cleanrl_utils.harness.simulators.simulator import Outcome, Simulator, call_
 from cleanrl_utils.harness.simulators.spaces import BadValue, choices_of, stack_observations, unstack_actions
 from cleanrl_utils.harness.simulators.task import Task
 from cleanrl_utils.harness.simulators.workers import ProcessWorkers, ThreadWorkers
-from cleanrl_utils.harness.system.errors import UserError, require
+from cleanrl_utils.harness.system.errors import UserError, refusing
 
 
 class PythonSimulator(Simulator):
@@ -33,7 +33,7 @@ class PythonSimulator(Simulator):
             task = task.replace(env_id=gym.registry.get(task.env_id, task.env_id))
         self.workers = ProcessWorkers(task.per_process) if in_processes else ThreadWorkers()
         self.keys = [*more_keys, *task.info_keys]
-        self.copies = range(len(seeds))
+        self.num_copies = len(seeds)
         try:
             self.workers.open(partial(ResettingEnv, partial(make, task.replace(kept={})), self.keys), seeds)
             self.reset(seeds)
@@ -47,10 +47,8 @@ class PythonSimulator(Simulator):
             vars(self).update(*self.call_each([0], "describe", self.backend == "subprocess"))
             self.own_space = self.observation_space  # An agent may go by another.
             choices_of(self.own_space)  # which refuses a space that is not of arrays
-        try:
+        with refusing("the first observation", BadValue):
             self.first_obs = stack_observations(self.own_space, rows)
-        except BadValue as error:
-            raise UserError(f"the first observation {error}") from None
         return self
 
     def call_with(self, method: str, values: Any) -> list:
@@ -59,9 +57,8 @@ class PythonSimulator(Simulator):
 
     def call_each(self, indices: Sequence[int] | None, method: str, *arguments: Any) -> list:
         """The same on the copies at `indices`, or on all, each with the same arguments."""
-        chosen = self.copies if indices is None else np.ravel(indices).tolist()
-        is_valid = all(type(index) is int and index in self.copies for index in chosen)
-        require(is_valid, f"`indices` takes whole numbers from 0 to {self.copies[-1]}, not {indices}")
+        with refusing("`indices` must name some of the copies", IndexError):
+            chosen = np.arange(self.num_copies)[indices,].ravel().tolist()  # As an index, None keeps all.
         return self.workers.call(method, [(index, arguments) for index in chosen])
 
     def advance(self, handle: None, action: Any) -> tuple[None, Outcome]:
@@ -69,7 +66,7 @@ class PythonSimulator(Simulator):
 
     def blank_step(self) -> tuple:
         """A time limit that pays 0."""
-        zeros = np.zeros(len(self.copies))
+        zeros = np.zeros(self.num_copies)
         return self.first_obs, zeros, zeros > 0, zeros == 0, dict.fromkeys(self.keys, zeros)
 
     def step_on_host(self, actions: Any) -> tuple:

@@ -111,10 +111,11 @@ class Simulator:
 
     def step(self, handle: Any, action: Any) -> tuple[Any, Outcome]:
         handle, outcome = self.advance(handle, action)
-        offered = [name for name, x in outcome.info.items() if getattr(x, "size", 0) == outcome.reward.size]
+        logged = {}
         for key in self.info_keys:
+            offered = [name for name, x in outcome.info.items() if getattr(x, "size", 0) == outcome.reward.size]
             require(key in offered, f"--log-info {key}: the numbers in this environment's info are {offered}")
-        logged = {key: outcome.info[key].reshape(-1).astype(np.float32) for key in self.info_keys}
+            logged[key] = outcome.info[key].ravel().astype(np.float32)
         return handle, outcome._replace(obs=self.seen(outcome.obs), logs=outcome.logs._replace(logged=logged))
 
     def raise_failure(self) -> None:

@@ -1,11 +1,11 @@
 """Walking Gymnasium's spaces: their parts, those that an agent does not see, and the values that fit them."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple, flatdim
 
 from cleanrl_utils.harness.system.errors import UserError, require
 
@@ -62,12 +62,26 @@ def ordered(parts: dict[Any, Any]) -> Dict:
 
 def layout(space: Any) -> Any:
     """All but a Box's bounds, the dtypes, and the order of a dictionary."""
-    return map_parts(lambda x: (x.shape, gym.spaces.flatdim(x), np.ravel(getattr(x, "start", [])).tolist()), space)
+    return map_parts(lambda part: (part.shape, choices_of(part), np.ravel(first_choice(part)).tolist()), space)
+
+
+def first_choice(space: Any) -> Any:
+    return getattr(space, "start", 0)
+
+
+def features_of(space: Any, batch: Any) -> list[Any]:
+    """A batch of one array, NumPy's or JAX's, as pieces of [rows, features]. A discrete part becomes one-hot."""
+    rows = batch.reshape(len(batch), -1)
+    if not isinstance(space, Discrete | MultiDiscrete):
+        return [rows]
+    columns = (rows - np.ravel(space.start)).T
+    return [column[:, None] == np.arange(count) for column, count in zip(columns, choices_of(space), strict=True)]
 
 
 def any_value(space: Any) -> Any:
-    space.seed(0)
-    return space.sample()
+    own = copy.deepcopy(space)
+    own.seed(0)
+    return own.sample()
 
 
 # ---- What the agent does not see ----
@@ -112,20 +126,6 @@ def is_image(space: Any) -> bool:
     return len(space.shape) in (3, 4)
 
 
-def is_table(space: Any) -> bool:
-    """Rows of real numbers, such as a window of readings. A grey image has bounds of 0 and 1, or of 0 and 255."""
-    if not (is_real(space) and len(space.shape) == 2):
-        return False
-    return not ((space.low == 0).all() and np.unique(space.high).tolist() in ([1], [255]))
-
-
-def picture_scales(space: Any, tables: bool = True) -> tuple[float, ...]:
-    """The greatest size of each image's values by its bounds, or 1 if it has none. `tables` counts those as images."""
-    images = [part for part in parts_of(space) if is_image(part) and (tables or not is_table(part))]
-    bounds = [np.abs([getattr(part, "low", 0), getattr(part, "high", 1)], dtype=float).max().item() for part in images]
-    return tuple(bound if 0 < bound < 1e9 else 1.0 for bound in bounds)
-
-
 def large_images(space: Any) -> list[tuple[int, ...]]:
     """Their shapes. A small grid of codes, such as MiniGrid's, does well enough as a vector."""
     return [part.shape for part in parts_of(space) if is_image(part) and sorted(part.shape)[-2] >= 16]
@@ -142,12 +142,14 @@ def choices_of(space: Any) -> list[int]:
     """The number of choices in each discrete part."""
     choices = []
     for part in parts_of(space):
-        is_supported = isinstance(part, Box | Discrete | MultiDiscrete | MultiBinary)
-        require(is_supported, f"the space {part} is not supported: add a wrapper that turns it into arrays")
-        if isinstance(part, MultiBinary):
-            choices += [2] * gym.spaces.flatdim(part)
+        if isinstance(part, Discrete):
+            choices.append(int(part.n))
+        elif isinstance(part, MultiDiscrete):
+            choices += part.nvec.ravel().tolist()
+        elif isinstance(part, MultiBinary):
+            choices += [2] * flatdim(part)
         elif not isinstance(part, Box):
-            choices += np.ravel(part.n if isinstance(part, Discrete) else part.nvec).tolist()
+            raise UserError(f"the space {part} is not supported: add a wrapper that turns it into arrays")
     return choices
 
 
@@ -202,23 +204,19 @@ def checked(space: Any, given: np.ndarray, unused: Sequence[bool] = ()) -> np.nd
     if given.dtype != dtype:
         with np.errstate(invalid="ignore", over="ignore"):
             batch = given.astype(dtype)
-    if batch.dtype.kind == "f":
-        if any(unused):
-            final = batch[np.array(unused)]
-            batch[np.array(unused)] = np.where(np.abs(final) < np.float64(BLOWN_UP), final, 0)
-        good = np.isfinite(batch)
-    else:
-        good = given == batch
-        if hasattr(space, "start"):
-            good &= (space.start <= batch) & (batch < space.start + getattr(space, "nvec", getattr(space, "n", 0)))
+    is_float = batch.dtype.kind == "f"
+    good = np.isfinite(batch) if is_float else given == batch
+    if hasattr(space, "start"):
+        count = space.n if isinstance(space, Discrete) else space.nvec
+        good &= (space.start <= batch) & (batch < space.start + count)
+    if any(unused):
+        final = np.array(unused)
+        values = batch[final]
+        is_tame = np.abs(values) < np.float64(BLOWN_UP) if is_float else good[final]
+        batch[final] = np.where(is_tame, values, first_choice(space))
+        good[final] = True
     if np.count_nonzero(good) == good.size:  # which is faster than `all` on small arrays
         return batch
-    for place in map(tuple, np.argwhere(~good).tolist()):
-        if not (unused and unused[place[0]]):
-            fault = (
-                f"is not finite ({given[place]})"
-                if batch.dtype.kind == "f"
-                else f"holds {given[place]}, outside its {space}"
-            )
-            raise BadValue(fault, place[0])
-    return np.where(good, batch, getattr(space, "start", 0)).astype(batch.dtype)
+    value = given[~good][0]
+    fault = f"is not finite ({value})" if is_float else f"holds {value}, outside its {space}"
+    raise BadValue(fault, row=np.argwhere(~good)[0, 0])

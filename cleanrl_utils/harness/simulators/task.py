@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from dataclasses import field
 from typing import Any
 
-from cleanrl_utils.harness.simulators.spaces import PRIVILEGED, layout, picture_scales
-from cleanrl_utils.harness.system.errors import UserError, require
+from cleanrl_utils.harness.simulators.spaces import PRIVILEGED, layout
+from cleanrl_utils.harness.system.errors import UserError, refusing
 from cleanrl_utils.harness.system.modules import resolve
+
+NAMES = "Name a function or a class, as in my_module:make. For an id of Gymnasium, use ppo_general.py."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Task:
     with_state: bool = False  # A game shows its global state.
 
     # From the harness, which hands these to a script's `Envs` in `args._task`.
-    trained_space: Any = field(default=None, repr=False)  # Images keep its scale, whatever a test set declares.
+    trained_space: Any = field(default=None, repr=False)  # The agent goes by it, whatever a test set's bounds.
     stand_in: Callable | None = field(default=None, repr=False)  # from the seeds, a simulator in place of a new one
     kept: dict[str, Any] = field(default_factory=dict, repr=False)  # the JAX simulators of earlier evaluations
     is_dry_run: bool = field(default=False, repr=False)  # `train` is called only for what it builds
@@ -61,10 +63,8 @@ class Task:
         simulator = self.stand_in(seeds) if self.stand_in else adapter(self, seeds)
         simulator.task = simulator.task or self  # A data set opens a task of its own.
         simulator.info_keys = self.info_keys
-        own, trained = simulator.observation_space, self.trained_space
-        if trained is not None and layout(own) == layout(trained):
-            if any(picture_scales(own, tables) != picture_scales(trained, tables) for tables in (True, False)):
-                simulator.observation_space = trained
+        if self.trained_space is not None and layout(simulator.observation_space) == layout(self.trained_space):
+            simulator.observation_space = self.trained_space
         return simulator
 
 
@@ -80,10 +80,9 @@ def making(name: str, *kinds: type[Exception]) -> Iterator[None]:
         raise UserError(f"cannot make {name}: {error}") from error
 
 
-def call_maker(env_id: str, kwargs: dict[str, Any]) -> Any:
-    """What the function in `--env-id my_module:make` returns."""
-    module, _, function = env_id.partition(":")
-    with making(env_id):
-        make = getattr(resolve(f"{module}:"), function, None)
-        require(callable(make), f"{module} has no function {function}. For an id of Gymnasium, use ppo_general.py")
-        return make(**kwargs)  # type: ignore[misc]
+def call_maker(name: str, /, *arguments: Any, **kwargs: Any) -> Any:
+    """What the function or class in `--env-id my_module:make` or in `--env-wrappers my_module:wrap` returns."""
+    with refusing(f"cannot find {name}", ImportError, AttributeError, ValueError, fix=NAMES):
+        make = resolve(name)
+    with making(name):
+        return make(*arguments, **kwargs)

@@ -108,7 +108,7 @@ def test_attributes_reach_the_game_inside_its_wrappers():
         ("stranger", "list every agent in `possible_agents`"),
         ("no reward", "the reward of 'long' must be one number"),
         ("late mask", "and `reset` must too"),
-        ("old", "must return five dictionaries"),
+        ("old", "gives four values, which is the old API"),
     ],
 )
 def test_a_faulty_game_is_named(fault, message):
@@ -144,7 +144,7 @@ def assert_refused_in_a_line_or_two(run, message):
         ("probes:Count-v0", {}, "For an id of Gymnasium, use ppo_general.py"),
         ("probes:Count", {}, "for one agent: use ppo_general.py"),
         ("jax_walk:make", {}, "for one agent: use ppo_general.py"),
-        ("games:nothing", {}, "games has no function nothing"),
+        ("games:nothing", {}, "cannot find games:nothing"),
         ("jax_games:AB", {"env_backend": "auto"}, "pass --env-backend jax"),
         ("games:Secret", {"env_backend": "jax"}, "drop --env-backend jax"),
         ("games:Secret", {"envs_per_process": 2}, "needs --env-backend subprocess"),

@@ -129,7 +129,7 @@ def test_a_missing_environment_is_named_and_is_not_needed_without_evaluations():
 
 
 def test_an_environment_with_other_bounds_than_the_data_is_refused():
-    with refused(r"actions of Box\(-2.*where the data have Box\(-3"):
+    with refused(r"has the spaces .*Box\(-2.*where the data have .*Box\(-3"):
         open_envs(pendulum(action_space=gym.spaces.Box(-3, 3, (1,))))
 
 

@@ -88,7 +88,7 @@ def test_a_reward_in_an_array_and_an_uneven_info_do_no_harm():
         (toy, "Coin", {"vector_kwargs": {"autoreset_mode": "SameStep"}}, "its own way of resetting"),
         (toy, "SameStep", {}, "its own way of resetting"),
         (toy, "TwoPlayers", {}, "(?s)must inherit from .*PettingZoo environment use mappo.py"),
-        (ppo_masked, "Additive", {}, "must hold 1 for allowed and 0 for forbidden"),
+        (ppo_masked, "Additive", {}, "holds -inf, outside its MultiBinary.*'action_mask'"),
         slow(ppo_masked, "Additive", {"in_obs": True}, "must hold 1 for allowed and 0 for forbidden"),
         (td3, "Vast", {}, "needs finite bounds"),
         (toy, "Seedless", {}, "takes no seed, which is the old API.*Shimmy"),

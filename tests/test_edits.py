@@ -286,12 +286,7 @@ def test_each_copy_of_a_jax_task_can_have_its_own_parameters(num_seeds):
     "env_id, backend, line, message",
     [
         ("probes:Count-v0", "auto", "envs.set_attr('pey', 2)", "has the attribute 'pey'"),
-        (
-            "probes:Count-v0",
-            "auto",
-            "envs.set_attr('pay', 2, indices=[2])",
-            "some of the copies: index 2",
-        ),
+        ("probes:Count-v0", "auto", "envs.set_attr('pay', 2, indices=[2])", "some of the copies: index 2"),
         ("probes:Count-v0", "auto", "envs.set_params(env_state, pay=2)", "use envs.set_attr"),
         ("CartPole-v1", "auto", "envs.get_attr('gravity')", "pass --env-backend gymnasium"),
         ("jax_walk:make", "jax", "envs.set_params(env_state, pey=2)", "cannot set pey: .* has no attribute"),

@@ -168,8 +168,9 @@ def as_image(drawn: Any) -> np.ndarray:
         return np.asarray(drawn)
     figure, _ = drawn
     figure.canvas.draw()
-    importlib.import_module("matplotlib.pyplot").close(figure)
-    return np.array(figure.canvas.buffer_rgba())[..., :3]
+    image = np.array(figure.canvas.buffer_rgba())[..., :3]
+    importlib.import_module("matplotlib.pyplot").close(figure)  # which takes its canvas away
+    return image
 
 
 def enlarged(image: Any, times: int) -> np.ndarray:

@@ -117,7 +117,7 @@ def test_evaluations_play_the_data_sets_test_environment_and_give_the_normalised
     for flags in (["--env-kwargs", '{"g": 1}'], ["--env-id", "Pendulum-v1"]):  # The reference scores do not hold there.
         assert same_episodes not in (line := last_line(*flags))
         assert "normalised" not in line
-    with refused(r"has observations of Box.*\(2,\).*where the data have Box.*\(3,\)"):
+    with refused(r"has the spaces \(Box.*\(2,\).*where the data have \(Box.*\(3,\)"):
         last_line("--env-id", "MountainCarContinuous-v0")
 
 

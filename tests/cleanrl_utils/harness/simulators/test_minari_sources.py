@@ -15,6 +15,7 @@ from toy_runs import train
 
 from cleanrl import bc
 from cleanrl_utils.harness.datasets import DatasetEnvs
+from cleanrl_utils.harness.simulators.spaces import layout
 
 pytestmark = pytest.mark.usefixtures("minari_folder")
 MAKES_A_FOLDER = {"entry_point": "os:mkdir", "kwargs": {"path": "made"}}
@@ -140,3 +141,7 @@ def test_other_data_is_refused_even_before_the_first_checkpoint():
     minari.delete_dataset("mine/data-v0")
     recorded.write([recorded.episode(first=5)])
     run.refuses("other data")
+
+
+def test_parts_with_other_numbers_of_choices_do_not_fit_though_their_sum_is_the_same():
+    assert layout(gym.spaces.MultiDiscrete([2, 3])) != layout(gym.spaces.MultiDiscrete([3, 2]))

@@ -15,6 +15,7 @@ from toy_runs import train
 
 from cleanrl import bc
 from cleanrl_utils.harness.datasets import DatasetEnvs
+from cleanrl_utils.harness.simulators.spaces import layout
 
 pytestmark = pytest.mark.usefixtures("minari_folder")
 MAKES_A_FOLDER = {"entry_point": "os:mkdir", "kwargs": {"path": "made"}}
@@ -129,7 +130,7 @@ def test_a_missing_environment_is_named_and_is_not_needed_without_evaluations():
 
 
 def test_an_environment_with_other_bounds_than_the_data_is_refused():
-    with refused(r"actions of Box\(-2.*where the data have Box\(-3"):
+    with refused(r"has the spaces .*Box\(-2.*where the data have .*Box\(-3"):
         open_envs(pendulum(action_space=gym.spaces.Box(-3, 3, (1,))))
 
 
@@ -140,3 +141,7 @@ def test_other_data_is_refused_even_before_the_first_checkpoint():
     minari.delete_dataset("mine/data-v0")
     recorded.write([recorded.episode(first=5)])
     run.refuses("other data")
+
+
+def test_parts_with_other_numbers_of_choices_do_not_fit_though_their_sum_is_the_same():
+    assert layout(gym.spaces.MultiDiscrete([2, 3])) != layout(gym.spaces.MultiDiscrete([3, 2]))

@@ -12,6 +12,7 @@ import optax
 import pytest
 from flax import nnx
 from scripts import finish, same, start
+from selection import slow
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.summary import Writer
 from toy_runs import ITERATED, LOOP, RECORD, Run, in_tmp_path  # noqa: F401
@@ -78,7 +79,7 @@ def test_an_iteration_that_is_not_recorded_stops_the_run(recorded):
     assert not run.fails(r"call run\.record in every iteration").is_finished
 
 
-@pytest.mark.parametrize("line", ["continue", "break", "raise SystemExit"])
+@pytest.mark.parametrize("line", ["continue", slow("break"), slow("raise SystemExit")])
 def test_an_iteration_ends_before_its_environments_close(line):
     """Otherwise EnvPool is freed while it is being stepped, and the process hangs or crashes."""
     ready = []
@@ -230,9 +231,9 @@ def test_a_users_flag_is_part_of_the_experiment_unless_declared_not_to_be():
     run.refuses(r"trained with --eval-mix 0\.0", eval_mix=0.5)
 
 
-def test_a_copy_with_a_field_of_its_own_loads_as_a_policy():
+def test_a_copy_with_a_field_of_its_own_loads_as_a_policy(rng):
     run = edit(with_field("jnp.full(9, -jnp.inf)") | STATES["typed keys"] | after_record("break")).train()
-    obs = np.random.default_rng(0).normal(size=(50, 2))
+    obs = rng.normal(size=(50, 2))
     assert same(load_policy(run, greedy=True)(obs), (obs @ run.state.params).argmax(axis=1))
 
 
@@ -263,7 +264,7 @@ def test_an_array_among_the_metrics_is_refused_by_name():
 # ---- A curriculum ----
 
 
-@pytest.mark.parametrize("backend", ["gymnasium", "subprocess"])
+@pytest.mark.parametrize("backend", ["gymnasium", slow("subprocess")])
 def test_the_copies_of_a_python_environment_can_be_changed(backend):
     seen = []
     edits = before_iteration("envs.set_attr('pay', 1.0 + run.step, indices=[1])")
@@ -288,7 +289,7 @@ def test_each_copy_of_a_jax_task_can_have_its_own_parameters(num_seeds):
         ("probes:Count-v0", "auto", "envs.set_attr('pey', 2)", "has the attribute 'pey'"),
         ("probes:Count-v0", "auto", "envs.set_attr('pay', 2, indices=[2])", "from 0 to 1"),
         ("probes:Count-v0", "auto", "envs.set_params(env_state, pay=2)", "use envs.set_attr"),
-        ("probes:Count-v0", "subprocess", "envs.pool.envs", "use envs.get_attr"),
+        slow("probes:Count-v0", "subprocess", "envs.pool.envs", "use envs.get_attr"),
         ("CartPole-v1", "auto", "envs.get_attr('gravity')", "pass --env-backend gymnasium"),
         ("jax_walk:make", "jax", "envs.set_params(env_state, pey=2)", "has no field pey"),
         ("jax_walk:make", "jax", "envs.set_params(env_state, pay=[1, 2, 3])", r"broadcast to \(2,\)"),

@@ -268,9 +268,8 @@ def test_every_released_checkpoint_opens_whole_in_todays_script(stem, monkeypatc
 
 
 @pytest.mark.slow
-def test_a_released_procgen_network_gives_the_same_outputs_in_todays_modules():
+def test_a_released_procgen_network_gives_the_same_outputs_in_todays_modules(rng):
     old, today = released_script("0.2.0", "ppo_procgen").Agent(15), ppo_procgen.Agent(15)
-    rng = np.random.default_rng(0)
     obs = rng.integers(256, size=(1, 64, 64, 3), dtype=np.uint8)
 
     def random_params(agent):

@@ -52,7 +52,7 @@ def goes_down(module, imported):
 
 
 def test_every_folder_is_on_a_floor():
-    assert {folder for folder in map(folder_of, UTILITIES) if folder not in DEPTH and folder.count(".") < 3} == set()
+    assert set(map(folder_of, UTILITIES)) <= set(DEPTH)
 
 
 def test_no_import_goes_up_or_sideways():

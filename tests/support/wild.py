@@ -49,11 +49,7 @@ class Coin(gym.Env):
         return {"is_success": self.won} if self.t else {}
 
 
-class Analogue(Coin):
-    action_space = spaces.Box(-1, 1, (1,))
-
-
-class Database(Analogue):
+class Database(Coin):
     """It works only in the thread that made it."""
 
     metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 30}
@@ -100,7 +96,7 @@ class Exclusive(Coin):
         self.taken.clear()
 
 
-class Wide(Analogue):
+class Wide(Coin):
     observation_space = spaces.Box(0, 2**32, (1,), np.int64)
 
     def show(self):
@@ -344,11 +340,7 @@ def camera(env):
     return gym.wrappers.AddRenderObservation(env)
 
 
-for wild in [
-    Coin,
-    Doors,
-    *(kind for kind in list(globals().values()) if isinstance(kind, type) and Coin in kind.mro()[1:]),
-]:
+for wild in [kind for kind in globals().values() if isinstance(kind, type) and issubclass(kind, gym.Env)]:
     gym.register(f"{wild.__name__}-v0", wild, disable_env_checker=wild not in (Seedless, FourValues))
 gym.register("SameStep-v0", Coin, kwargs={"vector_kwargs": {"autoreset_mode": "SameStep"}})
 gym.register("TwoPlayers-v0", TwoPlayers)

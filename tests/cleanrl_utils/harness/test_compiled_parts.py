@@ -42,8 +42,7 @@ def test_the_permutation_is_jaxs(size):
     )
 
 
-def test_convolutions_of_several_seeds_have_the_plain_gradients():
-    rng = np.random.default_rng(0)
+def test_convolutions_of_several_seeds_have_the_plain_gradients(rng):
     x, kernel = rng.normal(size=(2, 3, 6, 6, 2)), rng.normal(size=(2, 3, 3, 2, 4))
     ours = partial(convolutions.conv3x3, bias=0)
     plain = partial(convolutions.convolve, stride=1, padding=1)

@@ -71,9 +71,9 @@ def test_the_onnx_file_acts_as_the_function_does(trained):
     np.testing.assert_allclose(action[0], expected, rtol=1e-4, atol=1e-6)
 
 
-def test_a_batch_gets_an_action_each_by_the_runs_own_code():
+def test_a_batch_gets_an_action_each_by_the_runs_own_code(rng):
     run = Run().edit({"scores = obs @": "scores = jnp.cos(obs) @"}).train(env_id="probes:Offset-v0")
-    obs = 9 * np.random.default_rng(0).normal(size=(99, 2))
+    obs = 9 * rng.normal(size=(99, 2))
     assert load_policy(run, greedy=True)(obs).tolist() == ((np.cos(obs) @ run.state.params).argmax(axis=1) - 1).tolist()
     sampled = load_policy(run, seed=3)
     assert {sampled(obs[0]) for _ in range(50)} == {-1, 0, 1}

@@ -190,7 +190,7 @@ def test_an_image_keeps_its_declared_bounds():
 def test_a_dataclass_is_observed_and_a_dictionary_acted_by():
     policy = load_policy(train("run", ppo_general, env_id="jax_wild:structured_coin", num_seeds=2).seed(2))
     assert policy(jax_wild.Sight(1, np.ones(1))) in spaces.Dict(call=spaces.Discrete(2), stake=spaces.Box(2, 4, (2,)))
-    with refused(r"not of Discrete\(2\)"):
+    with refused(r"outside its Discrete\(2\)"):
         policy(jax_wild.Sight(2, np.ones(1)))
 
 
@@ -233,7 +233,7 @@ def test_a_task_that_cannot_be_drawn_is_refused_a_video():
 
 
 @pytest.mark.parametrize("copies", [1, 8, 9, 256, 1000])
-def test_each_ended_copy_gets_its_own_start_at_a_cost_in_proportion(copies):
+def test_each_ended_copy_gets_its_own_start_at_a_cost_in_proportion(copies, rng):
     computed = []
 
     def reset(seeds):
@@ -243,7 +243,6 @@ def test_each_ended_copy_gets_its_own_start_at_a_cost_in_proportion(copies):
     seeds = 1 + np.arange(copies)
     stepped = {"key": jax.vmap(jax.random.key)(0 * seeds), "x": np.zeros((copies, 3))}
     step = jax.jit(lambda ended: with_resets(ended, reset, jax.numpy.asarray(seeds), stepped))
-    rng = np.random.default_rng(0)
     for count in {min(n, copies) for n in (0, 1, 2, 5, 7, copies // MANY, copies // MANY + 1, copies)}:
         ended = rng.permutation(copies) < count
         computed.clear()

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import minari
@@ -24,45 +26,35 @@ def open_envs(env_id, eval_episodes=1):
     return DatasetEnvs(bc.Args(env_id=env_id, eval_episodes=eval_episodes), [1])
 
 
-class Remote:
-    """A stand-in for Minari's server, which serves a folder."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.downloads = 0
-        self.breaks_off = False
-
-    def list_datasets(self, prefix):
-        return [name for name in ["published-v0"] if name.startswith(prefix)]
-
-    def get_dataset_metadata(self, name):
-        return json.loads((self.folder / name / "data/metadata.json").read_text())
-
-    def download_dataset(self, name, root):
-        self.downloads += 1
-        lost = shutil.ignore_patterns("*.hdf5") if self.breaks_off else None
-        shutil.copytree(self.folder / name, root / name, ignore=lost, dirs_exist_ok=True)
-        if self.breaks_off:
-            raise ConnectionError("the line broke")
-
-
 @pytest.fixture
-def remote(tmp_path, minari_folder, monkeypatch):
+def remote(minari_folder):
+    """A stand-in for Minari's server, which has one data set."""
     recorded.write([recorded.episode()], "published-v0")
-    shutil.move(minari_folder / "published-v0", tmp_path / "remote/published-v0")
-    remote = Remote(tmp_path / "remote")
-    monkeypatch.setattr(minari.storage.hosting, "get_cloud_storage", lambda **_: remote)
-    return remote
+    shutil.move(minari_folder / "published-v0", "remote")
+    with mock.patch("minari.storage.hosting.get_cloud_storage") as connect:
+        remote = connect.return_value
+        remote.list_datasets = lambda prefix: ["published-v0"] if "published-v0".startswith(prefix) else []
+        remote.get_dataset_metadata.return_value = json.loads(Path("remote/data/metadata.json").read_text())
+        yield remote
+
+
+def download(name, root):
+    shutil.copytree("remote", root / name, dirs_exist_ok=True)
+
+
+def break_off(name, root):
+    shutil.copytree("remote", root / name, ignore=shutil.ignore_patterns("*.hdf5"))
+    raise ConnectionError("the line broke")
 
 
 def test_a_published_data_set_is_downloaded_once_and_again_if_that_broke_off(remote):
-    remote.breaks_off = True
+    remote.download_dataset.side_effect = break_off
     with refused("cannot be downloaded: the line broke"):
         open_envs("minari/published-v0")
-    remote.breaks_off = False
+    remote.download_dataset.side_effect = download
     for _ in range(2):
         assert open_envs("minari/published-v0").first_obs.shape == (1, 2)
-    assert remote.downloads == 2
+    assert remote.download_dataset.call_count == 2
 
 
 def test_a_misspelt_name_gets_those_that_are_here_and_stays_free(remote):

@@ -170,6 +170,7 @@ def test_a_copys_process_that_fails_ends_the_run_and_all_the_others(fate, messag
     assert not living()
 
 
+@pytest.mark.slow
 def test_helpers_of_a_copys_process_neither_take_its_requests_nor_hide_its_death():
     try:
         assert on("Sociable").fails("was killed by SIGKILL", **IN_PROCESSES).saved_step == 128

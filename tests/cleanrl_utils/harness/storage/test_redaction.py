@@ -1,5 +1,7 @@
 """What counts as a credential or a local path, and what does not. Every credential here is made up."""
 
+import json
+import re
 import shlex
 from pathlib import Path
 
@@ -13,42 +15,51 @@ HUB_TOKEN = "hf_" + "madeup" * 5
 
 
 @pytest.mark.parametrize(
-    "given, expected",
+    "flags",  # as JSON, with <> around each part that must go
     [
-        ({"api_key": "open sesame"}, {"api_key": "REDACTED"}),
-        ({"authToken": "sesame", "PGPASSWORD": "sesame"}, {"authToken": "REDACTED", "PGPASSWORD": "REDACTED"}),
-        ({"headers": {"X-Api-Key": "sesame"}}, {"headers": {"X-Api-Key": "REDACTED"}}),
-        ({"auth": ["me", "sesame"]}, {"auth": ["REDACTED", "REDACTED"]}),
-        ({"key": "9f86d081", "password": 12345678}, {"key": "REDACTED", "password": 0}),
-        ({"note": f"use {HUB_TOKEN} here"}, {"note": "use REDACTED here"}),
-        ({"id": "aB3" * 12}, {"id": "REDACTED"}),
-        ({"url": "redis://me:p@ss@sim.invalid:1/a"}, {"url": "redis://me:REDACTED@sim.invalid:1/a"}),
-        ({"url": "https://sim.invalid/?a=1&token=abc&b=2"}, {"url": "https://sim.invalid/?a=1&token=REDACTED&b=2"}),
-        ({"options": '{"password": "a b"}'}, {"options": '{"password": "REDACTED"}'}),
-        ({"maps": ["/home/ann/Ann's maps/a.txt", "~/b", "../c", "C:\\Users\\d"]}, {"maps": ["REDACTED"] * 4}),
-        ({"db": "sqlite:////home/ann/a.db"}, {"db": "sqlite:///REDACTED"}),
-        ({"map": "file:///home/ann/a.txt"}, {"map": "file://REDACTED"}),
-        ({"start": "sim --map=/home/ann/a.txt -v"}, {"start": "sim --map=REDACTED -v"}),
-        ({"/home/ann/a.txt": 1}, {"REDACTED": 1}),
-        ({"flags": {"init_from": "runs/parent"}}, {"flags": {"init_from": "REDACTED"}}),
+        '{"api_key": "<open sesame>"}',
+        '{"authToken": "<sesame>", "PGPASSWORD": "<sesame>"}',
+        '{"headers": {"X-Api-Key": "<sesame>"}}',
+        '{"auth": ["<me>", "<sesame>"]}',
+        '{"key": "<9f86d081>"}',
+        f'{{"note": "use <{HUB_TOKEN}> here"}}',
+        f'{{"id": "<{"aB3" * 12}>"}}',
+        '{"url": "redis://me:<p@ss>@sim.invalid:1/a"}',
+        '{"url": "https://sim.invalid/?a=1&token=<abc>&b=2"}',
+        r'{"options": "{\"password\": \"<a b>\"}"}',
+        r"""{"maps": ["</home/ann/Ann's maps/a.txt>", "<~/b>", "<../c>", "<C:\\Users\\d>"]}""",
+        '{"db": "sqlite:///</home/ann/a.db>"}',
+        '{"map": "file://</home/ann/a.txt>"}',
+        '{"start": "sim --map=</home/ann/a.txt> -v"}',
+        '{"</home/ann/a.txt>": 1}',
+        '{"flags": {"init_from": "<runs/parent>"}}',
     ],
 )
-def test_credentials_and_local_paths_leave_the_flags(given, expected):
+def test_credentials_and_local_paths_leave_the_flags(flags):
     places = set()
-    assert redact_json(given, places) == expected
+    assert redact_json(json.loads(re.sub("[<>]", "", flags)), places) == json.loads(re.sub("<.*?>", "REDACTED", flags))
     assert places
     assert "ann" not in str(places)
 
 
+def test_a_number_keeps_its_type():
+    assert redact_json({"password": 12345678}, set()) == {"password": 0}
+
+
 def test_ordinary_values_stay():
-    flags = {"log_info": ["is_success", "has_key", "token"], "init_from": "hf://team/CartPole-v1-ppo-seed1"}
-    flags["env_ids"] = ["ALE/Pong-v5", "minari/D4RL/door/human-v2", "playground/Go1JoystickRoughTerrain", "a.b:make"]
-    flags["config"] = "hard"
     options = {"key_size": 3, "max_tokens": 5, "token": 2, "use_auth": True, "password": "", "scale": float("inf")}
     options |= {"obs_key": "robot0_eef_pos", "keys": ["camera_0_rgb", "ArrowUp", "W"], "pad_token": "<pad>"}
     options |= {"topic": "/camera/image", "url": "https://sim.invalid:80/home/a?level=3", "map": "maps/a.txt"}
     options |= {"run_dir": "left", "tokenizer": "gpt2", "commit": "9f86d081" * 5, "bypass": "yes", "separator": "/"}
-    config = {"flags": flags | {"env_kwargs": options}}
+    config = {
+        "flags": {
+            "log_info": ["is_success", "has_key", "token"],
+            "init_from": "hf://team/CartPole-v1-ppo-seed1",
+            "env_ids": ["ALE/Pong-v5", "minari/D4RL/door/human-v2", "playground/Go1JoystickRoughTerrain", "a.b:make"],
+            "config": "hard",
+            "env_kwargs": options,
+        }
+    }
     places = set()
     assert (redact_json(config, places), places) == (config, set())
 

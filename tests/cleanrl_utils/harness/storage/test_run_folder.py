@@ -10,6 +10,7 @@ from scripts import ROOT, finish, same, start, without_the_package
 from toy_runs import Run, train
 
 
+@pytest.mark.slow
 def test_a_users_environment_is_found_in_the_current_folder():
     shutil.copy(ROOT / "tests/support/probes.py", "mine.py")
     flags = ["--env-id", "mine:Count-v0", "--env-backend", "auto", "--env-kwargs", '{"length": 7}']

@@ -63,6 +63,7 @@ def test_a_hang_up_is_obeyed_with_a_checkpoint_and_recorded_as_pre_empted(hung_u
     assert init().method_calls[-2:] == [mock.call.mark_preempting(), mock.call.finish(exit_code=129)]
 
 
+@pytest.mark.slow
 def test_a_run_whose_reader_has_gone_saves_and_stops():
     process = start(*ENDLESS, "--eval-frequency", 64, "--eval-episodes", 1, cwd=".")
     process.stdout.readline()

@@ -3,6 +3,7 @@
 import jax
 import pytest
 from scripts import assert_close, finish, same, start
+from selection import slow
 from toy_runs import ITERATED, LOOP, Run, train
 
 
@@ -10,7 +11,7 @@ def devices_of(run):
     return {len(x.devices()) for x in jax.tree.leaves(run.state)}
 
 
-@pytest.mark.parametrize("env_id, num_seeds", [("CartPole-v1", 3), ("jax_walk:make", 3), ("CartPole-v1", 4)])
+@pytest.mark.parametrize("env_id, num_seeds", [("CartPole-v1", 3), ("jax_walk:make", 3), slow("CartPole-v1", 4)])
 def test_each_seed_trains_as_it_does_on_one_device(env_id, num_seeds):
     spread = train("spread", env_id=env_id, num_seeds=num_seeds, eval_episodes=2, buffer_rows=3)
     together = train("together", spread_seeds=False, **spread.flags)

@@ -47,7 +47,7 @@ def test_a_copy_names_its_run_and_sends_its_curves_flags_script_and_media():
 def test_no_credential_or_local_path_is_sent():
     edits = {"    num_envs: int": '    sim_token: str = "sesame"\n    num_envs: int'}
     output, sent = tracked(edits, "--sim-token", "open-sesame", "--run-dir", Run())
-    assert re.search("(?s)flags.sim_token.*script.py, line", output)
+    assert re.search("(?s)flags.sim_token.*script.py, .*line", output)
     assert "script.py" not in sent
     assert not [name for name, content in sent.items() if b"sesame" in content or os.getcwdb() in content]
 

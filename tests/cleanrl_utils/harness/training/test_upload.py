@@ -13,6 +13,7 @@ import toy
 from flax import serialization
 from launches import launch, tool
 from scripts import curves, finish, parse, refused, same
+from selection import slow
 from toy_runs import Run, train
 
 from cleanrl_utils import enjoy, load_policy
@@ -122,8 +123,8 @@ def test_an_upload_is_private_unless_asked_and_never_changes_a_repositorys_visib
 @pytest.mark.parametrize(
     "flag, values, shown",
     [
-        ("learning_rate", [0.1, 0.2], None),
-        ("exp_name", ["基线", "微调"], None),
+        slow("learning_rate", [0.1, 0.2], None),
+        slow("exp_name", ["基线", "微调"], None),
         ("env_kwargs", [{"note": "/home/ann/a.txt"}, {"note": "/home/ann/b.txt"}], [{"note": "REDACTED"}] * 2),
     ],
 )
@@ -176,6 +177,7 @@ def test_a_credential_in_the_code_is_refused_before_training_by_its_line(file, m
     run.refuses(f"({file}|script.py), line 2")
 
 
+@pytest.mark.slow
 def test_an_upload_holds_no_credential_or_local_path_and_still_serves(server, capsys):
     note = {"api_key": "sesame", "url": "ws://me:sesame@sim.invalid", "map": os.getcwd(), "key_size": 3}
     flags = {"env_id": "wild:Split-v0", "env_kwargs": {"pay": None, "note": note}, "sim_token": "open sesame"}

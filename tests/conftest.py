@@ -43,7 +43,7 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     configure("jax_compilation_cache_dir", CACHE.name)
     configure("jax_persistent_cache_min_compile_time_secs", 0.05)
 jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would miss the worked numbers
-gc.set_threshold(50_000)  # Tracing makes many small objects, and Python would spend a tenth of its time on them.
+gc.set_threshold(50_000)  # Tracing makes many small objects, and by default Python collects after every 700.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("seeded")

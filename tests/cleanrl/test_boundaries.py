@@ -10,7 +10,7 @@ import pytest
 from images import shrink_the_network
 from numpy.testing import assert_allclose, assert_array_equal
 from probes import Nested
-from scripts import REPLAYING_STEPS, SCRIPTS, Parts, assert_close, has_replay, is_procgen, offered, train
+from scripts import REPLAYING_STEPS, SCRIPTS, Parts, assert_close, has_replay, is_procgen, offered, same, train
 from selection import distinct, each_slow_except, slow
 
 from cleanrl import dqn, mappo, ppo, ppo_atari, ppo_lstm, pqn
@@ -179,8 +179,8 @@ def test_the_host_script_plays_and_learns_as_the_xla_script_does():
 )
 def test_each_copy_gets_its_own_seed(script, flags):
     obs = script.Envs(script.Args(**flags), [7, 8, 9, 7]).first_obs
-    assert np.array_equal(obs[0], obs[3])
-    assert not np.array_equal(obs[0], obs[1]) or not np.array_equal(obs[0], obs[2])
+    assert same(obs[0], obs[3])
+    assert (obs != obs[0]).any()
 
 
 def test_nested_observations_flatten_as_gymnasium_flattens_them():

@@ -24,6 +24,7 @@ from scripts import (
     quick_flags,
     random_rollout,
     result,
+    same,
     start,
     updates,
     wait_for,
@@ -136,5 +137,5 @@ def test_each_device_plays_games_of_its_own():
     handles = np.concatenate([member.handle for member in envs.members])
     together = on_each_device(envs.step, multi.SPLIT, handles, np.zeros(4, np.int32))[1].obs
     plain = multi.Envs(multi.Args(env_id="SpaceInvaders-v5"), [1, 2, 3, 4])
-    assert np.array_equal(together, jitted(plain.step, plain.handle, np.zeros(4, np.int32))[1].obs)
-    assert not np.array_equal(together[:2], together[2:])
+    assert same(together, jitted(plain.step, plain.handle, np.zeros(4, np.int32))[1].obs)
+    assert not same(together[:2], together[2:])

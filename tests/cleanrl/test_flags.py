@@ -63,12 +63,6 @@ def test_the_defaults_are_cleanrls(script):
     assert expected.items() <= vars(parse(script, [])).items()
 
 
-def is_validation(frame):
-    """Whether this frame, or one that called it, is there to check the flags."""
-    callers = [caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)]
-    return any(re.fullmatch(r"__post_init__|check_\w+", caller) for caller in callers)
-
-
 def spy_on_flags(script, monkeypatch):
     """The set of the flags that running code reads from now on. Checking, copying or hashing them is no reading."""
     read = set()
@@ -77,8 +71,10 @@ def spy_on_flags(script, monkeypatch):
         frame = sys._getframe(1)
         code = frame.f_code
         is_generated = code.co_filename == "<string>"  # a dataclass's own methods, which go over every field
-        if flag in code.co_names + code.co_consts and not is_generated and not is_validation(frame):
-            read.add(flag)
+        if flag in code.co_names + code.co_consts and not is_generated:
+            callers = " ".join(caller.f_code.co_name for caller, _ in traceback.walk_stack(frame))
+            if not re.search(r"\b(__post_init__|check_)", callers):
+                read.add(flag)
         return object.__getattribute__(args, flag)
 
     monkeypatch.setattr(script.Args, "__getattribute__", get)

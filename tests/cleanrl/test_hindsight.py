@@ -114,13 +114,13 @@ def test_the_buffer_gets_true_final_observations_and_no_reset_or_abandoned_episo
     assert_close(rows.next_obs.achieved_goal, rows.obs.achieved_goal + 0.3 * rows.action)
     assert_close(rows.next_obs.achieved_goal[:, :-1], rows.obs.achieved_goal[:, 1:])
     assert not rows.terminated.any()
-    assert updates(state.critics) == len(range(16, 128))
+    assert updates(state.critics) == 128 - 16
 
 
 @pytest.mark.slow
 def test_learning_waits_for_the_first_finished_episode():
     state = train(her, env_kwargs={"max_steps_in_episode": 40}, **JAX_WALK).state
-    assert updates(state.critics) == len(range(78, 128))
+    assert updates(state.critics) == 128 - 78
 
 
 @pytest.mark.parametrize("num_seeds", [1, slow(2)])

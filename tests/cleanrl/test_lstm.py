@@ -49,9 +49,9 @@ def test_the_recurrent_state_spans_rollouts_and_the_final_observation_but_no_two
 
 
 def test_one_frame_goes_in_and_no_convolution_is_in_the_loop_over_time():
-    envs, agent = lstm.Envs(lstm.Args(), [1]), lstm.Agent(4)
-    assert envs.first_obs.shape == (1, 1, 84, 84)
-    inputs = np.stack([envs.first_obs] * 5), np.zeros((5, 1), bool), lstm.LSTMState.initial(1)
+    obs, agent = lstm.Envs(lstm.Args(), [1]).first_obs, lstm.Agent(4)
+    assert obs.shape == (1, 1, 84, 84)
+    inputs = np.stack([obs] * 5), np.zeros((5, 1), bool), lstm.LSTMState.initial(1)
     program = jax.make_jaxpr(agent.apply)(jax.eval_shape(agent.init, KEY, *inputs), *inputs)
     (loop,) = (str(equation) for equation in program.eqns if equation.primitive.name == "scan")
     assert "conv_general" in str(program)

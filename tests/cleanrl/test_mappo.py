@@ -72,8 +72,8 @@ def test_each_agent_has_its_own_values_though_they_end_apart_and_in_different_wa
         "late_0": ["probes:AB-v0", {}, 1],
         "long_0": ["probes:Count-v0", {"length": 1}, 3],
     }
-    expected = np.full((5, 4), ABSENT)
-    expected[:2, 0], expected[:2, 1], expected[1:3, 2], expected[3, 3] = (9, 10), (0.9, 1), (9, 10), 1
+    _ = ABSENT
+    expected = [[9, 0.9, _, _], [10, 1, 9, _], [_, _, 10, _], [_, _, _, 1], [_, _, _, _]]
     assert_allclose(learned_values(env_kwargs=agents, central_critic=False, **SIDE_BY_SIDE), expected, rtol=0.02)
 
 

@@ -110,8 +110,8 @@ def test_both_recurrent_states_are_zeroed_between_episodes_and_only_there():
 
 
 @each(having("hidden_sizes"))
-def test_the_widths_are_those_asked_for(script, tmp_path):
-    state, _ = jax.eval_shape(Parts(script, quick(script, tmp_path, hidden_sizes=(5, 7, 9))).initialise)
+def test_the_widths_are_those_asked_for(script):
+    state, _ = jax.eval_shape(Parts(script, quick(script, "", hidden_sizes=(5, 7, 9))).initialise)
     shapes = [x.shape for x in jax.tree.leaves(state)]
     assert shapes.count((5, 7)) == shapes.count((7, 9)) > 0
     assert not {256, 120} & {shape[-1] for shape in shapes if len(shape) == 2} - {256 * (script is ppo_lstm)}

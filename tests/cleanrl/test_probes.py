@@ -33,7 +33,7 @@ RECURRENT = having("LSTMState")
 CONTROL = list(filter(is_continuous, having("buffer_size")))
 # In a short run these go on exploring, so only their greedy policy shows what they have learned.
 ATARI_EXPLORERS = list(filter(is_atari, having("buffer_size", "end_e", "int_coef")))
-OTHERS = set(SCRIPTS) - {*CONTROL, *ATARI_EXPLORERS}
+OTHERS = [script for script in SCRIPTS if script not in CONTROL + ATARI_EXPLORERS]
 ON_POLICY = {"update_epochs": 2, "total_timesteps": 64 * 150, "learning_rate": 3e-3, "clip_vloss": False}
 ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10, "num_aux_rollouts": 10}
 OFF_POLICY = {"total_timesteps": 64 * 30, "learning_starts": 256, "batch_size": 32, "tau": 0.2, "learning_rate": 1e-3}
@@ -117,7 +117,7 @@ def test_a_cue_is_followed_with_actions_that_start_where_the_space_starts(script
     assert run.result["final_return"] >= (0.92 if is_continuous(script) else 0.98)
 
 
-@each(distinct(filter(sees_images, OTHERS - set(RECURRENT)), r"nn\.Module\)|grad"))
+@each(distinct((s for s in OTHERS if sees_images(s) and s not in RECURRENT), r"nn\.Module\)|grad"))
 @pytest.mark.slow
 def test_a_cue_in_an_image_is_followed(script, probe, optimised):
     run = learn(script, probe, "Cue", {"delay": 0}, True, learning_rate=5e-4, total_timesteps=64 * 40)
@@ -150,10 +150,9 @@ def test_the_best_action_of_a_skewed_box_is_found(script, probe):
 
 @each([ppo_continuous_action, dqn])
 def test_a_nan_reward_stops_the_run_and_spares_the_checkpoint(script, probe, tmp_path):
+    args = probe("Poison", total_timesteps=4000, checkpoint_interval=0.0, **offered(script, {"learning_starts": 1900}))
     with refused("the reward is not finite at step 1999"):
-        script.train(
-            probe("Poison", total_timesteps=4000, checkpoint_interval=0.0, **offered(script, {"learning_starts": 1900}))
-        )
+        script.train(args)
     saved = checkpoint(tmp_path)
     assert saved["step"] == 1984
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(saved["state"]))

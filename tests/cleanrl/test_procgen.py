@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scripts import AGENT, KEY, Run, assert_close, each, first_state, jitted, play, random_rollout
+from scripts import AGENT, KEY, Run, assert_close, each, first_state, jitted, play, random_rollout, same
 
 from cleanrl import ppo
 from cleanrl import ppo_procgen as procgen
@@ -32,8 +32,8 @@ def test_a_time_limit_shows_the_final_image_and_a_death_terminates():
     envs = procgen.Envs(procgen.Args(env_id="maze"), [1])
     steps = play(envs, envs.handle, np.full((502, 1), STAND_STILL))[1]
     assert (np.flatnonzero(steps.truncated).tolist(), steps.terminated.any()) == ([499], False)
-    assert np.array_equal(steps.obs[499], envs.first_obs)
-    assert not np.array_equal(steps.obs[500], envs.first_obs)
+    assert same(steps.obs[499], envs.first_obs)
+    assert not same(steps.obs[500], envs.first_obs)
     envs = procgen.Envs(procgen.Args(), [1])
     steps = play(envs, envs.handle, np.full((500, 1), STAND_STILL))[1]
     assert (steps.terminated.any(), steps.truncated.any()) == (True, False)

@@ -1,4 +1,4 @@
-"""Rainbow's mathematics, and its prioritised buffer."""
+"""Rainbow's mathematics, and its priorities. test_replay.py has its n-step transitions."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -11,8 +11,6 @@ from scipy import stats
 from scripts import KEY, jitted
 
 from cleanrl import rainbow_atari as rainbow
-
-ARGS = rainbow.Args(buffer_size=24, gamma=0.5)
 
 
 def test_draws_follow_the_priorities(rng):
@@ -34,7 +32,7 @@ def test_a_new_step_gets_the_largest_priority_so_far():
     obs = np.zeros((1, 4, 1, 1), np.uint8)
     step = rainbow.Experience(obs, np.zeros(1, int), np.zeros(1), obs, np.zeros(1, bool))
     add = jax.jit(lambda buffer: buffer.add(step, np.ones(1, bool)))
-    buffer = add(add(add(rainbow.PrioritisedBuffer.empty(ARGS, obs))))
+    buffer = add(add(add(rainbow.PrioritisedBuffer.empty(rainbow.Args(buffer_size=24), obs))))
     buffer = add(buffer.prioritise(np.array([0]), np.array([7.0])).prioritise(np.array([0]), np.array([2.0])))
     assert buffer.priorities.nodes[buffer.priorities.leaves :][:3].tolist() == [2, 7, 0]
 

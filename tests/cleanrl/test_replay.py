@@ -141,7 +141,7 @@ def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, t
     assert memory.alias_size_in_bytes > largest
     state = jax.device_get(compiled(state, env_state, 0)[0])
 
-    every, thirds = len(range(22, 64)), len(range(24, 64, 3))
+    every, thirds = 42, 14  # of the steps 22 to 63
     if is_continuous(script):
         assert updates(state.critics) == every
         delayed = 3 * thirds if "sac" in name(script) else thirds
@@ -151,8 +151,8 @@ def test_four_copies_update_in_place_as_often_as_one_and_explore_apart(script, t
         assert len(np.unique(actions, axis=0)) == 4
     else:
         assert updates(state[0]) == thirds
-        buffer = getattr(state.buffer, "frames", state.buffer)
-        actions = buffer.action[:5] if is_atari(script) else buffer.rows.action[:20].reshape(5, 4)
+        rows = getattr(state.buffer, "frames", state.buffer) if is_atari(script) else state.buffer.rows
+        actions = rows.action.reshape(-1, 4)[:5]
         assert len(np.unique(actions, axis=1).T) > 2
 
 

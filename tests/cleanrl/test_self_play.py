@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 from images import TwoPlayerProbe
-from scripts import Run, each, play, refused
+from scripts import Run, each, play, refused, same
 
 from cleanrl import ppo_pettingzoo_ma_atari as zoo
 
@@ -40,7 +40,7 @@ def test_the_real_games(env_id, rng):
     assert (steps.obs.shape, steps.obs.dtype) == ((302, 2, 6, 84, 84), np.uint8)
     assert (steps.obs[:, :, 4:] == 255 * np.eye(2)[:, :, None, None]).all()
     assert (np.nonzero(steps.truncated)[0].tolist(), steps.terminated.any()) == ([299, 299], False)
-    assert np.array_equal(steps.obs[1:300, :, :3], steps.obs[:299, :, 1:4])
+    assert same(steps.obs[1:300, :, :3], steps.obs[:299, :, 1:4])
     assert (steps.obs[300, :, :4] == steps.obs[300, 0, 0]).all()
     assert steps.reward.any()
     assert not steps.reward.sum(axis=1).any()  # What one wins, the other loses.

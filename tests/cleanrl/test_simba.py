@@ -11,7 +11,7 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 from probes import Probe
 from pytest import approx
-from scripts import KEY, exported, jitted, train, updates
+from scripts import KEY, exported, jitted, same, train, updates
 
 from cleanrl import simbav2_continuous_action as simba
 from cleanrl_utils import load_policy
@@ -113,8 +113,8 @@ def test_a_repeated_action_is_one_transition_which_an_ending_cuts_short(repeated
     rows = jax.tree.map(lambda x: x[:64], state.buffer.rows)
     is_last = rows.obs[:, 0] == 3
     assert (rows.obs[:, 0] == 0).sum() == is_last.sum() == 32
-    assert (rows.terminated == is_last).all()
-    assert (rows.next_obs[:, 0] == np.where(is_last, 5, 3)).all()
+    assert same(rows.terminated, is_last)
+    assert same(rows.next_obs[:, 0], np.where(is_last, 5, 3))
     expected = np.where(is_last, 9, 6) + np.where(is_last, 2, 3) * rows.action[:, 0] / 100
     assert_allclose(rows.reward, expected, rtol=1e-6)
     assert state.normaliser.largest_return == approx(0.5 * 6 + 9, abs=0.04)
@@ -127,12 +127,13 @@ def test_updates_count_actions_and_the_learning_rate_falls_over_them(repeated):
 
 
 def test_the_weights_stay_on_the_sphere(repeated):
-    state, args = repeated.state, repeated.args
-    first = jitted(simba.TrainState.initial, args, simba.SphereActor(1, 16, 1), np.zeros((1, 1)))
-    pairs = zip(*(jax.tree.leaves([own.actor.params, own.critics.params]) for own in (first, state)), strict=True)
-    matrices = [(before, after) for before, after in pairs if after.ndim == 2]
-    assert len(matrices) == 7 + 2 * 7
-    for before, after in matrices:
+    first = jitted(simba.TrainState.initial, repeated.args, simba.SphereActor(1, 16, 1), np.zeros((1, 1)))
+
+    def matrices(state):
+        return [x for x in jax.tree.leaves([state.actor.params, state.critics.params]) if x.ndim == 2]
+
+    assert len(matrices(first)) == 7 + 2 * 7
+    for before, after in zip(matrices(first), matrices(repeated.state), strict=True):
         assert_allclose(np.linalg.norm([before, after], axis=1), 1, rtol=1e-5)
         assert np.abs(after - before).max() > 0.01
 

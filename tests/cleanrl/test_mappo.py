@@ -183,7 +183,7 @@ def test_masks_are_heeded_in_training_and_by_the_policy_in_a_plain_loop(masks):
         obs, infos = game.reset(seed)
         assert policy(obs, infos if masks == "infos" else None) == game.last
     assert policy({0: obs[0], "extra": 1}, infos if masks == "infos" else None) == {0: game.last[0]}
-    with refused("mask=infos" if masks == "infos" else "take no `mask`"):
+    with refused("mask=infos" if masks == "infos" else "takes no `mask`"):
         policy(obs, None if masks == "infos" else infos)
 
 

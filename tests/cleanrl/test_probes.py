@@ -40,7 +40,8 @@ OFF_POLICY = {"total_timesteps": 64 * 30, "learning_starts": 256, "batch_size": 
 OFF_POLICY |= {"train_frequency": 1, "target_network_frequency": 3, "v_min": -1.0, "v_max": 15.0, "n_atoms": 17}
 OFF_POLICY |= {"hidden_sizes": (64, 64), "policy_lr": 1e-3, "autotune": False, "alpha": 0.0, "initial_alpha": 1e-9}
 # Its alpha cannot be turned off, and takes longer to fall.
-CROSSQ = {"learning_rate": 1e-2, "hidden_sizes": (32,), "policy_frequency": 1, "total_timesteps": 64 * 60}
+CROSSQ = {"learning_rate": 5e-3, "hidden_sizes": (32,), "policy_frequency": 1, "total_timesteps": 64 * 60}
+CROSSQ |= {"renorm_starts": 300, "batch_size": 128}  # Noise from a batch's moments makes the lower critic read low.
 # An LSTM tells the final B from the B that it trains on. test_lstm.py has an exact test.
 WITHOUT_VALUES = [ppo_lstm, ppo_atari_lstm]
 ENDINGS = {}  # script -> its run

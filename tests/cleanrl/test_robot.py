@@ -166,7 +166,7 @@ def test_a_teacher_that_reads_the_privileged_state_is_never_loaded_without_it(tm
     teacher = edited_copy(robot, tmp_path, {"flatten(actor_space(space), obs)": "flatten(space, obs)"})
     run = learn_the_secret(teacher, **JAX_SECRET)
     assert run.reward > 2.9
-    with refused(r"must be a dictionary that has \['privileged_state'"):
+    with refused("has no part 'privileged_state'"):
         load_policy(run.folder)({"state": [50]})
 
 

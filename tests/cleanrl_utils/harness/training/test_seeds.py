@@ -39,9 +39,8 @@ def test_it_is_in_each_kind_of_script(script):
     assert_as_if_alone(script, **COMPILED[name(script)])
 
 
-@pytest.mark.slow
-@each(script for script in SCRIPTS if name(script) not in [*ONE_SEED_ONLY, *COMPILED])
-def test_every_other_script_traces_for_many_seeds(script, monkeypatch):
+@each(script for script in SCRIPTS if name(script) not in ONE_SEED_ONLY)
+def test_every_script_that_can_traces_for_many_seeds(script, monkeypatch):
     traces = trace_only(script, monkeypatch)
     train("run", script, num_seeds=6)  # three on each device
     _, _, episodes, _ = traces[-1].out_info

@@ -33,14 +33,15 @@ RECURRENT = having("LSTMState")
 CONTROL = list(filter(is_continuous, having("buffer_size")))
 # In a short run these go on exploring, so only their greedy policy shows what they have learned.
 ATARI_EXPLORERS = list(filter(is_atari, having("buffer_size", "end_e", "int_coef")))
-OTHERS = set(SCRIPTS) - {*CONTROL, *ATARI_EXPLORERS}
+OTHERS = [script for script in SCRIPTS if script not in CONTROL + ATARI_EXPLORERS]
 ON_POLICY = {"update_epochs": 2, "total_timesteps": 64 * 150, "learning_rate": 3e-3, "clip_vloss": False}
 ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10, "num_aux_rollouts": 10}
 OFF_POLICY = {"total_timesteps": 64 * 30, "learning_starts": 256, "batch_size": 32, "tau": 0.2, "learning_rate": 1e-3}
 OFF_POLICY |= {"train_frequency": 1, "target_network_frequency": 3, "v_min": -1.0, "v_max": 15.0, "n_atoms": 17}
 OFF_POLICY |= {"hidden_sizes": (64, 64), "policy_lr": 1e-3, "autotune": False, "alpha": 0.0, "initial_alpha": 1e-9}
 # Its alpha cannot be turned off, and takes longer to fall.
-CROSSQ = {"learning_rate": 1e-2, "hidden_sizes": (32,), "policy_frequency": 1, "total_timesteps": 64 * 60}
+CROSSQ = {"learning_rate": 5e-3, "hidden_sizes": (32,), "policy_frequency": 1, "total_timesteps": 64 * 60}
+CROSSQ |= {"renorm_starts": 300, "batch_size": 128}  # Noise from a batch's moments makes the lower critic read low.
 # An LSTM tells the final B from the B that it trains on. test_lstm.py has an exact test.
 WITHOUT_VALUES = [ppo_lstm, ppo_atari_lstm]
 ENDINGS = {}  # script -> its run
@@ -117,7 +118,7 @@ def test_a_cue_is_followed_with_actions_that_start_where_the_space_starts(script
     assert run.result["final_return"] >= (0.92 if is_continuous(script) else 0.98)
 
 
-@each(distinct(filter(sees_images, OTHERS - set(RECURRENT)), r"nn\.Module\)|grad"))
+@each(distinct((s for s in OTHERS if sees_images(s) and s not in RECURRENT), r"nn\.Module\)|grad"))
 @pytest.mark.slow
 def test_a_cue_in_an_image_is_followed(script, probe, optimised):
     run = learn(script, probe, "Cue", {"delay": 0}, True, learning_rate=5e-4, total_timesteps=64 * 40)
@@ -150,10 +151,9 @@ def test_the_best_action_of_a_skewed_box_is_found(script, probe):
 
 @each([ppo_continuous_action, dqn])
 def test_a_nan_reward_stops_the_run_and_spares_the_checkpoint(script, probe, tmp_path):
+    args = probe("Poison", total_timesteps=4000, checkpoint_interval=0.0, **offered(script, {"learning_starts": 1900}))
     with refused("the reward is not finite at step 1999"):
-        script.train(
-            probe("Poison", total_timesteps=4000, checkpoint_interval=0.0, **offered(script, {"learning_starts": 1900}))
-        )
+        script.train(args)
     saved = checkpoint(tmp_path)
     assert saved["step"] == 1984
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(saved["state"]))

@@ -20,7 +20,6 @@ from cleanrl_utils.harness.storage.args import RunArgs, with_flags
 from cleanrl_utils.harness.storage.description import store_project
 from cleanrl_utils.harness.storage.folder import RunFolder
 from cleanrl_utils.harness.storage.pytrees import (
-    StoredArray,
     agent_fields,
     data_to_key,
     is_in_buffer,
@@ -52,7 +51,6 @@ class TrainingRun(Run):
     """A run that trains and writes its folders, from `start` on. With `--eval-only`, the script gets a `Replay`."""
 
     seconds = 0.0
-    folders: Sequence[RunFolder] = ()  # Of several processes, only the first has any.
     env_state: Any = None  # for the next checkpoint, if the simulator's state is in it
     dataset: dict[str, Any] | None = None  # the record of one that it learns from
 
@@ -127,7 +125,7 @@ class TrainingRun(Run):
         if self.step:
             saved = [folder.saved.pop("state") for folder in self.folders]
             # A finished run leaves Atari's frames on the disk.
-            skips_buffer = not self.trains and StoredArray in map(type, jax.tree.leaves(saved))
+            skips_buffer = not self.trains and any(getattr(x, "is_frames", False) for x in jax.tree.leaves(saved))
             state = restore_state(state, saved, self.dir, skipped=[IN_BUFFER] if skips_buffer else [])
         return state, [None] * len(self.folders)
 

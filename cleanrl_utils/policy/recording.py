@@ -27,8 +27,6 @@ from cleanrl_utils.harness.training.evaluation import Evaluator
 from cleanrl_utils.harness.training.loading import LoadedAgent
 from cleanrl_utils.harness.training.policy import is_game
 
-TRIAL_STEPS = 50
-
 
 def open_simulator_of(agent: LoadedAgent, seed: int) -> Simulator:
     """One copy of the task that it was trained on, beneath the script's own preprocessing."""
@@ -89,7 +87,9 @@ def describe_task(agent: LoadedAgent) -> dict[str, Any]:
     simulator.close()
     task = simulator.task
     described = {"observation_space": simulator.observation_space, "action_space": simulator.action_space}
-    has_own_wrapper = task.last_wrapper not in (None, MaskInObservation) or simulator.mask_source
+    has_own_wrapper = (
+        task.last_wrapper not in (None, MaskInObservation) or simulator.mask_source or simulator.is_altered
+    )
     if not isinstance(agent.args, TaskArgs) or (has_own_wrapper and isinstance(simulator, PythonSimulator)):
         return described  # Its script sets up the task in a way that no flag says.
     if isinstance(task.env_id, str):  # and not the spec of the data set that it learned from

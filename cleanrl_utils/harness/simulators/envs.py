@@ -94,6 +94,7 @@ class VectorEnvs:
     def call_each(self, *call: Any) -> list[Any]:
         fix = "pass --env-backend gymnasium, or for a task written in JAX use envs.set_params"
         require(hasattr(self.simulator, "call_each"), f"only a Python environment has attributes and methods: {fix}")
+        self.simulator.is_altered |= call[1] != "get_attr"
         jax.effects_barrier()  # A compiled iteration may still be stepping them.
         return self.simulator.call_each(*call)
 

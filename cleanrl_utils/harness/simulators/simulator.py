@@ -72,6 +72,7 @@ class Simulator:
     offered_mask = ""  # where the environment has an action mask that is not in its observation
     modules: Sequence[Any] = ()  # the user's own that define it
     reference_scores: Sequence[float] | None = None  # the returns that a data set counts as 0 and as 100 in it
+    is_altered = False  # whether the script has set an attribute or called a method
     can_spread = False  # whether from now on each device could step some of the copies
     steps = 0  # of all copies together, where an error needs to name the step
     failure: BaseException | None = None  # what a Python environment has raised inside compiled code

@@ -151,7 +151,7 @@ def open_listings(folder: Path, fields: Any) -> Any:
     """`fields`, with a `StoredArray` for each listing. No piece is opened until it is asked for."""
     if is_listing(fields):
         readers = [partial(read_piece, piece_path(folder, digest)) for digest in fields[HASHES]]
-        return StoredArray(fields["shape"].tolist(), readers)
+        return StoredArray(fields["shape"].tolist(), readers, is_frames=True)
     return {name: open_listings(folder, x) for name, x in fields.items()} if isinstance(fields, dict) else fields
 
 

@@ -20,9 +20,10 @@ CHUNK = 2**25  # bytes, of an array that is too large to handle whole
 class StoredArray:
     """A large array that is still on disk. Each of the `readers` gives the next stretch of its elements."""
 
-    def __init__(self, shape: Iterable[int], readers: Iterable[Callable[[], np.ndarray]]) -> None:
+    def __init__(self, shape: Iterable[int], readers: Iterable[Callable], is_frames: bool = False) -> None:
         self.shape = tuple(shape)
         self.readers = readers
+        self.is_frames = is_frames
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.concatenate(list(flat_pieces(self))).reshape(self.shape)

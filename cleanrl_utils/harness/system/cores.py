@@ -8,6 +8,7 @@ import os
 import socket
 import statistics
 import sys
+from collections import deque
 from contextlib import ExitStack, suppress
 
 import psutil
@@ -30,7 +31,7 @@ class CoreChooser(ExitStack):
         self.is_pinned = False
         self.window: list[float] = []
         self.windows = 0
-        self.paces: dict[bool, list[float]] = {False: [], True: []}  # seconds an iteration, free and pinned
+        self.paces = {way: deque[float](maxlen=WINDOWS_KEPT) for way in (False, True)}  # free and pinned
 
     def note(self, seconds: float) -> None:
         """Take note of how long an iteration took."""
@@ -41,9 +42,10 @@ class CoreChooser(ExitStack):
         self.window = []
         self.windows += 1
         self.paces[self.is_pinned].append(pace)
-        is_faster = min(self.paces, key=lambda way: min(self.paces[way][-WINDOWS_KEPT:], default=0))
+        pinned_is_faster = min(self.paces, key=lambda way: min(self.paces[way], default=0))
         is_trial = self.windows % WINDOWS_PER_TRIAL == 0
-        if pace > SHORT_ITERATION or is_faster == is_trial:
+        should_pin = pinned_is_faster != is_trial
+        if pace > SHORT_ITERATION or not should_pin:
             self.close()
         elif not self.is_pinned and sys.platform == "linux":
             self.pin()

@@ -34,8 +34,8 @@ from cleanrl_utils.harness.training.seeds import (
     Shared,
     env_seeds,
     for_each_seed,
-    is_marked,
     one_by_one,
+    replace_leaves,
     require_rows,
 )
 from cleanrl_utils.harness.training.spread import Spread
@@ -50,6 +50,7 @@ class Run(ExitStack):
     """
 
     step = 0
+    folders: Sequence[Any] = ()  # which it writes. Of several processes, only the first has any.
     state: Any = None  # from `start` on
     spread: Spread | None = None  # if the seeds are on several devices
     has_compiled = False
@@ -74,7 +75,8 @@ class Run(ExitStack):
 
     def __enter__(self) -> Self:
         # Where a program calls `train` itself, the script is the file of that function.
-        caller = sys._getframe(1)
+        caller: Any = sys._getframe(1)
+        caller = caller.f_back if caller.f_code is ExitStack.enter_context.__code__ else caller
         script = self.args.script
         is_settled = script.is_command or script.path in (NOTEBOOK, Path(caller.f_code.co_filename).absolute())
         self.script = script if is_settled else read_script(caller)
@@ -104,11 +106,16 @@ class Run(ExitStack):
         return blank_dataset(self.args.env_id, spaces)
 
     def once(self, f: Callable, *fixed: Any) -> Any:
-        """`f(*fixed)` for each seed, compiled for a single use. Of a part of the state, each gets its own row."""
+        """`f(*fixed)` for each seed, compiled for a single use."""
         loaded_modules()  # The environment's are read now, before they can be edited.
-        parts = jax.tree.leaves(self.state) if self.args.num_seeds > 1 else []
-        marked = jax.tree.map(lambda x: PerSeed(x) if any(x is part for part in parts) else x, fixed, is_leaf=is_marked)
-        return self.compute(one_by_one(self.args.num_seeds, f, *marked))
+        return self.compute(one_by_one(self.args.num_seeds, f, *self.marked(fixed)))
+
+    def marked(self, fixed: Sequence[Any]) -> Sequence[Any]:
+        """Of a part of the state, each seed gets its own row."""
+        if self.args.num_seeds == 1:
+            return fixed
+        parts = jax.tree.leaves(self.state)
+        return replace_leaves(lambda x: PerSeed(x) if any(x is part for part in parts) else x, fixed)
 
     def compute(self, f: Callable[[], Any]) -> Any:
         """The arrays of a state's buffer are never made. Their shapes stand in their places."""
@@ -119,11 +126,12 @@ class Run(ExitStack):
     def jit(self, f: Callable, *fixed: Any, convolutions: bool = False, **options: Any) -> Callable:
         """`jax.jit(partial(f, *fixed), **options)`, for each seed. Say if `f` has `convolutions`: a CPU gains by it."""
         jit: Callable = jit_convolutions if convolutions else jax.jit
+        marked = self.marked(fixed)
 
         @cache
         def compiled(num_steps: int) -> Callable:
             self.has_compiled = True
-            own = [with_flags(x, num_steps=num_steps) if num_steps and isinstance(x, RunArgs) else x for x in fixed]
+            own = [with_flags(x, num_steps=num_steps) if num_steps and isinstance(x, RunArgs) else x for x in marked]
             mapped = without_batched_lapack(for_each_seed(self.args.num_seeds, f, *own, spread=self.spread))
             return self.spread.jit(jit, mapped, options) if self.spread else jit(mapped, **options)
 
@@ -132,8 +140,10 @@ class Run(ExitStack):
     def resume_envs(self, env_state: Any) -> Any:
         return env_state
 
-    def log(self, step: int, scalars: dict[str, Any]) -> None:
+    def log(self, *arguments: Any, **named: Any) -> None:
         pass
+
+    record = record_updates = log_recent_games = log
 
     def stop_if_signalled(self, save: bool = True) -> None:
         if self.stop_request.exit_status:

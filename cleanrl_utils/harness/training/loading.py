@@ -91,7 +91,7 @@ class LoadedAgent(NamedTuple):
             resetting = np.zeros(count_rows(obs), bool) | resetting
             action, memory = self.evaluator.act(self.args, envs, state, envs.first_obs, key, memory, resetting)
             try:
-                jax.eval_shape(envs.step, None, action)
+                jax.eval_shape(envs.step, None, action)  # Does the action reach a simulator at all?
             except ActionSent:
                 try:
                     envs.step(None, action)
@@ -143,22 +143,25 @@ def load_agent(folder: Path, checkpoint: str | int, greedy: bool, script_path: P
     spaces: Any = read_spaces(folder)
     own_modules: Callable = nullcontext if script_path else StoredModules(folder).in_place
 
-    def showing(obs: Any) -> Simulator:
+    to_show: list[Any] = []  # The script's `make_envs` may hold on to the `args` of `train`, and so to this stand-in.
+
+    def stand_in(seeds: list[int]) -> Simulator:
+        obs = to_show.pop() if to_show else sample_observations(spaces.observation, len(seeds))
         return Simulator(spaces.observation, spaces.action, obs, spaces.mask_source)
 
     def envs_showing(obs: Any) -> Any:
-        return evaluator.open(args, list(range(count_rows(obs))), lambda _: showing(obs))
+        to_show.append(obs)
+        envs = evaluator.open(args, list(range(count_rows(obs))), stand_in)
+        require(not to_show, "the script's `Envs` must open its simulator with the run's `args`, or a changed copy")
+        return envs
 
-    # Without stored spaces, the environment has to be opened.
-    stand_in = (lambda seeds: showing(sample_observations(spaces.observation, len(seeds)))) if spaces else None
+    task = Task(stand_in=stand_in if spaces else None, is_dry_run=True)  # The environment alone knows unstored spaces.
     flags = {"eval_only": True, "eval_episodes": 1, "eval_greedy": greedy, "checkpoint": str(checkpoint)}
     with own_modules():
         script = import_script(
             script_path or loadable_script(folder, config), config, {} if script_path else config["script"]
         )
-        args = saved_args(
-            script.Args, folder, run_dir=str(folder), _task=Task(stand_in=stand_in, is_dry_run=True), **flags
-        )
+        args = saved_args(script.Args, folder, run_dir=str(folder), _task=task, **flags)
         saved = read_checkpoint(checkpoint_path(folder, args.checkpoint))
         if script_path and not spaces:
             refuse_foreign_code(args, folder)

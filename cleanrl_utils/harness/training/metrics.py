@@ -24,8 +24,13 @@ class Histogram(NamedTuple):
 
     values: Any
 
+    def bins(self) -> tuple[np.ndarray, np.ndarray]:
+        margin = 1e-9 * np.abs(self.values).max(initial=0)  # Values that are nearly equal leave no room for bins.
+        span = (self.values.min() - margin, self.values.max() + margin) if margin else None
+        return np.histogram(self.values, BINS, span)
+
     def summary(self, tag: str) -> Summary:
-        counts, edges = np.histogram(self.values, BINS)
+        counts, edges = self.bins()
         sums = {"num": len(self.values), "sum": self.values.sum(), "sum_squares": self.values @ self.values}
         bins = {"min": edges[0], "max": edges[-1], "bucket_limit": edges[1:], "bucket": counts}
         return Summary(value=[{"tag": tag, "histo": sums | bins}])

@@ -28,6 +28,8 @@ from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.harness.system.errors import UserError, refusing, require
 from cleanrl_utils.harness.training.loading import LoadedAgent, load_agent
 
+ACTING = "(acting)"  # beside the agents' observations, which of them act. Without it, all do.
+
 
 def load_policy(
     run_dir: str | os.PathLike,
@@ -57,16 +59,14 @@ def decentralised(agent: LoadedAgent) -> LoadedAgent:
     require(
         not agent.reads(STATE), "these actors read the game's global state, so they cannot act on observations alone"
     )
-    spaces = agent.spaces.observation[OBSERVATIONS]
+    status = Status.at_reset(np.ones(len(agent.spaces.action), bool))._asdict()
 
     def place(obs: dict[str, Any]) -> dict[str, Any]:
-        """The agents that have an observation are acting."""
-        count = count_rows(obs)
-        status = Status.at_reset(np.array([name in obs for name in agent.spaces.action]))
-        absent = sample_observations(spaces, count) if len(obs) < len(spaces) else {}
-        return {OBSERVATIONS: absent | obs} | jax.tree.map(lambda x: np.tile(x, (count, 1)), status._asdict())
+        own = {name: obs[name] for name in agent.spaces.action}
+        rows = jax.tree.map(lambda x: np.tile(x, (count_rows(own), 1)), status)
+        return rows | {OBSERVATIONS: own, "acting": obs.get(ACTING, rows["acting"])}
 
-    return agent.taking(spaces, place)
+    return agent.taking(agent.spaces.observation[OBSERVATIONS], place)
 
 
 class TrainedPolicy:
@@ -116,11 +116,14 @@ class TrainedPolicy:
         is_batch = batches != {()}
         obs = obs if is_batch else jax.tree.map(lambda x: x[None], obs)
         memory = self.memory_for(count_rows(obs))
-        action, self.memory, self.key, faults = self.compiled(self.state, obs, self.key, memory)
+        action, self.memory, self.key, faults = self.compiled(self.state, self.completed(obs), self.key, memory)
         actions = self.agent.spaces.action
         if is_batch:
             return map_parts(lambda part, x: np.array(x, part.dtype), actions, action), faults, True
         return unstack_actions(actions, action)[0], faults, False
+
+    def completed(self, obs: Any) -> Any:
+        return obs
 
     def memory_for(self, copies: int) -> Any:
         if not jax.tree.leaves(self.memory):
@@ -144,9 +147,15 @@ class GamePolicy(TrainedPolicy):
 
     def __init__(self, agent: LoadedAgent, seed: int) -> None:
         super().__init__(decentralised(agent), seed)
+        self.blank = sample_observations(self.agent.spaces.observation, 1)
+
+    def completed(self, obs: Any) -> Any:
+        """With any observation for the absent agents, so that one program serves whichever are present."""
+        acting = np.array([[name in obs for name in self.agent.spaces.action]])
+        return jax.tree.map(lambda x: x.repeat(count_rows(obs), axis=0), self.blank | {ACTING: acting}) | obs
 
     def faults(self, obs: Any) -> Any:
-        return {name: self.masks[name].faults(own) for name, own in obs.items()}
+        return {name: masks.faults(obs[name]) for name, masks in self.masks.items()}
 
     def __call__(self, obs: Any, mask: Any = None) -> Any:
         """`mask` is for a game whose masks are not in its observations: its `infos`, or a mask for each agent."""

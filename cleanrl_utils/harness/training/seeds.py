@@ -2,11 +2,12 @@
 
 There is one rule. What is given to `run.once` and `run.jit` is shared by the seeds. What they return, and what is
 passed to a compiled function, to `run.start` or to the logs, has a row for each seed in every array. `PerSeed` and
-`Shared` mark the exceptions, and a data set is always shared.
+`Shared` mark the exceptions. A part of the state always has its rows, and a data set is always shared.
 """
 
 import copy
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -41,7 +42,18 @@ def is_marked(x: Any) -> bool:
 
 
 def has_rows(x: Any, num_seeds: int) -> bool:
-    return getattr(x, "shape", ())[:1] == (num_seeds,)
+    return getattr(x, "ndim", 0) > 0 and len(x) == num_seeds
+
+
+def replace_leaves(f: Callable, arguments: Sequence[Any]) -> list[Any]:
+    """`jax.tree.map` for the arguments that it changes. In the others, a dictionary keeps the order of its keys."""
+
+    def replace(argument: Any) -> Any:
+        leaves, structure = jax.tree.flatten(argument, is_leaf=is_marked)
+        new = list(map(f, leaves))
+        return argument if all(map(operator.is_, leaves, new)) else jax.tree.unflatten(structure, new)
+
+    return list(map(replace, arguments))
 
 
 def require_rows(x: Any, num_seeds: int, name: str, fix: str) -> None:
@@ -69,7 +81,8 @@ def for_each_seed(num_seeds: int, f: Callable, *fixed: Any, spread: Any = None) 
 
         def for_one(own: tuple[Array, dict[int, Any]], shared: dict[int, Any]) -> Any:
             index, row = own
-            arguments, named = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | row | shared).values())
+            given = row | shared
+            arguments, named = jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
             views = seeds_view(fixed, index, num_seeds, spread.per_device if spread else num_seeds)
             return f(*views, *arguments, **named)
 
@@ -87,7 +100,10 @@ def one_by_one(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
 
 
 def seeds_view(fixed: Any, index: Array, num_seeds: int, per_device: int) -> Any:
-    """Flags with one seed's `seed`, environments with its copies alone, and its rows of what is `PerSeed`."""
+    """Flags with one seed's `seed`, environments with its copies alone, and its rows of what is `PerSeed`.
+
+    `per_device` seeds step their copies together. It is 0 where they take turns, and so cannot.
+    """
 
     def own_copies(tree: Any) -> Any:
         return jax.tree.map(lambda x: by_seed(x, num_seeds)[index], tree)
@@ -108,7 +124,7 @@ def seeds_view(fixed: Any, index: Array, num_seeds: int, per_device: int) -> Any
         require(not has_rows(x, num_seeds), f"an array of {getattr(x, 'shape', ())} for run.once or run.jit {either}")
         return x.value if isinstance(x, Shared) else x
 
-    return jax.tree.map(view, fixed, is_leaf=is_marked)
+    return replace_leaves(view, fixed)
 
 
 def by_seed(rows: Array, num_seeds: int) -> Array:

@@ -96,7 +96,7 @@ def as_media(value: Any) -> Any:
     import wandb
 
     if isinstance(value, Histogram):
-        return wandb.Histogram(value.values)
+        return wandb.Histogram(np_histogram=value.bins())
     if isinstance(value, Image):
         return wandb.Image(PIL.Image.fromarray(value.pixels))  # It would rescale an array.
     return wandb.Video(str(value), format="mp4") if isinstance(value, Path) else float(np.mean(value))

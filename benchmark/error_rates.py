@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from cleanrl_utils.analysis import stats
 from cleanrl_utils.analysis.tables import markdown_table, write_csv
-from cleanrl_utils.analysis.verdict import Scores, Verdict, judge
+from cleanrl_utils.analysis.verdict import Scores, Verdict, excludes_zero, judge
 
 RESULTS = Path(__file__).parent / "results/error_rates.csv"
 SEEDS = (2, 3, 5, 10, 30)
@@ -32,6 +32,15 @@ SHAPES: dict[str, Draw] = {
     "two-peaked": lambda rng, size: rng.normal(size=size) - COLLAPSE * (rng.random(size) < 0.3),
     "half-collapsed": lambda rng, size: rng.normal(size=size) - COLLAPSE * (rng.random(size) < 0.5),
 }
+
+
+def claims_other_scores(verdict: Verdict) -> np.ndarray:
+    own = [excludes_zero(own.difference) for own in verdict.own_differences.values() if own.enough_seeds]
+    return np.any([excludes_zero(verdict.difference), *own], axis=0)
+
+
+def claims_a_difference(verdict: Verdict) -> np.ndarray:
+    return claims_other_scores(verdict) | (verdict.collapse_excess != 0)
 
 
 def excludes(estimate: stats.Estimate, truth: float) -> float:
@@ -59,17 +68,17 @@ class Simulation:
 
     def false_verdict(self) -> float:
         """Any part of the sentence claims a difference: overall, in one environment, or in collapsed seeds."""
-        return float(np.mean(self._verdict(self.ours).claims_a_difference()))
+        return float(np.mean(claims_a_difference(self._verdict(self.ours))))
 
     def false_if_uneven(self) -> float:
         """One experiment's scores spread 4 times as widely. So it truly has more low seeds, and only scores count."""
         centre = self.statistic([self.population])
-        return float(np.mean(self._verdict(centre + 4 * (self.ours - centre)).claims_other_scores()))
+        return float(np.mean(claims_other_scores(self._verdict(centre + 4 * (self.ours - centre)))))
 
     def false_if_fewer(self) -> float:
         """One experiment has a third of the other's seeds."""
         seeds = self.ours.shape[-1] // 3
-        return float(np.mean(self._verdict(self.ours[..., :seeds]).claims_a_difference()))
+        return float(np.mean(claims_a_difference(self._verdict(self.ours[..., :seeds]))))
 
     def false_unnormalised(self) -> float:
         return excludes(stats.difference(stats.iqm, list(self.ours), list(self.theirs), resamples=self.resamples), 0)

@@ -8,7 +8,6 @@ Any other flag is passed on to that script, such as --checkpoint best, --eval-gr
 import dataclasses
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -72,10 +71,7 @@ def main(argv: list[str]) -> int:
     home = program if program.is_dir() else program.parent
     path = os.pathsep.join([str(home), os.getcwd(), os.getenv("PYTHONPATH", "")])
     variables = {"PYTHONPATH": path, CURRENT_MODULES: " ".join(current_modules(config, others))}
-    command = [sys.executable, "-B", str(program), *flags, *words]
-    if sys.platform == "win32":  # There, `execve` would hand the prompt back before the script has ended.
-        return subprocess.call(command, env=os.environ | variables)
-    os.execve(sys.executable, command, os.environ | variables)
+    os.execve(sys.executable, [sys.executable, "-B", str(program), *flags, *words], os.environ | variables)
 
 
 if __name__ == "__main__":

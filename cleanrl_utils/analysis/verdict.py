@@ -56,13 +56,6 @@ class Verdict(NamedTuple):
     collapses: dict[str, Collapses]
     collapse_excess: Any  # 1 if ours clearly collapse more often, -1 if less often, else 0
 
-    def claims_other_scores(self) -> Any:
-        own = [excludes_zero(own.difference) for own in self.own_differences.values() if own.enough_seeds]
-        return np.any([excludes_zero(self.difference), *own], axis=0)
-
-    def claims_a_difference(self) -> Any:
-        return self.claims_other_scores() | (self.collapse_excess != 0)
-
 
 def find_collapses(scores: Scores) -> Collapses:
     """A seed has collapsed if it ends less than halfway from the lowest level to a score that both experiments reach.

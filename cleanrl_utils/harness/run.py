@@ -66,9 +66,7 @@ class TrainingRun(Run):
         if args.upload_model:
             upload.check_token(args)
         if jax.process_index() == 0:
-            self.folders = [
-                RunFolder(path, with_flags(args, seed=args.seed + i), self) for i, path in enumerate(self.dirs)
-            ]
+            self.folders = [RunFolder(*own, self) for own in zip(self.dirs, self.each_args, strict=True)]
             alike = len({folder.reached for folder in self.folders}) == 1
             require(alike, f"the seeds in {self.dir} are at different steps: resume them from the command line")
             self.step = self.folders[0].saved["step"]

@@ -25,13 +25,11 @@ from cleanrl_utils.harness.simulators.jax_env import (
     layers_of,
     library_of,
     plain_observation,
-    play_trial,
     with_steady_types,
 )
 from cleanrl_utils.harness.simulators.simulator import NO_LOGS, Outcome
 from cleanrl_utils.harness.system.errors import UserError, import_extra, require
 
-TRIAL_STEPS = 32
 LIMITS = ("max_steps_in_episode", "max_timesteps")
 OTHER_FINAL_OBSERVATION = "a wrapper must change info['final_observation'] as it changes the observation. They differ"
 
@@ -116,11 +114,7 @@ def gymnax_env(env: Any, defaults: Any) -> JaxEnv:
         time_limit=float(getattr(defaults, limit, np.inf)),
         draw=lambda states: [draw(bare, defaults, state) for state in states],
     )
-    made = with_steady_types(made)
-    if not is_plain:  # What this misses stops the run when it happens.
-        faults = play_trial(made, TRIAL_STEPS, {}, lambda _, outcome: outcome.logs.faults)
-        require(not any(map(np.any, faults.values())), f"{OTHER_FINAL_OBSERVATION} in `step`")
-    return made
+    return with_steady_types(made)
 
 
 def resets_by_step_env(env: Any) -> bool:

@@ -70,6 +70,7 @@ class Run(ExitStack):
         self.held_out = held_out
         self.dir = run_place(args)  # With several seeds, its name has `{seed}` in it.
         self.dirs = run_folders(args, self.dir)  # one for each seed
+        self.each_args = [with_flags(args, seed=args.seed + i) for i in range(args.num_seeds)]
         self.training_envs = self.enter_context(ExitStack())
         self.stop_request = self.enter_context(StopRequest())
 

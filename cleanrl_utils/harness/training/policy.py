@@ -1,6 +1,5 @@
 """A run's trained agents as a plain function."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -106,7 +105,7 @@ class TrainedPolicy:
     def act(self, space: gym.Space, obs: Any) -> tuple[Any, Any, bool]:
         """The action, the faults of any masks, and whether `obs` is a batch."""
         try:
-            obs = map_parts(as_array, space, without_text(space, obs))
+            obs = map_parts(as_array, space, plain_observation(obs))
         except BadValue as error:
             raise UserError(
                 f"the observation {error}. {self.agent.wrapper_note if self.env_wrappers else ''}"
@@ -194,18 +193,6 @@ def with_mask(space: Any, actions: gym.Space, obs: Any, mask: Any) -> Any:
     elif not np.isscalar(mask[0]) and flags.size == len(mask) * count:
         flags = flags.reshape(len(mask), count)
     return {"observation": obs, MASK: flags}
-
-
-def without_text(space: Any, obs: Any) -> Any:
-    """With dictionaries in the place of dataclasses, and no text in a tuple."""
-    obs = plain_observation(obs) if dataclasses.is_dataclass(obs) else obs
-    if isinstance(space, gym.spaces.Tuple) and isinstance(obs, tuple | list):
-        parts = [x for x in obs if not all(np.asarray(leaf).dtype.kind == "U" for leaf in jax.tree.leaves(x))]
-        require(len(parts) == len(space), f"the observation must be a tuple of {len(space)} parts")
-        return list(map(without_text, space, parts))
-    if isinstance(space, gym.spaces.Dict) and isinstance(obs, Mapping):
-        return {key: without_text(space[key], obs[key]) for key in space.keys() & obs}
-    return obs
 
 
 def as_array(space: Any, value: Any) -> np.ndarray:

@@ -11,7 +11,7 @@ import jax
 
 from cleanrl_utils.harness.simulators.envs import simulator_of
 from cleanrl_utils.harness.simulators.python_env import seed_globals
-from cleanrl_utils.harness.storage.args import as_json, environment_flag_names, with_flags
+from cleanrl_utils.harness.storage.args import as_json, environment_flag_names
 from cleanrl_utils.harness.storage.checkpoints import read_checkpoint
 from cleanrl_utils.harness.storage.description import check_experiment
 from cleanrl_utils.harness.storage.experiment import checkpoint_path, read_config
@@ -31,7 +31,6 @@ class Replay(Run):
         self.step = self.saved[0]["step"]
         alike = all(saved["step"] == self.step for saved in self.saved)
         require(alike, f"the seeds in {self.dir} are at different steps: replay them one by one")
-        self.each_args = [with_flags(self.args, seed=self.args.seed + i) for i in range(len(self.dirs))]
         seed_globals(self.args.seed, self.step)
 
     def start(self, state: Any, envs: Any) -> Any:

@@ -44,7 +44,7 @@ def download(name, root):
 
 
 def break_off(name, root):
-    shutil.copytree("remote", root / name, ignore=shutil.ignore_patterns("*.hdf5"))
+    shutil.copytree("remote", root / name, ignore=shutil.ignore_patterns("*.hdf5"), dirs_exist_ok=True)
     raise ConnectionError("the line broke")
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import numpy as np
+import pytest
 from images import shrink_the_network
 from scripts import KEY, SMALL_FRAMES, each, jitted, quick, refused, same, train, updates
 from selection import each_slow_except, having
@@ -15,6 +16,11 @@ from cleanrl_utils.harness.storage import checkpoints
 from cleanrl_utils.harness.training.seeds import env_seeds
 
 SMALL_GAME = {"env_id": "Seaquest-v5", "env_kwargs": SMALL_FRAMES, "buffer_size": 200}
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(frames, "PIECE", 30_000)
 
 
 @each_slow_except(having("FrameBuffer"), quick=[dqn_atari])

@@ -3,15 +3,31 @@
 import dataclasses
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import tyro
 
-from cleanrl_utils.harness.storage.flag_files import respell_flags, take_flag
-from cleanrl_utils.harness.system.errors import UserError, flag, require
+from cleanrl_utils.harness.storage.flag_files import respell_flags
+from cleanrl_utils.harness.system.errors import UserError, flag
 
 Args = TypeVar("Args", bound=Any)
+
+
+def join_repeats(words: list[str], list_flags: Container[str]) -> list[str]:
+    """`--env-ids A B` for `--env-ids A --env-ids B`, of which tyro would keep only the last."""
+    others: list[str] = []
+    lists: dict[str, list[str]] = {}
+    target = others
+    for word in words:
+        name, *value = word.split("=", 1)
+        if name in list_flags:
+            target = lists.setdefault(name, [name])
+            target += value
+        else:
+            target = others if word.startswith("--") else target
+            target.append(word)
+    return sum(lists.values(), others)
 
 
 def parse(args_class: type[Args], argv: list[str], **options: Any) -> Args:
@@ -20,13 +36,11 @@ def parse(args_class: type[Args], argv: list[str], **options: Any) -> Args:
     The help takes the program's name and its description from the module that defines `args_class`.
     """
     types = {field.name: field.type for field in dataclasses.fields(args_class)}
-    words = respell_flags(argv, types)
-    for name in [flag(name) for name in types if types[name] == tuple[str, ...]]:  # tyro would keep only the last
-        require(len(take_flag(words, name)[0]) < 2, f"give {name} once, with all its values after it")
+    list_flags = [flag(name) for name in types if types[name] == tuple[str, ...]]
     module = sys.modules[args_class.__module__]
     return tyro.cli(
         args_class,
-        args=words,
+        args=join_repeats(respell_flags(argv, types), list_flags),
         prog=f"python -m {module.__spec__.name}" if module.__spec__ else None,
         description=module.__doc__,
         config=(tyro.conf.DisallowNone,),

@@ -94,7 +94,7 @@ def test_it_logs_its_tags_once_an_iteration(script, run):
 def test_it_records_an_episode_in_which_something_moves(run):
     frames = imageio.mimread(run.folder / "videos/128.mp4")
     assert len(frames) == FRAMES
-    assert not np.array_equal(frames[0], frames[-1])
+    assert np.diff(frames, axis=0).any()
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
-"""The Atari scripts' buffers through a resume, and the uses of a run that have no need of a buffer."""
+"""The Atari scripts' buffers through a resume, and the runs that have no need of their frames."""
 
 import shutil
 from functools import partial
 
 import jax
 import numpy as np
+import pytest
 from images import shrink_the_network
 from scripts import KEY, SMALL_FRAMES, each, jitted, quick, refused, same, train, updates
 from selection import each_slow_except, having
@@ -17,10 +18,14 @@ from cleanrl_utils.harness.training.seeds import env_seeds
 SMALL_GAME = {"env_id": "Seaquest-v5", "env_kwargs": SMALL_FRAMES, "buffer_size": 200}
 
 
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(checkpoints, "PIECE", 30_000)
+
+
 @each_slow_except(having("FrameBuffer"), quick=[dqn_atari])
 def test_a_resumed_run_has_its_buffer_learns_at_once_and_marks_the_restart(script, monkeypatch):
     shrink_the_network(script, monkeypatch)
-    monkeypatch.setattr(checkpoints, "PIECE", 30_000)
     first = train(script, total_timesteps=64, **SMALL_GAME)
     assert any(first.folder.glob("checkpoints/latest.frames/*.zst"))
     start = TrainingRun.start

@@ -16,7 +16,7 @@ from cleanrl_utils.harness.storage.flag_files import take_flag_file
 from cleanrl_utils.harness.storage.paths import ANY_SEED, UPLOAD_PENDING, file_name, seed_folder
 from cleanrl_utils.harness.storage.source import code_hash, digest
 from cleanrl_utils.harness.system.errors import UserError
-from cleanrl_utils.launch.commands import as_words, imported_modules, named_scripts, refuse_launchers_flag
+from cleanrl_utils.launch.commands import as_words, imported_modules, named_scripts, refuse_launchers_flag, shebang
 
 FINISHED = "finished"  # marks a command that succeeded, if it is none of our scripts
 
@@ -79,6 +79,15 @@ def is_finished(folder: Path) -> bool:
     return has_result or (folder / FINISHED).exists()
 
 
+def script_hash(script: Path) -> str:
+    """The hash of a Python script's code, or of any other script's text, whatever its line endings."""
+    source = script.read_bytes()
+    interpreter = shebang(script)
+    if script.suffix == ".py" or (b"python" in interpreter if interpreter else script.suffix != ".sh"):
+        return code_hash(source)
+    return hashlib.sha256(b"\n".join(source.splitlines())).hexdigest()[:8]
+
+
 def normal(value: Any) -> Any:
     """The same for 1e-3 and 0.001, but not for 1.10 and 1.1, since the flag may take text."""
     if isinstance(value, list):
@@ -98,7 +107,7 @@ def read_files(words: list[str], env_id: str) -> tuple[Sequence[str], Files]:
     wrappers = flags.get("env_wrappers") or []
     named = [env_id, *words, *(wrappers.split() if isinstance(wrappers, str) else wrappers)]
     scripts = named_scripts(words)
-    files = [(script, code_hash(script.read_bytes())) for script in scripts]
+    files = [(script, script_hash(script)) for script in scripts]
     files += [(module.path, code_hash(module.source)) for module in imported_modules(words, scripts, named)]
     if flag_file:
         for name in flags:

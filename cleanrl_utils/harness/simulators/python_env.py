@@ -142,6 +142,7 @@ def make_python_env(task: Task) -> gym.Env:
             resolve(f"{name.rpartition(':')[0] or 'gymnasium'}:")  # It may be in the current folder.
             env = gym.make(task.env_id, **task.options)
     except (UserError, TypeError) as error:
+        require("'vector_kwargs'" not in str(error), f"{name} {OWN_RESETS}")
         is_unknown = isinstance(error.__cause__, gym.error.UnregisteredEnv)
         require(not (is_unknown or "gymnasium.Env" in str(error)), f"{error}\n{OTHER_KINDS}")
         raise

@@ -64,7 +64,10 @@ class Tracker:
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
         self.send()
-        self.run.finish(exit_code=int(bool(error)))
+        is_stopped = isinstance(error, SystemExit)
+        if is_stopped:  # A stop that was asked for is no crash.
+            self.run.mark_preempting()
+        self.run.finish(exit_code=error.code if is_stopped and isinstance(error.code, int) else int(bool(error)))
 
     def add(self, step: int, metrics: dict[str, Any]) -> None:
         self.points |= {tag: (step, value) for tag, value in metrics.items()}

@@ -160,7 +160,6 @@ def test_a_wrapper_is_not_judged_by_its_name():
 @pytest.mark.parametrize(
     "env_id, kwargs, message",
     [
-        ("jax_wild:hidden_coin", {}, r"must change info\['final_observation'\]"),
         ("jax_wild:looping", {"reports_cuts": True, "length": 100_000}, "resets by itself"),
         ("jax_wild:looping", {"reports_cuts": False, "length": 5}, "resets by itself"),
         ("jax_wild:Growing", {}, r"same shapes, and differ in .state.info\['late'\]"),
@@ -178,7 +177,8 @@ def test_what_cannot_work_or_would_differ_from_a_plain_loop_is_refused(env_id, k
     Run().refuses(message, env_backend="jax", env_id=env_id, env_kwargs=kwargs)
 
 
-def test_a_wrapper_that_changes_only_late_observations_stops_the_run():
+def test_a_wrapper_that_changes_the_observation_and_not_the_final_one_stops_the_run():
+    Run("at-once").fails(r"must change info\['final_observation'\]", env_id="jax_wild:hidden_coin")
     Run().fails("final_observation.* at step 79", env_id="jax_wild:hidden_coin", env_kwargs={"start": 40})
 
 

@@ -92,7 +92,8 @@ class ActionLayout:
             return jnp.broadcast_to(exists, (count_rows(obs), *exists.shape))
         places = exists.cumsum().reshape(exists.shape) - 1
         # The parts that were added lie past the end of the row.
-        return jnp.take(self.row(obs) != 0, places, axis=1, fill_value=True) & exists
+        row = jnp.pad(self.row(obs), [(0, 0), (0, parts)], constant_values=1)
+        return (row[:, places] != 0) & exists
 
     def faults(self, obs: Any) -> dict[str, Array]:
         """A message -> the copies in which it holds."""

@@ -44,6 +44,10 @@ class Scores(NamedTuple):
     agent_returns: dict[str, np.ndarray]  # in a game; NaN for an agent that did not play
 
 
+def on_test_set(args: RunArgs, **changes: Any) -> RunArgs:
+    return with_flags(args, env_kwargs=args.env_kwargs | args.eval_env_kwargs, **changes)
+
+
 def for_scores(_: Any, timestep: Timestep) -> Any:
     return timestep.raw_reward, timestep.episode_over, timestep.logs
 
@@ -64,12 +68,11 @@ class Evaluator:
 
     def open(self, args: RunArgs, seeds: list[int], stand_in: Callable | None = None) -> Any:
         """The script's `Envs` on the test set, or on the simulator that `stand_in(seeds)` gives."""
-        task = self.task.replace(stand_in=stand_in)
-        return self.make_envs(with_flags(args, env_kwargs=args.env_kwargs | args.eval_env_kwargs, _task=task), seeds)
+        return self.make_envs(on_test_set(args, _task=self.task.replace(stand_in=stand_in)), seeds)
 
     def functions(self, args: RunArgs, envs: Any, num_steps: int, keep: Callable) -> tuple[Callable, Callable]:
         """For each seed, one that begins play, and one that goes on and gives `keep(action, timestep)` of each step."""
-        args = with_flags(args, env_kwargs=args.env_kwargs | args.eval_env_kwargs)
+        args = on_test_set(args)
 
         def begin(envs: Any, seed: Array) -> PlayState:
             return PlayState(first_env_state(envs), self.blank_memory(count_rows(envs.first_obs)), jax.random.key(seed))

@@ -20,7 +20,7 @@ from cleanrl_utils.harness.storage.restoring import IN_BUFFER, restore_state
 from cleanrl_utils.harness.storage.spaces import read_spaces
 from cleanrl_utils.harness.system.errors import require
 from cleanrl_utils.harness.training.calls import Run
-from cleanrl_utils.harness.training.evaluation import Scores
+from cleanrl_utils.harness.training.evaluation import Scores, on_test_set
 from cleanrl_utils.harness.training.reports import Reporter
 
 
@@ -61,7 +61,7 @@ class Replay(Run):
         """It does not replace training's, and a video of another environment or of greedy play has its own."""
         args = self.args
         trained = read_config(folder)["flags"]
-        now = as_json(args) | {"env_kwargs": args.env_kwargs | args.eval_env_kwargs}
+        now = as_json(on_test_set(args))
         changes = {x: now[x] for x in environment_flag_names(args) if now[x] != trained.get(x, type(now[x])())}
         elsewhere = f"-{zlib.crc32(json.dumps(changes).encode()):08x}" if changes else ""
         return folder / f"videos/replay-{self.step}{'-greedy' if args.eval_greedy else ''}{elsewhere}.mp4"

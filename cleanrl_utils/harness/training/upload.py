@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import tempfile
 from contextlib import suppress
@@ -13,7 +12,6 @@ from typing import Any
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 
-from cleanrl_utils.harness.storage.args import defaults_of
 from cleanrl_utils.harness.storage.checkpoints import write_checkpoint
 from cleanrl_utils.harness.storage.events import EVENTS, as_record, flags_summary, log_sizes, records
 from cleanrl_utils.harness.storage.experiment import checkpoint_path, read_config, read_experiment, write_config
@@ -29,7 +27,7 @@ from cleanrl_utils.harness.storage.paths import (
 from cleanrl_utils.harness.storage.redaction import private_lines, redact_json, redact_text
 from cleanrl_utils.harness.storage.source import digest
 from cleanrl_utils.harness.system.console import say
-from cleanrl_utils.harness.system.errors import UserError, flag, require
+from cleanrl_utils.harness.system.errors import UserError, require
 
 AS_THEY_ARE = [
     *("__main__.py", "cleanrl_utils/__init__.py", "cleanrl_utils/harness/**/*.py"),
@@ -117,18 +115,7 @@ def with_hyperparameters(events: bytes, flags: dict[str, Any]) -> bytes:
     return events
 
 
-def training_command(args: Any, folder: Path) -> str:
-    """With the flags that differ from the script's defaults."""
-    defaults = json.loads(json.dumps(defaults_of(args), default=str)) | {"env_id": None, "seed": None}
-    words = ["python", "script.py"]
-    for name, value in read_experiment(folder).settings.items():
-        if value != defaults.get(name, value):
-            values = value if isinstance(value, list) else [value]
-            words += [flag(name), *(json.dumps(x) if isinstance(x, dict) else str(x) for x in values)]
-    return shlex.join(words)
-
-
-def model_card(args: Any, folder: Path, repository: str, left_out: str) -> str:
+def model_card(folder: Path, repository: str, left_out: str) -> str:
     """The user's words stand only in indented blocks, where Markdown leaves them as they are."""
     result = read_json(folder / "result.json")
     returns = result["eval_returns"]
@@ -137,8 +124,10 @@ def model_card(args: Any, folder: Path, repository: str, left_out: str) -> str:
     paragraphs = [
         "---\nlibrary_name: cleanrl-jax\npipeline_tag: reinforcement-learning\ntags: [jax]\n---",
         "# A reinforcement-learning agent",
-        f"It was trained for {result['steps']:,} steps, by `script.py` in these files:",
-        indent(training_command(args, folder), "    "),
+        f"It was trained for {result['steps']:,} steps, with these settings:",
+        indent(json.dumps(read_experiment(folder).settings, indent=2), "    "),
+        "In a copy of these files, this trains it again:",
+        "    python script.py --config config.json",
         f"Its return in the final evaluation: {score}.",
         video if (folder / "replay.mp4").exists() else "",
         f"Credentials and local paths were left out of these:\n\n{indent(left_out, '    ')}" if left_out else "",
@@ -179,7 +168,7 @@ def upload(folder: RunFolder, agent: Any, video: Path) -> None:
             info = hub.model_info(name)
             if info.private != private or not is_free(hub, name, info, identities):
                 continue
-            (copy / "README.md").write_text(model_card(args, copy, name, left_out), "utf-8")
+            (copy / "README.md").write_text(model_card(copy, name, left_out), "utf-8")
             try:
                 hub.upload_folder(repo_id=name, folder_path=copy, delete_patterns=REPLACED, parent_commit=info.sha)
                 break

@@ -63,7 +63,10 @@ def test_the_folder_goes_up_without_its_buffer_and_with_a_card(server):
     assert f"{sum(run.result['eval_returns']) / 2:.2f} ±" in card
     assert f"{name}/resolve/main/replay.mp4" in card
     (command,) = (shlex.split(line) for line in card.splitlines() if line.startswith("    python script.py"))
-    assert parse(toy, command[2:]) == toy.Args(buffer_rows=3, env_kwargs={"pay": 2.0})
+    Path("config.json").write_bytes(files["config.json"])
+    repeated = parse(toy, command[2:])
+    assert (repeated.buffer_rows, repeated.env_kwargs) == (3, {"pay": 2.0})
+    assert '"buffer_rows": 3' in card
 
 
 def test_enjoy_runs_no_code_from_the_hub_unless_told_to():

@@ -85,8 +85,8 @@ class ResettingEnv:
         ours = ChainMap(*(vars(layer) for layer in layers if type(layer).__module__.startswith("cleanrl_utils.")))
         limits = [layer._max_episode_steps for layer in layers if isinstance(layer, gym.wrappers.TimeLimit)]
         return {
-            "observation_space": self.env.observation_space,
-            "action_space": self.env.action_space,
+            "observation_space": copy.deepcopy(self.env.observation_space),  # A reset seeds its own anew.
+            "action_space": copy.deepcopy(self.env.action_space),
             "left_out": ours.get("left_out", ()),
             "mask_source": ours.get("mask_source", ""),
             "offered_mask": offered_mask(self.env, self.first_info),

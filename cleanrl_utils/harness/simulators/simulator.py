@@ -5,7 +5,7 @@ the next step ignores its action, pays 0 and is no transition.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -75,6 +75,7 @@ class Simulator:
     is_altered = False  # whether the script has set an attribute or called a method
     can_spread = False  # whether from now on each device could step some of the copies
     steps = 0  # of all copies together, where an error needs to name the step
+    programs: Mapping[bytes, Callable] = {}  # what its last evaluation compiled
     failure: BaseException | None = None  # what a Python environment has raised inside compiled code
 
     def __init__(self, observation_space: Any, action_space: Any, first_obs: Any, mask_source: str = "") -> None:

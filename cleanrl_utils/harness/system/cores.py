@@ -63,10 +63,6 @@ class CoreChooser(ExitStack):
 
     def move_threads(self, cores: list[int]) -> None:
         self.is_pinned = len(cores) == 1
-        # On one core, a thread that is woken should wait until the one that woke it has finished.
-        policy = os.SCHED_BATCH if self.is_pinned else os.SCHED_OTHER
         for thread in map(int, os.listdir("/proc/self/task")):
             with suppress(OSError):  # It has just ended, or a sandbox forbids this.
                 os.sched_setaffinity(thread, cores)
-                if os.sched_getscheduler(thread) in (os.SCHED_OTHER, os.SCHED_BATCH):
-                    os.sched_setscheduler(thread, policy, os.sched_param(0))

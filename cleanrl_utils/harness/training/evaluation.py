@@ -1,12 +1,14 @@
 """Playing episodes with a script's `Envs` and `act`."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +27,7 @@ from cleanrl_utils.harness.training.video import Recorder
 STEPS_PER_CALL = 32  # of compiled code, where nothing needs Python between the steps
 MAX_STEPS = 100_000  # in an episode, unless the flag or the task says otherwise
 ENDLESS = 10_000_000  # A time limit above this is a task's way of saying that it has none.
+FROM_THE_SIMULATOR = ("simulator", "pool", "raw_step", "first_obs", "handle")  # in any `VectorEnvs`
 TOO_MANY_COPIES = "If that is because training's are open too, resume with --eval-frequency 0."
 
 
@@ -70,12 +73,12 @@ class Evaluator:
         """The script's `Envs` on the test set, or on the simulator that `stand_in(seeds)` gives."""
         return self.make_envs(on_test_set(args, _task=self.task.replace(stand_in=stand_in)), seeds)
 
-    def functions(self, args: RunArgs, envs: Any, num_steps: int, keep: Callable) -> tuple[Callable, Callable]:
-        """For each seed, one that begins play, and one that goes on and gives `keep(action, timestep)` of each step."""
-        args = on_test_set(args)
+    def begin(self, envs: Any, seed: Array) -> PlayState:
+        return PlayState(first_env_state(envs), self.blank_memory(count_rows(envs.first_obs)), jax.random.key(seed))
 
-        def begin(envs: Any, seed: Array) -> PlayState:
-            return PlayState(first_env_state(envs), self.blank_memory(count_rows(envs.first_obs)), jax.random.key(seed))
+    def player(self, args: RunArgs, envs: Any, num_steps: int, keep: Callable) -> Callable:
+        """For each seed, `play`, which gives `keep(action, timestep)` of each step. It serves any first state."""
+        args = on_test_set(args)
 
         def play(envs: Any, state: Any, start: PlayState, first_step: int) -> tuple[PlayState, Any]:
             def step(carry: PlayState, t: Array) -> tuple[PlayState, Any]:
@@ -87,7 +90,12 @@ class Evaluator:
 
             return lax.scan(step, start, first_step + jnp.arange(num_steps))
 
-        return for_each_seed(args.num_seeds, begin, envs), for_each_seed(args.num_seeds, play, envs)
+        def play_all(first_obs: Any, handle: Any, *arguments: Any) -> Any:
+            own = copy.copy(envs)
+            own.first_obs, own.handle = first_obs, handle
+            return for_each_seed(args.num_seeds, play, own)(*arguments)
+
+        return jax.jit(without_batched_lapack(play_all))
 
     def trace(self, args: RunArgs, state: Any, example: Any) -> None:
         """A step on the simulator of these environments, so that a fault shows before training and not after."""
@@ -95,8 +103,9 @@ class Evaluator:
         is_ours = simulator.first_obs is not None
         copies = count_rows(simulator.first_obs) if is_ours else args.num_seeds
         envs = self.open(args, list(range(copies)), (lambda _: simulator) if is_ours else None)
-        begin, play = self.functions(args, envs, 1, for_scores)
-        _, (_, _, logs) = jax.eval_shape(lambda state, seed: play(state, begin(seed), 0), state, np.uint32(0))
+        start = jax.eval_shape(for_each_seed(args.num_seeds, self.begin, envs), np.uint32(0))
+        play = self.player(args, envs, 1, for_scores)
+        _, (_, _, logs) = jax.eval_shape(play, envs.first_obs, envs.handle, state, start, 0)
         if not is_ours:
             envs.pool.close()
         require(set(logs.logged) == set(args.log_info), "--log-info: this script's `Envs` passes on no info")
@@ -105,11 +114,17 @@ class Evaluator:
         """For ever, where play stands and what `keep` takes of each step. The first is current if they go `singly`."""
         simulator = simulator_of(envs)
         num_steps = 1 if singly or envs.handle is None else STEPS_PER_CALL
-        begin, play = self.functions(args, envs, num_steps, keep)
-        now = begin(seed)
-        compiled = jax.jit(without_batched_lapack(play))
+        play = self.player(args, envs, num_steps, keep)
+        # A simulator that is opened again keeps its program, unless `Envs` now holds something else of its own.
+        with suppress(Exception):
+            own = {name: x for name, x in vars(envs).items() if name not in FROM_THE_SIMULATOR}
+            key = cloudpickle.dumps([repr(args), num_steps, own])
+            play = simulator.programs.get(key, play)
+            simulator.programs = {key: play}
+        first = jax.device_put([envs.first_obs, envs.handle])
+        now = for_each_seed(args.num_seeds, self.begin, envs)(seed)
         for first_step in itertools.count(0, num_steps):
-            now, kept = compiled(state, now, first_step)
+            now, kept = play(*first, state, now, first_step)
             leaves, structure = jax.tree.flatten(kept)
             by_step = [np.asarray(x).swapaxes(0, int(args.num_seeds > 1)) for x in leaves]
             simulator.raise_failure()

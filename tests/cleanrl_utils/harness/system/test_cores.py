@@ -18,7 +18,6 @@ def moves(monkeypatch):
     moves = []
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: CORES)
     monkeypatch.setattr(os, "sched_setaffinity", lambda thread, to: thread == os.getpid() and moves.append(to))
-    monkeypatch.setattr(os, "sched_setscheduler", mock.Mock())
     monkeypatch.setattr(psutil.Process, "cpu_num", lambda _: CORES[0])
     return moves
 

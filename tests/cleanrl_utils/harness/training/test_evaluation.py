@@ -2,7 +2,6 @@
 
 import csv
 from collections import namedtuple
-from functools import partial
 
 import gymnasium as gym
 import jax
@@ -100,14 +99,19 @@ def test_a_fault_in_the_evaluations_code_shows_before_training():
     Run().edit({"scores = obs @ state.params": "state.weights"}).refuses("weights", AttributeError, eval_episodes=1)
 
 
-def test_on_a_jax_task_later_evaluations_come_from_the_cache_and_score_as_a_replay_does(caplog, request):
-    least = "jax_persistent_cache_min_compile_time_secs"
-    request.addfinalizer(partial(jax.config.update, least, jax.config.values[least]))
-    jax.config.update(least, 0)
+def test_on_a_jax_task_only_the_first_evaluation_compiles_and_the_last_scores_as_if_it_did(caplog):
     with jax.log_compiles(), after_each_iteration(lambda run: run.step == 64 and caplog.clear()):
         run = train(num_seeds=2, eval_episodes=2, eval_frequency=32)
-    assert caplog.text.count("cache hit for 'jit_for_all'") == caplog.text.count("Compiling jit(for_all)") == 3
-    assert f"mean {run.seed(2).values('eval/episodic_return')[-1]:.2f}" in run.seed(2).replay()
+        assert "XLA compilation" not in caplog.text
+        replayed = run.seed(2).replay()
+        assert "XLA compilation" in caplog.text
+    assert f"mean {run.seed(2).values('eval/episodic_return')[-1]:.2f}" in replayed
+
+
+def test_the_rounds_of_an_evaluation_on_one_python_environment_share_their_program(caplog):
+    with jax.log_compiles():
+        train(env_id="probes:Count-v0", env_backend="gymnasium", num_envs=1, eval_episodes=3)
+    assert caplog.text.count("Compiling jit(play_all)") == 1
 
 
 def test_environments_may_keep_something_of_their_seeds():

@@ -1,7 +1,7 @@
 """Copies of a script, changed as researchers change them."""
 
 import itertools
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import equinox as eqx
 import imageio.v3 as imageio
@@ -92,6 +92,25 @@ def test_an_iteration_ends_before_its_environments_close(line):
     assert ready == [True]
 
 
+def test_a_policy_sees_its_observations_where_the_environments_are_made_from_the_scripts_own_args():
+    run = edit({"TrainingRun(args, Envs, act)": "TrainingRun(args, lambda _, seeds: Envs(args, seeds), act)"})
+    weights = run.train(env_id="CartPole-v1").state.params
+    obs = np.random.default_rng(0).normal(size=(32, 4))
+    assert load_policy(run, greedy=True)(obs).tolist() == (obs @ weights).argmax(axis=1).tolist()
+
+
+def test_a_run_that_an_exit_stack_enters_stores_its_script():
+    opening = "with ExitStack() as stack:\n        run = stack.enter_context(TrainingRun(args, Envs, act))"
+    run = edit({"with TrainingRun(args, Envs, act) as run:": opening}, ExitStack=ExitStack).train()
+    assert "stack.enter_context" in (run / "script.py").read_text()
+
+
+@pytest.mark.parametrize("values", [[0.1 + 0.2, 0.3], [-1e30, -1e30], [0.0, 0.0]])
+def test_a_histogram_counts_values_that_are_nearly_equal(values):
+    counts, _ = Histogram(np.array(values)).bins()
+    assert counts.sum() == 2
+
+
 # ---- The seed axis ----
 
 MEAN, STD = jnp.array([1.0, 2, 3]), jnp.array([10.0, 20, 30])  # as long as there are seeds
@@ -138,6 +157,13 @@ def test_each_seed_gets_its_own_row_of_a_part_of_the_state_in_run_once():
     line = "run.log(run.step, {'gap': run.once(jnp.max, state.key) - state.key.max(axis=1)})"
     run = edit(after_record(line)).train(env_id="wild:Coin-v0", num_seeds=2, total_timesteps=32)
     assert [run.seed(seed).values("gap")[0] for seed in (1, 2)] == [0, 0]
+
+
+@pytest.mark.parametrize("num_seeds", [1, 2])
+def test_a_dictionary_of_settings_keeps_its_order(num_seeds):
+    line = "run.log(run.step, {'first': run.once(lambda own: jnp.array([*own.values()])[0], {'b': 1.0, 'a': 2.0})})"
+    run = edit(after_record(line)).train(env_id="wild:Coin-v0", num_seeds=num_seeds, total_timesteps=32)
+    assert (run if num_seeds == 1 else run.seed(2)).values("first") == [1]
 
 
 def test_one_seed_takes_the_marked_arguments_too():

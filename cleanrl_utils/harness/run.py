@@ -64,7 +64,7 @@ class TrainingRun(Run):
         args = self.args
         self.cores = self.enter_context(CoreChooser())
         if args.upload_model:
-            upload.check_token(args)
+            upload.check_token()
         if jax.process_index() == 0:
             self.folders = [RunFolder(*own, self) for own in zip(self.dirs, self.each_args, strict=True)]
             alike = len({folder.reached for folder in self.folders}) == 1

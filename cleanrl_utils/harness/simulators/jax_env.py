@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from cleanrl_utils.harness.simulators.simulator import Outcome
 from cleanrl_utils.harness.simulators.spaces import any_value
-from cleanrl_utils.harness.system.errors import require
+from cleanrl_utils.harness.system.errors import refusing, require
 
 Changes = dict[str, Any]  # new values for some of its parameters
 CANNOT_DRAW = "this task cannot be recorded on video: give it a method `render`"
@@ -92,14 +92,10 @@ def any_action(space: gym.Space) -> Any:
 def steady_types(advance: Callable[[Any], Any], first: Any) -> Callable:
     """A cast to the dtypes that hold `first` and all that `advance` makes of it. A 0 may go on as 0.25."""
 
-    def shapes(tree: Any) -> set[str]:
-        return {f"{jax.tree_util.keystr(path)} of {np.shape(x)}" for path, x in jax.tree.leaves_with_path(tree)}
-
     def widen(before: Any) -> Any:
         after = advance(jax.tree.map(lambda x: x, before))  # a copy, since a step may change its dictionaries
-        differing = ", ".join(sorted(shapes(before) ^ shapes(after)))
-        require(not differing, f"the task's `reset` and `step` must give the same shapes, and differ in {differing}")
-        return jax.tree.map(partial(jnp.where, True), before, after)
+        with refusing("the task's `reset` and `step` must give the same shapes", ValueError, TypeError):
+            return jax.tree.map(lambda *both: jnp.stack(both)[0], before, after)
 
     earlier, types = None, jax.eval_shape(lambda x: x, first)
     while earlier != (dtypes := [x.dtype for x in jax.tree.leaves(types)]):  # One field may hand its type to the next.

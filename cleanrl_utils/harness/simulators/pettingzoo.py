@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -135,6 +136,8 @@ class JointEnv(gym.Env):
         self.task = task
         self.game = call_maker(task.env_id, **task.options)
         check_api(task.env_id, self.game)
+        if type(self.game).__name__ == "aec_to_parallel_wrapper":  # as in mpe2. It computes each observation twice.
+            self.game.aec_env.last = partial(self.game.aec_env.last, observe=False)
         for wrapper in task.wrappers:
             self.game = call_maker(wrapper, self.game)
             check_api(f"what {wrapper} returns", self.game)

@@ -17,7 +17,7 @@ from cleanrl_utils.harness.storage.folder import RunFolder
 from cleanrl_utils.harness.storage.paths import UPLOAD_PENDING, write_json
 from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.harness.system.errors import Diverged
-from cleanrl_utils.harness.training.metrics import Histogram, Image
+from cleanrl_utils.harness.training.metrics import MEDIA
 from cleanrl_utils.harness.training.reports import Reporter
 from cleanrl_utils.harness.training.tracking import Tracker
 
@@ -79,7 +79,7 @@ class Logger(ExitStack):
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         scalars = {}
         for tag, metric in metrics.items():
-            if isinstance(metric, Histogram | Image):
+            if isinstance(metric, MEDIA):
                 self.events.write(step=step, summary=metric.summary(tag))
             else:
                 scalars[tag] = metric

@@ -50,6 +50,9 @@ class Image(NamedTuple):
         return Summary(value=[{"tag": tag, "image": image}])
 
 
+MEDIA = Histogram, Image
+
+
 def read_metrics(metrics: Metrics, num_seeds: int, warn: Any) -> list[dict[str, Any]]:
     """For each seed and tag, a float, a `Histogram` of finite numbers, or an `Image` of bytes."""
     by_seed: list[dict[str, Any]] = [{} for _ in range(num_seeds)]
@@ -59,7 +62,7 @@ def read_metrics(metrics: Metrics, num_seeds: int, warn: Any) -> list[dict[str, 
         return given * num_seeds if len(given) == 1 else given
 
     for tag, metric in metrics.items():
-        if isinstance(metric, Histogram | Image):
+        if isinstance(metric, MEDIA):
             for own, x in zip(by_seed, arrays_by_seed(tag, metric, num_seeds), strict=True):
                 is_image = isinstance(metric, Image)
                 own[tag] = as_bytes(tag, x, warn) if is_image else Histogram(x[np.isfinite(x)].astype(float))

@@ -38,22 +38,11 @@ REPLACED = [EVENTS, "cleanrl_utils/harness/*", "videos/*.mp4", "checkpoints/*.ms
 OVERTAKEN = 412  # the Hub's status for a commit whose parent is no longer the latest
 
 
-def check_token(args: Any) -> None:
-    """What the Hub's `whoami` does not say is left for the upload to find."""
+def check_token() -> None:
+    """What a fine-grained token or a member of an organisation may do is left for the upload to find."""
     with hub_library("upload to the Hugging Face Hub") as library:
-        account = library.whoami()
-    owner = args.hf_entity or account["name"]
-    token = account.get("auth", {}).get("accessToken", {})
-    teams = account.get("orgs", [{"name": owner}])
-    writable = [account["name"], *(team["name"] for team in teams if team.get("roleInOrg") != "read")]
-    if "fineGrained" in token:
-        scopes = token["fineGrained"].get("scoped", [])
-        writable = [
-            x["entity"].get("name", owner) for x in scopes if re.search(r"repo\S*\.write", " ".join(x["permissions"]))
-        ]
-    can_write = token.get("role") != "read" and owner.lower() in [name.partition("/")[0].lower() for name in writable]
-    fix = "log in with a token that has write access, or choose another --hf-entity"
-    require(can_write, f"the Hugging Face token cannot write to the repositories of {owner}: {fix}")
+        token = library.whoami().get("auth", {}).get("accessToken", {})
+    require(token.get("role") != "read", "the Hugging Face token cannot write: log in with one that can")
 
 
 def check_code(sources: dict[Path, bytes]) -> None:

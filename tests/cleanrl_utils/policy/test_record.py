@@ -125,6 +125,12 @@ def test_a_mistake_is_named_and_writes_nothing(cartpole, minari_folder, flags, m
     assert not contents(minari_folder)
 
 
+def test_a_task_whose_attribute_the_script_has_set_is_not_named_as_the_environment():
+    edits = {"(args, seeds))\n": "(args, seeds))\n        if self.backend == 'gymnasium': self.set_attr('gravity', 1.0)\n"}
+    dataset = recorded(Run().edit(edits).train(env_id="CartPole-v1", env_backend="gymnasium"), "--steps", 3)
+    assert not {"env_spec", "cleanrl_task"} & set(dataset.storage.metadata)
+
+
 def test_a_task_that_the_script_has_changed_is_not_named_as_the_environment(cartpole):
     edits = {"(args, seeds))": "(args, seeds, __import__('wild').doubled, True))"}
     dataset = recorded(Run().edit(edits).train(env_id="CartPole-v1"), "--steps", 3)

@@ -162,7 +162,7 @@ def test_a_wrapper_is_not_judged_by_its_name():
     [
         ("jax_wild:looping", {"reports_cuts": True, "length": 100_000}, "resets by itself"),
         ("jax_wild:looping", {"reports_cuts": False, "length": 5}, "resets by itself"),
-        ("jax_wild:Growing", {}, r"same shapes, and differ in .state.info\['late'\]"),
+        ("jax_wild:Growing", {}, "(?s)same shapes.*late"),
         ("jax_probes:wrapped_gymnax", {"values": 5}, "may lose an episode's end"),
         ("gymnax/Nothing-v0", {}, "cannot make gymnax/Nothing-v0"),
         ("gymnax/CartPole-v1", {"colour": 1}, "colour"),

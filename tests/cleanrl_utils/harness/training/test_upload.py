@@ -84,26 +84,11 @@ def test_a_missing_or_wrong_token_is_reported_before_training(monkeypatch, token
     Run(**FLAGS).refuses(message)
 
 
-def scoped(name, permission):
-    return {"role": "fineGrained", "fineGrained": {"scoped": [{"entity": {"name": name}, "permissions": [permission]}]}}
 
 
-@pytest.mark.parametrize(
-    "token, writable, others",
-    [
-        ({"role": "write"}, ["", "Team"], ["readers", "strangers"]),
-        ({"role": "read"}, [], [""]),
-        (scoped("team", "repo.write"), ["team"], [""]),
-        (scoped("owner", "repo.content.read"), [], ["", "team"]),
-    ],
-)
-def test_a_token_that_cannot_write_for_the_entity_is_reported_before_training(server, token, writable, others):
-    server.account["auth"] = {"accessToken": token}
-    for entity in others:
-        Run(**FLAGS).refuses(f"cannot write to the repositories of {entity or 'owner'}", hf_entity=entity)
-    for entity in writable:
-        Run(**FLAGS).stop_at(32, hf_entity=entity)
-        shutil.rmtree("run")
+def test_a_read_only_token_is_reported_before_training(server):
+    server.account["auth"] = {"accessToken": {"role": "read"}}
+    Run(**FLAGS).refuses("token cannot write")
 
 
 def test_a_finished_run_without_its_checkpoint_is_not_uploaded():

@@ -134,7 +134,8 @@ class Project:
         names = self.imports + self.env_names + [name for module in self.modules.values() for name in module.imports]
         tops = {name.partition(".")[0] for name in names} - {"cleanrl", "cleanrl_utils", *sys.stdlib_module_names}
         libraries = [top for top in tops if not is_own_file(getattr(find_spec(top), "origin", None) or "")]
-        packages = PACKAGES + sorted(name for top in libraries for name in all_providers().get(top, [top]))
+        providers = {} if all(map(version_of, libraries)) else all_providers()
+        packages = PACKAGES + sorted(name for top in libraries for name in providers.get(top, [top]))
         return {name: version_of(name) for name in filter(version_of, packages)}
 
 

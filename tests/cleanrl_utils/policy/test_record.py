@@ -126,7 +126,8 @@ def test_a_mistake_is_named_and_writes_nothing(cartpole, minari_folder, flags, m
 
 
 def test_a_task_whose_attribute_the_script_has_set_is_not_named_as_the_environment():
-    edits = {"(args, seeds))\n": "(args, seeds))\n        if self.backend == 'gymnasium': self.set_attr('gravity', 1.0)\n"}
+    change = "if self.backend == 'gymnasium': self.set_attr('gravity', 1.0)"
+    edits = {"(args, seeds))\n": f"(args, seeds))\n        {change}\n"}
     dataset = recorded(Run().edit(edits).train(env_id="CartPole-v1", env_backend="gymnasium"), "--steps", 3)
     assert not {"env_spec", "cleanrl_task"} & set(dataset.storage.metadata)
 

@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import shutil
 import sys
 from pathlib import Path
 
@@ -82,8 +81,6 @@ def test_a_parent_that_is_not_on_the_hub_is_named():
 def test_a_missing_or_wrong_token_is_reported_before_training(monkeypatch, token, message):
     monkeypatch.setenv("HF_TOKEN", token)
     Run(**FLAGS).refuses(message)
-
-
 
 
 def test_a_read_only_token_is_reported_before_training(server):

@@ -135,7 +135,7 @@ class Project:
         tops = {name.partition(".")[0] for name in names} - {"cleanrl", "cleanrl_utils", *sys.stdlib_module_names}
         libraries = [top for top in tops if not is_own_file(getattr(find_spec(top), "origin", None) or "")]
         providers = {} if all(map(version_of, libraries)) else all_providers()
-        packages = PACKAGES + sorted(name for top in libraries for name in providers.get(top, [top]))
+        packages = PACKAGES + [name for top in sorted(libraries) for name in providers.get(top, [top]) if name]
         return {name: version_of(name) for name in filter(version_of, packages)}
 
 

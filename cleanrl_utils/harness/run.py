@@ -55,7 +55,7 @@ class TrainingRun(Run):
     dataset: dict[str, Any] | None = None  # the record of one that it learns from
 
     def __new__(cls, args: RunArgs, *others: Any, **named: Any) -> Any:
-        if os.getenv("CLEANRL_DESCRIBE") or (args._task and args._task.is_dry_run):
+        if os.getenv("CLEANRL_DESCRIBE") or args._task:  # Only `load_agent` gives `train` a task.
             return DryRun(args, *others, **named)
         return Replay(args, *others, **named) if args.eval_only else super().__new__(cls)
 
@@ -160,8 +160,6 @@ class TrainingRun(Run):
             return self.wind_up()
         if self.step and self.env_state is None and not self.dataset:
             say("The environments restart, so episodes are logged in the order in which they began.")
-            if self.envs.backend == "jax":
-                say("To keep a JAX task's state, call run.resume_envs and pass env_state to run.record.")
             for logger in self.writer.loggers:
                 logger.has_restarted = True
         self.resumable_steps = range(self.step, self.total + 1, batch_size)

@@ -58,6 +58,14 @@ def pad_by_joining(eqn: JaxprEqn) -> Callable | None:
     return pad
 
 
+def empty_as_constant(eqn: JaxprEqn) -> Callable | None:
+    """A rule that replaces operations whose results are empty. To ONNX, a 0 in a shape means another size."""
+    results: list[Any] = [x.aval for x in eqn.outvars]
+    if not eqn.invars or any(x.size for x in results):
+        return None
+    return lambda *_: [np.zeros(x.shape, x.dtype) for x in results]
+
+
 def for_any_batch(agent: LoadedAgent) -> Callable:
     """`greedy_step` on flat lists of arrays. Scripts use the batch's length, so it is traced for one and mapped."""
 
@@ -68,7 +76,7 @@ def for_any_batch(agent: LoadedAgent) -> Callable:
     token = CPU_TRICKS.set(False)
     try:
         program = jax.make_jaxpr(folded)(*examples(agent, 1))
-        for_one = jaxpr_as_fun(rewrite(program, pad_by_joining))
+        for_one = jaxpr_as_fun(rewrite(rewrite(program, empty_as_constant), pad_by_joining))
     finally:
         CPU_TRICKS.reset(token)
     return jax.vmap(lambda *inputs: [y[0] for y in for_one(*(x[None] for x in inputs))])
@@ -90,7 +98,6 @@ def convert(agent: LoadedAgent) -> bytes:
         reason, _, _ = str(error).partition("\n")
         raise UserError(f"jax2onnx cannot convert this policy: {type(error).__name__}: {reason}") from error
     if agent.env_wrappers:
-        model.doc_string = agent.wrapper_note
         model.metadata_props.add(key="env_wrappers", value=" ".join(agent.env_wrappers))
     return model.SerializeToString()
 

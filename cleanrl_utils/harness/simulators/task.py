@@ -35,7 +35,6 @@ class Task:
     trained_space: Any = field(default=None, repr=False)  # The agent goes by it, whatever a test set's bounds.
     stand_in: Callable | None = field(default=None, repr=False)  # from the seeds, a simulator in place of a new one
     kept: dict[str, Any] = field(default_factory=dict, repr=False)  # the JAX simulators of earlier evaluations
-    is_dry_run: bool = field(default=False, repr=False)  # `train` is called only for what it builds
 
     @staticmethod
     def of(args: Any, **choices: Any) -> "Task":

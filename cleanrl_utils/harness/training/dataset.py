@@ -13,7 +13,7 @@ from jax import Array
 from tqdm import tqdm
 
 from cleanrl_utils.harness.simulators.minari import Episode, check_code, continuous_bounds, flat_episode
-from cleanrl_utils.harness.simulators.spaces import UNBOUNDED, choices_of, hidden_parts, seen_space
+from cleanrl_utils.harness.simulators.spaces import UNBOUNDED, choices_of, seen_space
 from cleanrl_utils.harness.storage.catalogue import PREFIX, TASK_FLAGS, content_hash, fetch, library
 from cleanrl_utils.harness.storage.spaces import Spaces
 from cleanrl_utils.harness.system.console import say
@@ -141,8 +141,6 @@ def read_dataset(env_id: str, held_out_share: float | None) -> tuple[Dataset, di
         f"{dataset.terminated.sum():,} terminate. Their return is {returns.mean():.2f} on average, "
         f"from {returns.min():.2f} to {returns.max():.2f}."
     )
-    for part in hidden_parts(stored.observation_space):
-        say(f"The agent sees neither text nor a privileged state, so the data's {part} is left out.")
     if not record["environment"]:
         say("It has no environment, so there are no evaluations.")
     if held_out_share is None and not record["environment"] and len(returns) > 1:

@@ -155,7 +155,7 @@ def load_agent(folder: Path, checkpoint: str | int, greedy: bool, script_path: P
         require(not to_show, "the script's `Envs` must open its simulator with the run's `args`, or a changed copy")
         return envs
 
-    task = Task(stand_in=stand_in if spaces else None, is_dry_run=True)  # The environment alone knows unstored spaces.
+    task = Task(stand_in=stand_in if spaces else None)  # The environment alone knows unstored spaces.
     flags = {"eval_only": True, "eval_episodes": 1, "eval_greedy": greedy, "checkpoint": str(checkpoint)}
     with own_modules():
         script = import_script(

@@ -4,21 +4,26 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 
 import gymnasium as gym
 
 from cleanrl_utils.harness.simulators.brax import brax_env, open_brax, open_playground
+from cleanrl_utils.harness.simulators.classic import CLASSIC, is_classic, open_classic
 from cleanrl_utils.harness.simulators.envpool import EnvPoolSimulator, envpool_families
 from cleanrl_utils.harness.simulators.gymnax import gymnax_env, open_craftax, open_gymnax
 from cleanrl_utils.harness.simulators.jax_env import JaxEnv
 from cleanrl_utils.harness.simulators.jax_pool import jax_simulator
+from cleanrl_utils.harness.simulators.masks import MaskInObservation
 from cleanrl_utils.harness.simulators.python_pool import PythonSimulator
 from cleanrl_utils.harness.simulators.simulator import Simulator
 from cleanrl_utils.harness.simulators.spaces import PRIVILEGED
 from cleanrl_utils.harness.simulators.task import Task, call_maker, making
 from cleanrl_utils.harness.storage.args import TaskArgs
 from cleanrl_utils.harness.storage.catalogue import is_dataset
-from cleanrl_utils.harness.system.errors import require
+from cleanrl_utils.harness.storage.experiment import began_on_envpool
+from cleanrl_utils.harness.storage.paths import run_folders
+from cleanrl_utils.harness.system.errors import UserError, require
 from cleanrl_utils.harness.system.machine import draw_without_display
 
 JAX_LIBRARIES = {"gymnax": open_gymnax, "craftax": open_craftax, "brax": open_brax, "playground": open_playground}
@@ -43,6 +48,8 @@ def open_simulator(
     task = Task.of(
         args, hidden=hidden, last_wrapper=last_wrapper, prefers_python=prefer_gymnasium, is_randomised=randomised
     )
+    with suppress(UserError):  # A script's changed copy of its flags may name no run's folder.
+        task = task.replace(began_on_envpool=began_on_envpool(run_folders(args)[0]))
     return task.open(open_backend, seeds)
 
 
@@ -51,7 +58,7 @@ def open_backend(task: Task, seeds: list[int]) -> Simulator:
     require(not name.startswith("jaxmarl/"), f"{name} has several agents, and this script trains one: use mappo.py")
     require(not is_dataset(name), f"{name} is a data set: use bc.py, td3_bc.py, iql.py or rebrac.py")
     if control := re.fullmatch(DM_CONTROL, str(task.env_id)):
-        name = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", control[1])) + "-v1"
+        name = re.sub("(?:^|[-_])(.)", lambda first: first[1].upper(), control[1]) + "-v1"
         require(task.backend in ("auto", "envpool"), f"{task.env_id} runs on EnvPool alone")
         task = task.replace(backend="envpool")
     backend = choose_backend(task, name) if task.backend == "auto" else task.backend
@@ -76,9 +83,11 @@ def open_backend(task: Task, seeds: list[int]) -> Simulator:
 def choose_backend(task: Task, env_id: str) -> str:
     if env_id.partition("/")[0] in JAX_LIBRARIES:
         return "jax"
-    wants_python = task.prefers_python or task.kwargs or task.wrappers or sys.platform != "linux"
-    is_python = ":" in env_id or (wants_python and env_id in gym.registry) or env_id not in envpool_families()
-    return "gymnasium" if is_python else "envpool"
+    wants_python = task.prefers_python or task.kwargs or task.wrappers
+    if env_id in CLASSIC and task.last_wrapper in (None, MaskInObservation) and not task.began_on_envpool:
+        return "jax" if is_classic(env_id) and not wants_python else "gymnasium"
+    takes_gymnasiums = (wants_python or sys.platform != "linux") and env_id in gym.registry
+    return "gymnasium" if takes_gymnasiums or ":" in env_id or env_id not in envpool_families() else "envpool"
 
 
 def open_jax_env(task: Task) -> JaxEnv:
@@ -87,7 +96,9 @@ def open_jax_env(task: Task) -> JaxEnv:
     if library in JAX_LIBRARIES:
         with making(f"{env_id} with {task.kwargs}", KeyError, ValueError, TypeError):
             return JAX_LIBRARIES[library](name, task.kwargs)
-    forms = "gymnax/ID, craftax/ID, brax/ID, playground/ID or my_module:make"
+    if is_classic(env_id) and not task.kwargs:
+        return open_classic(env_id)
+    forms = "classic control without --env-kwargs, gymnax/ID, craftax/ID, brax/ID, playground/ID or my_module:make"
     require(":" in env_id, f"--env-backend jax takes {forms}, and not {env_id}")
     env = call_maker(env_id, **task.kwargs)
     if hasattr(env, "action_size"):

@@ -101,7 +101,7 @@ def describe_task(agent: LoadedAgent) -> dict[str, Any]:
     if isinstance(task.env_id, str):  # and not the spec of the data set that it learned from
         flags = task.env_id, task.kwargs, simulator.backend, task.wrappers
         described[TASK_FLAGS] = dict(zip(ENV_FLAGS, flags, strict=True))
-    is_gymnasiums = simulator.backend != "jax" and not (simulator.backend == "envpool" and task.kwargs)
+    is_gymnasiums = isinstance(simulator, PythonSimulator) or not task.kwargs
     if is_gymnasiums and not task.wrappers:  # For other programs, if Gymnasium can write it down.
         with suppress(gym.error.Error, ImportError, TypeError, ValueError), gym.make(task.env_id, **task.kwargs) as env:
             described["env_spec"] = env.spec.to_json()  # type: ignore[union-attr]

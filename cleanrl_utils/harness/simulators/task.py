@@ -26,12 +26,13 @@ class Task:
     log_info: tuple[str, ...] = ()  # each as key, or key:sum
     num_seeds: int = 1
     is_filmed: bool = False
+    began_on_envpool: bool = False  # Its run did, though the task is written in JAX too.
 
     # From the script.
     reads_info: dict[str, Any] = field(default_factory=dict)  # a key -> its value on a step that lacks it
     hidden: tuple[str, ...] = (PRIVILEGED,)  # the parts of an observation that the agent does not see
     last_wrapper: Callable | None = None  # for a Python environment, after the user's
-    prefers_python: bool = False  # to EnvPool
+    prefers_python: bool = False  # to EnvPool and JAX
     is_randomised: bool = False  # Each copy has its own physics.
     with_state: bool = False  # A game shows its global state.
 

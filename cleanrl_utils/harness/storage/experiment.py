@@ -11,7 +11,7 @@ import msgpack
 from cleanrl_utils.harness.storage.catalogue import content_hash
 from cleanrl_utils.harness.storage.data_files import with_files_now
 from cleanrl_utils.harness.storage.flag_files import tuned_file
-from cleanrl_utils.harness.storage.older_formats import upgrade_config
+from cleanrl_utils.harness.storage.older_formats import ONCE_ON_ENVPOOL, backend_of, upgrade_config
 from cleanrl_utils.harness.storage.paths import ANY_SEED, HUB, read_json, write_json
 from cleanrl_utils.harness.storage.source import code_hash, digest
 from cleanrl_utils.harness.system.errors import UserError, refusing
@@ -24,7 +24,8 @@ class Experiment(NamedTuple):
     inputs: dict[str, str]  # the hash of each of the user's modules, of the `parent`, and of a data set
     tuned: dict[str, Any] | None  # which file `--tuned` took, and the defaults that it replaced
     is_complete: bool  # The earliest formats do not record the inputs.
-    files: Mapping[str, str] = {}  # the hash of each data file that it has read, which seeds may differ in
+    # What only some runs have: the hash of each data file that was read, and on classic control the chosen backend.
+    files: Mapping[str, str] = {}
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Experiment":
@@ -40,6 +41,8 @@ class Experiment(NamedTuple):
         if "dataset" in config:  # Under its own name, since one experiment may span several.
             inputs[flags["env_id"]] = config["dataset"]["hash"]
         files = {x["name"]: x["hash"][:8] for x in config.get("files", {}).values()}
+        if flags["env_id"] in ONCE_ON_ENVPOOL:
+            files["env_backend"] = backend_of(config)
         return cls(settings, inputs, flags.get("tuned_from"), "lacks_modules" not in config, files)
 
     @property
@@ -64,6 +67,11 @@ def write_config(folder: Path, config: dict[str, Any]) -> None:
 def read_experiment(folder: Path) -> Experiment:
     config = read_config(folder)
     return Experiment(**config["experiment"]) if "experiment" in config else Experiment.of(config)
+
+
+def began_on_envpool(folder: Path) -> bool:
+    """On a task that is written in JAX too. It goes on where it began."""
+    return (folder / "config.json").exists() and read_experiment(folder).files.get("env_backend") == "envpool"
 
 
 def checkpoint_path(folder: Path, choice: Any = "latest") -> Path:

@@ -19,6 +19,7 @@ from cleanrl_utils.harness.storage.args import RunArgs
 from cleanrl_utils.harness.storage.checkpoints import read_checkpoint, write_checkpoint
 from cleanrl_utils.harness.storage.events import EVENTS, log_sizes
 from cleanrl_utils.harness.storage.experiment import (
+    began_on_envpool,
     checkpoint_details,
     checkpoint_path,
     read_config,
@@ -43,12 +44,14 @@ SAVED_BEST = "checkpoints/best.saved"  # the best up to the latest checkpoint, o
 class Reached(NamedTuple):
     step: int
     finished: bool
+    began_on_envpool: bool  # Such seeds cannot go on together with those in JAX.
 
 
 def peek(path: Path) -> Reached:
     """How far the run has come. Without its lock, that may change at any moment."""
     latest = checkpoint_path(path)
-    return Reached(checkpoint_details(latest)["step"] if latest.exists() else 0, (path / "result.json").exists())
+    step = checkpoint_details(latest)["step"] if latest.exists() else 0
+    return Reached(step, (path / "result.json").exists(), began_on_envpool(path))
 
 
 class RunFolder:
@@ -133,6 +136,7 @@ class RunFolder:
                 self.set_aside(self.earlier_output)
             self.config = description.new_config(self.args, project, self.config.get("modules", {}))
             self.config |= {name: detail for name, detail in details.items() if detail}
+            self.config["backend"] = self.locks.simulator.backend  # type: ignore[attr-defined]
         description.store_project(self.path, self.config, project)
         if not step:
             write_atomically(self.path / "script.py", project.script.source)

@@ -2,6 +2,7 @@
 
 Format 1, from release 0.1.0, has a script that needs no harness, and so cannot be loaded through one. Formats 1 and 2
 have none of the user's modules. Formats 1 to 3 have no record of the experiment, which is then derived.
+Nor do they say which backend `auto` chose.
 """
 
 import importlib
@@ -21,6 +22,7 @@ from cleanrl_utils.harness.system.modules import Module
 FORMAT = 4  # of the run folders that are written
 # Up to format 3, TD3's checkpoints lack the first, and HER's the others. Their first values change nothing.
 ADDED_LATER = "state/scaling", "state/buffer/rows/info", "state/buffer/endings"
+ONCE_ON_ENVPOOL = "CartPole-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"  # now in JAX
 NOT_IN_FORMAT_1 = re.compile(  # flags of a replay that its scripts lack
     "--(checkpoint|eval-greedy|eval-out|eval-seed|eval-env-kwargs|log-info|env-id|env-kwargs|env-wrappers|env-backend)(=|$)"
 )
@@ -47,7 +49,7 @@ FORMAT_1_SCRIPTS = {  # by the hash of their code
 def upgrade_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     is_known = config.get("format") in range(1, FORMAT + 1) and {"flags", "training_flags"} <= set(config)
     require(is_known, f"{folder / 'config.json'} is not a run of format 1 to {FORMAT}")
-    if config["format"] < 4:  # Its own harness would not keep a record up to date.
+    if "backend" not in config:  # Its own harness would not keep a record up to date.
         config.pop("experiment", None)
     if config["format"] < 3:
         script = folder / "script.py"
@@ -73,11 +75,16 @@ def flags_as_trained(config: dict[str, Any], args_class: type, flags: dict[str, 
 def saw_no_contacts(config: dict[str, Any]) -> bool:
     """Up to format 2, EnvPool showed the humanoids' contact forces as 0."""
     flags = config["flags"]
-    if config["format"] >= 3 or flags["env_id"] not in ("Humanoid-v4", "HumanoidStandup-v4"):
-        return False
-    if flags["env_backend"] == "auto":
-        return not (flags["env_kwargs"] or flags.get("env_wrappers"))
-    return flags["env_backend"] == "envpool" and "post_constraint" not in flags["env_kwargs"]
+    is_humanoid = config["format"] < 3 and flags["env_id"] in ("Humanoid-v4", "HumanoidStandup-v4")
+    return is_humanoid and backend_of(config) == "envpool" and "post_constraint" not in flags["env_kwargs"]
+
+
+def backend_of(config: dict[str, Any]) -> str:
+    """Where it is not recorded, the one that its flags led to on Linux, for a task of both EnvPool and Gymnasium."""
+    flags = config["flags"]
+    typed = flags.get("env_backend", "auto")
+    chosen = "gymnasium" if flags["env_kwargs"] or flags.get("env_wrappers") else "envpool"
+    return config.get("backend", chosen if typed == "auto" else typed)
 
 
 def loadable_script(folder: Path, config: dict[str, Any]) -> Path:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from cleanrl_utils.analysis import stats
 from cleanrl_utils.analysis.tables import markdown_table, write_csv
-from cleanrl_utils.analysis.verdict import Scores, Verdict, excludes_zero, judge
+from cleanrl_utils.analysis.verdict import Scores, Verdict, excludes_zero, judge, judge_collapses
 
 RESULTS = Path(__file__).parent / "results/error_rates.csv"
 SEEDS = (2, 3, 5, 10, 30)
@@ -37,10 +37,6 @@ SHAPES: dict[str, Draw] = {
 def claims_other_scores(verdict: Verdict) -> np.ndarray:
     own = [excludes_zero(own.difference) for own in verdict.own_differences.values() if own.enough_seeds]
     return np.any([excludes_zero(verdict.difference), *own], axis=0)
-
-
-def claims_a_difference(verdict: Verdict) -> np.ndarray:
-    return claims_other_scores(verdict) | (verdict.collapse_excess != 0)
 
 
 def excludes(estimate: stats.Estimate, truth: float) -> float:
@@ -66,9 +62,22 @@ class Simulation:
             environments[str(number)] = Scores(own, theirs, both.min(axis=-1), scale)
         return judge(environments, resamples=self.resamples)
 
+    def _any_claim(self, ours: np.ndarray) -> float:
+        """The share of trials with a claim: overall, in one environment, or in collapsed seeds."""
+        verdict = self._verdict(ours)
+        claims = claims_other_scores(verdict)
+        for trial in np.flatnonzero(~claims):
+            environments = {
+                str(number): Scores(own, theirs, min(*own, *theirs), stats.Scale(0, 1))
+                for number, (own, theirs) in enumerate(zip(ours[:, trial], self.theirs[:, trial], strict=True))
+            }
+            difference = stats.Estimate(*(x[trial] for x in verdict.difference))
+            _, claims[trial] = judge_collapses(environments, difference, stats.ALPHA)
+        return float(np.mean(claims))
+
     def false_verdict(self) -> float:
-        """Any part of the sentence claims a difference: overall, in one environment, or in collapsed seeds."""
-        return float(np.mean(claims_a_difference(self._verdict(self.ours))))
+        """Any part of the sentence claims a difference."""
+        return self._any_claim(self.ours)
 
     def false_if_uneven(self) -> float:
         """One experiment's scores spread 4 times as widely. So it truly has more low seeds, and only scores count."""
@@ -78,7 +87,7 @@ class Simulation:
     def false_if_fewer(self) -> float:
         """One experiment has a third of the other's seeds."""
         seeds = self.ours.shape[-1] // 3
-        return float(np.mean(claims_a_difference(self._verdict(self.ours[..., :seeds]))))
+        return self._any_claim(self.ours[..., :seeds])
 
     def false_unnormalised(self) -> float:
         return excludes(stats.difference(stats.iqm, list(self.ours), list(self.theirs), resamples=self.resamples), 0)

@@ -15,7 +15,7 @@ from cleanrl_utils.analysis.runs import Run, nearly_reaches
 from cleanrl_utils.analysis.sentence import MAX_NAMED, Names, verdict_clauses
 from cleanrl_utils.analysis.stats import Estimate, Scale, Statistic, Strata
 from cleanrl_utils.analysis.tables import counted, format_range
-from cleanrl_utils.analysis.verdict import Scores, judge, overall_test
+from cleanrl_utils.analysis.verdict import Scores
 from cleanrl_utils.harness.system.errors import UserError, require
 
 Normalisation = Literal["range", "human", "none"]
@@ -167,9 +167,9 @@ class Comparison:
             unit = f"the interquartile mean of {self.unit}"
         if self.comparisons > 1:
             unit += f", corrected for {self.comparisons} comparisons"
-        names = Names(experiment.label, baseline.label, unit, own_unit, sign)
-        seeds_needed = stats.seeds_needed(*overall_test(environments, self.alpha))
-        clauses = verdict_clauses(judge(environments, self.alpha), names, seeds_needed)
+        clauses = verdict_clauses(
+            environments, self.alpha, Names(experiment.label, baseline.label, unit, own_unit, sign)
+        )
         if reasons := " and ".join(unfairness(experiment, baseline, shared)):
             clauses.append(f"the comparison is unfair, because {reasons}")
         where = ", ".join(shared) if len(shared) <= MAX_NAMED else f"{len(shared)} environments"

@@ -6,9 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cleanrl_utils.analysis.stats import MAX_SEEDS, Estimate
+from cleanrl_utils.analysis.stats import MAX_SEEDS, Estimate, seeds_needed
 from cleanrl_utils.analysis.tables import counted, format_estimate
-from cleanrl_utils.analysis.verdict import Verdict, excludes_zero
+from cleanrl_utils.analysis.verdict import (
+    Collapses,
+    Scores,
+    Verdict,
+    excludes_zero,
+    judge,
+    judge_collapses,
+    overall_test,
+)
 
 MAX_NAMED = 3  # environments for which a clause gives figures
 WORTH = {"lower": ", which is better", "higher": ", which is worse"}  # if lower is better
@@ -51,9 +59,8 @@ def out_of(collapsed: np.ndarray) -> str:
     return f"{sum(collapsed)} of {len(collapsed)}"
 
 
-def collapse_clauses(verdict: Verdict, names: Names) -> list[str]:
+def collapse_clauses(collapses: dict[str, Collapses], excess: int, names: Names) -> list[str]:
     """The counts, if their shares differ in any environment, and those of the environments where they differ most."""
-    collapses = verdict.collapses
     gaps = {env_id: gap for env_id, own in collapses.items() if (gap := abs(own.ours.mean() - own.theirs.mean()))}
     if not gaps:
         return []
@@ -65,23 +72,27 @@ def collapse_clauses(verdict: Verdict, names: Names) -> list[str]:
         if unnamed := len(gaps) - len(named):
             parts.append(f"and unequal shares in {counted(unnamed, 'more environment')}")
         counts += f" ({', '.join(parts)})"
-    if not verdict.collapse_excess:
+    if not excess:
         return [f"{counts}, which may be chance"]
-    return [f"{names.ours} collapses {'more' if verdict.collapse_excess > 0 else 'less'} often: {counts}"]
+    return [f"{names.ours} collapses {'more' if excess > 0 else 'less'} often: {counts}"]
 
 
-def verdict_clauses(verdict: Verdict, names: Names, seeds_needed: int | None) -> list[str]:
+def verdict_clauses(environments: dict[str, Scores], alpha: float, names: Names) -> list[str]:
     """If the main difference is not clear, any other finding comes first, so that no change passes as harmless."""
-    findings = environment_clauses(verdict, names) + collapse_clauses(verdict, names)
-    if isnan(verdict.difference.low):
+    verdict = judge(environments, alpha)
+    difference = verdict.difference
+    findings = environment_clauses(verdict, names)
+    findings += collapse_clauses(*judge_collapses(environments, difference, alpha), names)
+    if isnan(difference.low):
         undecided = f"with one seed there is no interval, so {names.ours} and {names.theirs} cannot be told apart"
         return [*findings, f"{undecided} overall" if findings else undecided]
-    size = f"the difference is {format_estimate(verdict.difference)} in {names.unit}"
-    if excludes_zero(verdict.difference):
-        return [f"{names.ours} {finding(direction(verdict.difference), names)}: {size}", *findings]
-    amount = f"about {seeds_needed:,}" if seeds_needed else f"not even {MAX_SEEDS:,}"
+    size = f"the difference is {format_estimate(difference)} in {names.unit}"
+    if excludes_zero(difference):
+        return [f"{names.ours} {finding(direction(difference), names)}: {size}", *findings]
+    seeds = seeds_needed(*overall_test(environments, alpha))
+    amount = f"about {seeds:,}" if seeds else f"not even {MAX_SEEDS:,}"
     advice = f"{amount} seeds of each would detect a difference of this size"
     if not findings:
         return [f"{names.ours} does not clearly differ from {names.theirs}: {size}", advice]
     findings.append(f"the overall score is inconclusive: {size}")
-    return [*findings, advice] if seeds_needed else findings
+    return [*findings, advice] if seeds else findings

@@ -169,9 +169,9 @@ def proportion(value: Any, seeds: np.ndarray) -> Estimate:
     trials = len(seeds) / np.mean(1 / seeds)  # as many coin flips as would be as uncertain
     hits = value * trials
     misses = trials - hits
-    low = np.where(hits > 0, betaincinv(hits, misses + 1, ALPHA / 2), 0)
-    high = np.where(misses > 0, betaincinv(hits + 1, misses, 1 - ALPHA / 2), 1)
-    return Estimate(value, low[()], high[()])
+    low = betaincinv(hits, misses + 1, ALPHA / 2)
+    high = betaincinv(hits + 1, misses, 1 - ALPHA / 2)
+    return Estimate(value, np.fmax(low, 0), np.fmin(high, 1))  # Without a hit or a miss, that end is NaN.
 
 
 def improvement(ours: Strata, theirs: Strata, sign: int = 1) -> Estimate:

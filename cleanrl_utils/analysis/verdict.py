@@ -1,13 +1,11 @@
-"""The tests behind a verdict, which share one error rate. `benchmark/error_rates.py` measures it.
-
-Seeds are on the last axis, so that one call can judge many simulated comparisons.
-"""
+"""The tests behind a verdict, which share one error rate. `benchmark/error_rates.py` measures it."""
 
 from collections.abc import Iterable
+from math import comb
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import gammaln
 
 from cleanrl_utils.analysis import stats
 from cleanrl_utils.analysis.stats import Estimate, Scale, Statistic, Strata, seed_counts
@@ -23,8 +21,6 @@ MIN_SHARE_OF_SCORE = 0.25  # Less is noise in a flat curve.
 MIN_SHARE_OF_RANGE = 0.1  # Less is noise in an experiment that learned nothing.
 
 STD_PER_MAD = 1.4826  # the standard deviation of normal scores, in median absolute deviations
-
-convolve = np.vectorize(np.convolve, signature="(a),(b)->(c)")
 
 
 class Scores(NamedTuple):
@@ -55,8 +51,6 @@ class OwnDifference(NamedTuple):
 class Verdict(NamedTuple):
     difference: Estimate  # of the means in one environment, or pooled over several
     own_differences: dict[str, OwnDifference]
-    collapses: dict[str, Collapses]
-    collapse_excess: Any  # 1 if ours clearly collapse more often, -1 if less often, else 0
 
 
 def find_collapses(scores: Scores) -> Collapses:
@@ -67,45 +61,40 @@ def find_collapses(scores: Scores) -> Collapses:
     """
     sides = scores.sign * scores.ours, scores.sign * scores.theirs
     worst_level = scores.sign * scores.worst_level
-    both = np.concatenate(sides, axis=-1).T  # With the seeds first, a figure over them broadcasts against them.
-    own_best = np.repeat([side.max(axis=-1) for side in sides], seed_counts(*sides), axis=0)
-    reached = own_best.min(axis=0)
-    is_low = both < (worst_level + reached) / 2
+    reached = min(map(max, sides))
+    limit = (worst_level + reached) / 2
     if not scores.shows_untrained:  # The worst level may then be a good one, so a seed must also be twice as bad.
-        is_low &= both < np.minimum(reached / 2, reached * 2)
+        limit = min(limit, reached / 2, reached * 2)
 
-    healthy = np.where((own_best == reached) & ~is_low, both, np.nan)
-    median = np.nanmedian(healthy, axis=0)
+    both = np.hstack(sides)
+    low = both[both < limit]
+    healthy = np.hstack([side[side >= limit] for side in sides if max(side) == reached])
+    typical = median(healthy)
     # The robust estimate keeps a stray seed from hiding a collapse.
-    spread = np.minimum(np.nanstd(healthy, axis=0), STD_PER_MAD * np.nanmedian(abs(healthy - median), axis=0))
-    drop = median - both.sum(axis=0, where=is_low) / is_low.sum(axis=0).clip(1)
-    stand_apart = (
-        (drop > MIN_DEVIATIONS * spread)
-        & (drop > MIN_SHARE_OF_SCORE * abs(median))
-        & (drop > MIN_SHARE_OF_RANGE * (both.max(axis=0) - worst_level))
+    spread = min(healthy.std(), STD_PER_MAD * median(abs(healthy - typical)))
+    margin = max(
+        MIN_DEVIATIONS * spread,
+        MIN_SHARE_OF_SCORE * abs(typical),
+        MIN_SHARE_OF_RANGE * (max(both) - worst_level),
     )
-    return Collapses(*np.split((is_low & stand_apart).T, seed_counts(scores.ours), axis=-1))
+    stand_apart = low.size > 0 and typical - fmean(low) > margin
+    return Collapses(*(stand_apart & (side < limit) for side in sides))
 
 
-def log_choose(n: Any, k: Any) -> Any:
-    return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
-
-
-def clear_excess(environments: Iterable[Collapses], alpha: float) -> Any:
+def clear_excess(environments: Iterable[Collapses], alpha: float) -> int:
     """1 if ours clearly collapse more often, -1 if less often, else 0, by Fisher's exact test over environments."""
     probabilities = np.ones(1)  # that 0, 1, 2, ... of the collapses are ours, if any seed is as likely to collapse
     observed = 0
-    for collapses in environments:
-        n, m = seed_counts(*collapses)
-        total = np.concatenate(collapses, axis=-1).sum(axis=-1, keepdims=True)
-        own = np.arange(n + 1)
-        hypergeometric = np.exp(log_choose(n, own) + log_choose(m, total - own) - log_choose(n + m, total))
-        probabilities = convolve(probabilities, hypergeometric)
-        observed += collapses.ours.sum(axis=-1, keepdims=True)
-    possible = np.arange(probabilities.shape[-1])
-    so_many = np.vecdot(probabilities, possible >= observed)
-    so_few = np.vecdot(probabilities, possible <= observed)
-    return np.select([so_many < alpha / 2, so_few < alpha / 2], [1, -1])
+    for ours, theirs in environments:
+        n = len(ours)
+        healthy, collapsed = np.bincount([*ours, *theirs], minlength=2)
+        ways = [comb(collapsed, own) * comb(healthy, n - own) for own in range(n + 1)]
+        total = sum(ways)
+        probabilities = np.convolve(probabilities, [count / total for count in ways])
+        observed += sum(ours)
+    if sum(probabilities[observed:]) < alpha / 2:
+        return 1
+    return -1 if sum(probabilities[: observed + 1]) < alpha / 2 else 0
 
 
 def excludes_zero(difference: Estimate) -> Any:
@@ -134,14 +123,21 @@ def overall_test(environments: dict[str, Scores], alpha: float) -> tuple[Statist
 
 
 def judge(environments: dict[str, Scores], alpha: float = stats.ALPHA, resamples: int = stats.RESAMPLES) -> Verdict:
-    """Of two identical experiments, the verdict claims any difference with a probability of about `alpha` at most."""
-    collapses = {env_id: find_collapses(scores) for env_id, scores in environments.items()}
+    """Seeds are on the last axis, so that one call can judge many simulated comparisons."""
     first, *others = environments.values()
     if not others:
-        difference = stats.cautious_difference(first.ours, first.theirs, alpha)
-        # A mean includes the collapsed seeds. To test them only once it is clear adds no false verdicts.
-        return Verdict(difference, {}, collapses, clear_excess(collapses.values(), alpha) * excludes_zero(difference))
+        return Verdict(stats.cautious_difference(first.ours, first.theirs, alpha), {})
     difference = stats.difference(*overall_test(environments, alpha), resamples)
     own_alpha = ENVIRONMENTS_SHARE * alpha / len(environments)
-    own_differences = {env_id: own_difference(scores, own_alpha) for env_id, scores in environments.items()}
-    return Verdict(difference, own_differences, collapses, clear_excess(collapses.values(), COLLAPSE_SHARE * alpha))
+    return Verdict(difference, {env_id: own_difference(scores, own_alpha) for env_id, scores in environments.items()})
+
+
+def judge_collapses(
+    environments: dict[str, Scores], difference: Estimate, alpha: float
+) -> tuple[dict[str, Collapses], int]:
+    """The collapsed seeds, and their `clear_excess`. With the claims of `judge`, it is wrong about `alpha` at most."""
+    collapses = {env_id: find_collapses(scores) for env_id, scores in environments.items()}
+    if len(collapses) > 1:
+        return collapses, clear_excess(collapses.values(), COLLAPSE_SHARE * alpha)
+    # A mean includes the collapsed seeds. To test them only once it is clear adds no false verdicts.
+    return collapses, clear_excess(collapses.values(), alpha) * excludes_zero(difference)

@@ -4,6 +4,7 @@ python -m cleanrl_utils.plot runs --out results --baseline ppo
 """
 
 import dataclasses
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -48,4 +49,5 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or Python would search the libraries for garbage again and again, which takes a fifth of the time
     cli.run(main)

@@ -1,18 +1,16 @@
 """Split a command into words, find the scripts that it names, and read the flags to vary in it."""
 
-import importlib.util
 import os
 import re
 import shlex
 import shutil
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from itertools import pairwise, product
 from pathlib import Path
 
 from cleanrl_utils.harness.storage.source import has_code
 from cleanrl_utils.harness.system.errors import refusing, require
-from cleanrl_utils.harness.system.modules import Module, imported_names, reachable_modules
+from cleanrl_utils.harness.system.modules import Module, find_spec, imported_names, reachable_modules
 
 PYTHON = re.compile(r"(.*/)?python[\d.]*")
 SHELL_OPERATOR = re.compile(r"\|\|?|&&?|;|>>?|<|2>&1")
@@ -111,13 +109,8 @@ def imported_modules(words: Sequence[str], scripts: Iterable[Path], named: Itera
 
 def module_file(module: str, words: Sequence[str]) -> list[str]:
     """The file that `python -m module` runs, if it can be found without importing it."""
-    roots = [".", *python_path(words)]
-    parts = module.split(".")
-    with suppress(ImportError, ValueError):  # It may be another interpreter's.
-        if spec := importlib.util.find_spec(parts[0]):
-            roots += map(os.path.dirname, spec.submodule_search_locations or [spec.origin or ""])
-    paths = (os.path.join(root, *parts) + end for root in roots for end in ("/__main__.py", ".py"))
-    return list(filter(os.path.isfile, paths))[:1]
+    specs = (find_spec(name, [".", *python_path(words)]) for name in (f"{module}.__main__", module))
+    return [str(spec.origin) for spec in specs if spec and spec.has_location][:1]
 
 
 def named_scripts(words: Sequence[str]) -> list[Path]:

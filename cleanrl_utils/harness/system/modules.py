@@ -64,7 +64,7 @@ def find_spec(name: str, roots: Sequence[str] = ()) -> ModuleSpec | None:
     if name in sys.modules:
         return spec_of(sys.modules[name])
     parent, _, last = name.rpartition(".")
-    folders: Any = [*roots, *sys.path]
+    folders: Any = [*map(os.path.abspath, roots), *sys.path]  # Python would remember which folder "." was.
     if parent:
         folders = list(getattr(find_spec(parent, roots), "submodule_search_locations", None) or [])
     # Given the full name of a folder without an `__init__.py`, Python's own finder needs its parent to be loaded.

@@ -38,11 +38,16 @@ def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
     folder = path.with_suffix(".frames")
     details = dict(contents)
     state = details.pop("state")
+    listed: set[Path] = set()
     if isinstance(state, dict) and BUFFER in state:
-        state = state | {BUFFER: jax.tree.map(partial(write_pieces, folder), state[BUFFER])}
+        state = state | {BUFFER: jax.tree.map(partial(write_pieces, folder, listed), state[BUFFER])}
     details |= {"crc": checksums(state), "envs_crc": checksums(details.get("envs"))}
     write_atomically(path, pack(details | {"state": state}))
-    delete_unlisted(folder, state)
+    # The pieces that it has no use for, and any that a kill left half written.
+    if unlisted := {*folder.glob("*.zst"), *folder.glob("*.partial")} - listed:
+        sync_folder(path.parent)  # or a power cut could bring back the earlier checkpoint, which needs them
+        for piece in unlisted:
+            piece.unlink()
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -69,11 +74,8 @@ def checksums(tree: Any) -> list[int]:
 
 
 def pack(x: Any) -> Iterator[bytes]:
-    def numbered(items: Any) -> dict[str, Any]:
-        return {str(i): item for i, item in enumerate(items)}
-
     if getattr(x, "nbytes", 0) > CHUNK:
-        x = {IN_CHUNKS: True, "shape": numbered(x.shape), "chunks": numbered(flat_pieces(x))}
+        x = serialization.to_state_dict({IN_CHUNKS: True, "shape": x.shape, "chunks": list(flat_pieces(x))})
     if not isinstance(x, dict):
         yield serialization.msgpack_serialize(x)
         return
@@ -115,8 +117,8 @@ def piece_path(folder: Path, digest: Any) -> Path:
     return folder / f"{bytes(digest).hex()}.zst"
 
 
-def write_pieces(folder: Path, array: Any) -> Any:
-    """For a large array of bytes, write the pieces that the folder lacks, and return the listing of all."""
+def write_pieces(folder: Path, listed: set[Path], array: Any) -> Any:
+    """For a large array of bytes, write the pieces that the folder lacks, add all to `listed`, and give a listing."""
     if getattr(array, "dtype", None) != np.uint8 or array.size <= PIECE:
         return array
     if jax.default_backend() == "cpu":  # NumPy then reads it in place. From a GPU, one piece is fetched at a time.
@@ -128,8 +130,10 @@ def write_pieces(folder: Path, array: Any) -> Any:
         content = np.ascontiguousarray(array[tuple(map(slice, corner, corner + piece_shape))]).data
         digest = xxhash.xxh3_128_digest(content)
         hashes.append(np.frombuffer(digest, np.uint8))
-        if not piece_path(folder, digest).exists():
-            write_atomically(piece_path(folder, digest), zstandard.compress(content))
+        path = piece_path(folder, digest)
+        listed.add(path)
+        if not path.exists():
+            write_atomically(path, zstandard.compress(content))
     sync_folder(folder)
     return {"shape": np.array(array.shape), "piece_shape": piece_shape, HASHES: np.stack(hashes)}
 
@@ -143,26 +147,14 @@ def read_piece(path: Path) -> np.ndarray:
     return np.frombuffer(content, np.uint8)
 
 
-def is_listing(node: Any) -> bool:
-    return isinstance(node, dict) and HASHES in node
-
-
 def open_listings(folder: Path, fields: Any) -> Any:
     """`fields`, with a `StoredArray` for each listing. No piece is opened until it is asked for."""
-    if is_listing(fields):
-        readers = [partial(read_piece, piece_path(folder, digest)) for digest in fields[HASHES]]
-        return StoredArray(fields["shape"].tolist(), readers, is_frames=True)
-    return {name: open_listings(folder, x) for name, x in fields.items()} if isinstance(fields, dict) else fields
-
-
-def delete_unlisted(folder: Path, fields: Any) -> None:
-    """The pieces that a new checkpoint of these `fields` has no use for, and any that a kill left half written."""
-    listings = filter(is_listing, jax.tree.leaves(fields, is_listing))
-    listed = {piece_path(folder, digest) for listing in listings for digest in listing[HASHES]}
-    if unlisted := {*folder.glob("*.zst"), *folder.glob("*.partial")} - listed:
-        sync_folder(folder.parent)  # or a power cut could bring back the earlier checkpoint, which needs them
-        for path in unlisted:
-            path.unlink()
+    if not isinstance(fields, dict):
+        return fields
+    if HASHES not in fields:
+        return {name: open_listings(folder, x) for name, x in fields.items()}
+    readers = [partial(read_piece, piece_path(folder, digest)) for digest in fields[HASHES]]
+    return StoredArray(fields["shape"].tolist(), readers, is_frames=True)
 
 
 def sync_folder(folder: Path) -> None:

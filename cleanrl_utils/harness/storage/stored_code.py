@@ -54,8 +54,8 @@ class StoredModules:
         self.records = config["modules"]
         self.data_files = {} if os.getenv(CURRENT_MODULES) else stored_versions(folder, config)
         self.files = {module_name(file): file for file in self.records}
-        self.loaded: dict[str, ModuleType] = {}  # between uses of `in_place`
-        self.tasks: dict = {}  # Gymnasium's registry, likewise
+        self.modules_aside: dict[str, ModuleType] = {}  # the stored ones, or within `in_place` the program's
+        self.tasks_aside: dict = {}  # Gymnasium's registry, likewise
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         if name in os.environ.get(CURRENT_MODULES, "").split():
@@ -74,21 +74,23 @@ class StoredModules:
         spec.submodule_search_locations = [os.path.join(place, name.rpartition(".")[2]) for place in path or sys.path]
         return spec
 
+    def swap(self) -> None:
+        """Exchange the modules and the tasks that are in place for those that are set aside."""
+        tops = {name.partition(".")[0] for name in self.files}
+        modules = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+        tasks = dict(registry)
+        sys.modules.update(self.modules_aside)
+        registry.update(self.tasks_aside)
+        self.modules_aside = modules
+        self.tasks_aside = tasks
+
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """Only within this are they importable, since the program may have others of their names."""
-        tops = {name.partition(".")[0] for name in self.files}
-
-        def take_out() -> dict[str, ModuleType]:
-            return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
-
         if self in sys.meta_path:
             yield
             return
-        others = take_out()
-        other_tasks = dict(registry)
-        sys.modules.update(self.loaded)
-        registry.update(self.tasks)
+        self.swap()
         sys.meta_path.insert(0, self)
         os.environ[STORED_RUN] = str(self.folder)
         try:
@@ -97,10 +99,7 @@ class StoredModules:
         finally:
             os.environ.pop(STORED_RUN, None)
             sys.meta_path.remove(self)
-            self.loaded = take_out()
-            self.tasks = dict(registry)
-            sys.modules.update(others)
-            registry.update(other_tasks)
+            self.swap()
 
 
 def execute(module: ModuleType, source: bytes, path: Path, record: dict[str, Any]) -> None:

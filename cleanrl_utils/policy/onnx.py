@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from cleanrl_utils.harness.simulators.spaces import sample_observations
 from cleanrl_utils.harness.storage.pytrees import named_leaves
 from cleanrl_utils.harness.system.device import CPU_TRICKS
-from cleanrl_utils.harness.system.errors import UserError, import_extra, refusing, require
+from cleanrl_utils.harness.system.errors import import_extra, refusing, require
 from cleanrl_utils.harness.system.jaxprs import rewrite
 from cleanrl_utils.harness.training.loading import LoadedAgent
 
@@ -88,16 +88,13 @@ def convert(agent: LoadedAgent) -> bytes:
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # It warns of what `check` shows to be harmless.
     obs, recurrent_state = examples(agent, 1)
     inputs = [jax.ShapeDtypeStruct(("batch", *x.shape[1:]), x.dtype) for x in jax.tree.leaves((obs, recurrent_state))]
-    names = {
-        "input_names": names_of("obs", obs) + names_of("memory", recurrent_state),
-        "output_names": names_of("action", agent.spaces.action.sample()) + names_of("next_memory", recurrent_state),
-    }
+    input_names = names_of("obs", obs) + names_of("memory", recurrent_state)
+    output_names = names_of("action", agent.spaces.action.sample()) + names_of("next_memory", recurrent_state)
     function = for_any_batch(agent)
-    try:
-        model = converter.to_onnx(function, inputs, model_name="policy", **names)
-    except Exception as error:  # It has many kinds.
-        reason, _, _ = str(error).partition("\n")
-        raise UserError(f"jax2onnx cannot convert this policy: {type(error).__name__}: {reason}") from error
+    with refusing("jax2onnx cannot convert this policy", Exception):  # It has many kinds.
+        model = converter.to_onnx(
+            function, inputs, model_name="policy", input_names=input_names, output_names=output_names
+        )
     if agent.env_wrappers:
         model.metadata_props.add(key="env_wrappers", value=" ".join(agent.env_wrappers))
     if first := named_leaves(agent.evaluator.blank_memory(1), "memory", "."):

@@ -114,7 +114,7 @@ def masked_mean(x: Array, mask: Array) -> Array:
 
 def epsilon_at(args: Args, step: Array) -> Array:
     """The probability of a random action, which falls linearly from `start_e` to `end_e` and stays there."""
-    progress = jnp.minimum(step / max(args.exploration_fraction * args.total_timesteps, 1), 1)
+    progress = jnp.minimum(step / jnp.maximum(args.exploration_fraction * args.total_timesteps, 1), 1)
     return args.start_e + progress * (args.end_e - args.start_e)  # type: ignore[operator]
 
 

@@ -2,21 +2,26 @@
 
 import dataclasses
 import errno
+import json
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
 from itertools import groupby
+from statistics import mode
 from typing import Any
 
 from cleanrl_utils.harness.flags import parse_flags
-from cleanrl_utils.harness.storage.args import AnyArgs
+from cleanrl_utils.harness.storage.args import AnyArgs, with_flags
 from cleanrl_utils.harness.storage.folder import peek
 from cleanrl_utils.harness.storage.paths import run_place, seed_folder
 from cleanrl_utils.harness.storage.source import NOTEBOOK, command_script
 from cleanrl_utils.harness.system.console import while_read
 from cleanrl_utils.harness.system.errors import Diverged, UserError, require
 from cleanrl_utils.harness.training.loading import READING, Reached
+from cleanrl_utils.harness.training.members import differing_reals, together
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -29,6 +34,8 @@ def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
     try:
         args_class.script = command_script(sys._getframe(1), args_class.script)
         in_notebook = args_class.script.path == NOTEBOOK and "IPython" in sys.modules  # whose flags are its own
+        if os.environ.pop("CLEANRL_MEMBERS", None):
+            return train_members(read_members(args_class), train)
         with while_read():
             all_seeds = parse_flags(args_class, [] if in_notebook else sys.argv[1:])
         out = all_seeds.eval_out
@@ -66,3 +73,51 @@ def seed_groups(args: AnyArgs) -> Iterator[AnyArgs]:
         first, *others = alike
         run_dir = place if others else seed_folder(place, first)
         yield dataclasses.replace(args, seed=first, num_seeds=1 + len(others), run_dir=str(run_dir))
+
+
+def read_members(args_class: type[AnyArgs]) -> list[AnyArgs]:
+    """The runs that the launcher lists on the standard input, less those whose flags are refused."""
+    runs = json.load(sys.stdin)
+    start = 1 - len(sys.argv)  # of the script's flags in each command, which end in the seed
+    require(runs[0]["command"][start:] == sys.argv[1:], "a wrapper has changed the flags, and must do so for each run")
+    parse = cache(lambda *words: parse_flags(args_class, [*words, "0", f"--num-seeds={len(runs)}"]))
+    members = []
+    for run in runs:
+        *words, seed = run["command"][start:]
+        with suppress(UserError, SystemExit):  # It gets a process of its own, to say why.
+            members.append(with_flags(parse(*words), seed=int(seed), run_dir=run["place"]))
+    require(members, "the flags of all these runs are refused")
+    return members
+
+
+def train_members(members: list[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
+    """The most that are alike in all else, and have come equally far. The launcher starts the others again."""
+    names = differing_reals(members)
+    if os.getenv("CLEANRL_DESCRIBE"):
+        return describe(members[0], names, train)
+
+    def kind(own: AnyArgs) -> Any:
+        flags = {name: x for name, x in vars(own).items() if name not in (*names, "seed", "run_dir")}
+        return repr(flags), peek(seed_folder(run_place(own), own.seed))
+
+    kinds = list(map(kind, members))
+    commonest = mode(kinds)
+    alike = [own for own, its_kind in zip(members, kinds, strict=True) if its_kind == commonest]
+    require(len(alike) > 1, "no two of these runs can train together")
+    train(together(alike, names))
+
+
+def describe(args: AnyArgs, names: list[str], train: Callable[[AnyArgs], Any]) -> None:
+    """Print in which of these flags the members of one program can differ."""
+
+    @cache
+    def rehearse(*varied: str) -> dict[str, Any]:
+        try:
+            train(together([args, args], list(varied)))
+        except Reached as reached:
+            return reached.args[0] | {"axes": varied}
+        except (Exception, SystemExit):
+            pass
+        return {}
+
+    print(json.dumps(rehearse(*names) or rehearse(*filter(rehearse, names))))

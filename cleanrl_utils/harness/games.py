@@ -20,7 +20,7 @@ from cleanrl_utils.harness.simulators.simulator import Outcome, Simulator
 from cleanrl_utils.harness.simulators.spaces import keyed_parts, large_images
 from cleanrl_utils.harness.simulators.task import Task
 from cleanrl_utils.harness.spaces import flatten
-from cleanrl_utils.harness.storage.args import TaskArgs
+from cleanrl_utils.harness.storage.args import TaskArgs, each_seed
 from cleanrl_utils.harness.storage.paths import run_folders
 from cleanrl_utils.harness.storage.spaces import read_spaces
 from cleanrl_utils.harness.system.errors import UserError, require
@@ -54,7 +54,9 @@ def open_games(task: Task, seeds: list[int]) -> Simulator:
 
 def trained_agents(args: TaskArgs) -> list[str]:
     """Their names, in the order of the run's folder or else its parent's, however the game lists them now."""
-    spaces: Any = read_spaces(run_folders(args)[0]) or (args.init_from and read_spaces(parent_folder(args)))
+    spaces: Any = read_spaces(run_folders(args)[0]) or (
+        args.init_from and read_spaces(parent_folder(each_seed(args)[0]))
+    )
     return list(keyed_parts(spaces and spaces.action) or ())
 
 

@@ -19,6 +19,7 @@ from cleanrl_utils.harness.simulators.simulator import NO_SIMULATOR, count_rows
 from cleanrl_utils.harness.storage.args import RunArgs, with_flags
 from cleanrl_utils.harness.storage.description import store_project
 from cleanrl_utils.harness.storage.folder import RunFolder
+from cleanrl_utils.harness.storage.paths import PRUNED
 from cleanrl_utils.harness.storage.pytrees import agent_fields, is_in_buffer, without_buffer
 from cleanrl_utils.harness.storage.restoring import IN_BUFFER, restore_state
 from cleanrl_utils.harness.storage.spaces import Spaces
@@ -33,6 +34,7 @@ from cleanrl_utils.harness.training.loading import DryRun
 from cleanrl_utils.harness.training.logger import Logger
 from cleanrl_utils.harness.training.metrics import Metrics
 from cleanrl_utils.harness.training.parent import inherit
+from cleanrl_utils.harness.training.rehearsal import Rehearsal
 from cleanrl_utils.harness.training.replay import Replay
 from cleanrl_utils.harness.training.reports import Reporter
 from cleanrl_utils.harness.training.seeds import gathered, take_seed
@@ -52,8 +54,10 @@ class TrainingRun(Run):
     env_state: Any = None  # for the next checkpoint, if the simulator's state is in it
 
     def __new__(cls, args: RunArgs, *others: Any, **named: Any) -> Any:
-        if os.getenv("CLEANRL_DESCRIBE") or args._task:  # Only `load_agent` gives `train` a task.
+        if args._task:  # Only `load_agent` gives `train` a task.
             return DryRun(args, *others, **named)
+        if os.getenv("CLEANRL_DESCRIBE"):
+            return Rehearsal(args, *others, **named)
         return Replay(args, *others, **named) if args.eval_only else super().__new__(cls)
 
     def prepare(self) -> None:
@@ -68,7 +72,7 @@ class TrainingRun(Run):
             require(alike, f"the seeds in {self.dir} are at different steps: resume them from the command line")
             self.step = self.folders[0].saved["step"]
             self.seconds = self.folders[0].saved["seconds"]
-        seed_globals(args.seed, self.step)
+        seed_globals(self.each_args[0].seed, self.step)
 
     def load_dataset(self, held_out_share: float | None = None) -> Dataset:
         """The data set that `--env-id` names, on the device once for all seeds. Pass it to what `jit` returns.
@@ -176,6 +180,8 @@ class TrainingRun(Run):
         first_step = self.step
         while self.step < self.total:
             self.stop_if_signalled()
+            if args._members:
+                self.drop_pruned()
             if time.monotonic() - self.saved_at >= args.checkpoint_interval:
                 self.save()
             is_due = args.eval_frequency and self.step % args.eval_frequency < max(batch_size, self.step - first_step)
@@ -262,6 +268,14 @@ class TrainingRun(Run):
             self.writer.save(self.step, self.seconds, self.state, self.env_state, self.simulator.attributes)
         self.saved_at = time.monotonic()
 
+    def drop_pruned(self) -> None:
+        """Their rows train on unlogged, since a smaller program would have to be compiled and restart the others."""
+        if pruned := [logger for logger in self.writer.loggers if (logger.folder.path / PRUNED).exists()]:
+            self.save()
+            self.writer.loggers = [logger for logger in self.writer.loggers if logger not in pruned]
+            if not self.writer.loggers:
+                sys.exit()
+
     def stop_if_signalled(self, save: bool = True) -> None:
         """Exit if asked to. Where the state alone is not enough to go on from, say not to `save` it."""
         if self.stop_request.exit_status:
@@ -295,6 +309,7 @@ class TrainingRun(Run):
         self.trains = False
         stopped_early = self.step < self.total
         if stopped_early:
+            require(not self.args._members, "the script left its loop, which each run of a sweep must do for itself")
             say(f"The script left its loop at step {self.step} of {self.total}, so the run ends there.")
         self.save()
         self.training_envs.close()  # Some simulators allow only so many copies at a time.
@@ -324,5 +339,5 @@ class TrainingRun(Run):
                 for video in videos:
                     video.unlink(missing_ok=True)
         for index, folder in enumerate(self.folders):
-            if index not in self.writer.failures:
+            if (folder.path / "result.json").exists():
                 upload.upload(folder, take_seed(agent_fields(self.state), index, len(videos)), videos[index])

@@ -1,11 +1,12 @@
 """The runs of a launch: each one's command, and the folder that belongs to that command."""
 
 import hashlib
+import json
 import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from itertools import chain, count, product
 from pathlib import Path
@@ -24,13 +25,14 @@ Files = tuple[tuple[Path, str], ...]  # each with its hash
 
 
 class Job(NamedTuple):
-    """One run, or a group of consecutive seeds in one process. A group's folder and log are its first seed's."""
+    """What one process does: one run, consecutive seeds, or members of a sweep. Its folder and log are its first's."""
 
     words: tuple[str, ...]
     env_id: str
     seeds: range
     pattern: Path  # the folder, with {seed} for the seed
     files: Files  # of code or flags that the command reads, as they were at the launch
+    others: tuple["Job", ...] = ()  # the members after this one
 
     def __str__(self) -> str:
         return f"CLEANRL_RUN_DIR={shlex.quote(str(self.folder))} {shlex.join(self.command)}"
@@ -38,6 +40,13 @@ class Job(NamedTuple):
     @property
     def is_group(self) -> bool:
         return len(self.seeds) > 1
+
+    @property
+    def members(self) -> bytes:
+        """For the standard input of a script that is told so by $CLEANRL_MEMBERS."""
+        return json.dumps(
+            [{"command": run.command, "place": str(run.pattern.absolute())} for run in self.runs]
+        ).encode()
 
     @property
     def command(self) -> list[str]:
@@ -55,15 +64,11 @@ class Job(NamedTuple):
 
     @property
     def runs(self) -> list["Job"]:
-        return [self._replace(seeds=range(seed, seed + 1)) for seed in self.seeds]
+        return [*(self._replace(seeds=range(seed, seed + 1), others=()) for seed in self.seeds), *self.others]
 
     @property
     def finished(self) -> bool:
         return all(is_finished(run.folder) for run in self.runs)
-
-    def after(self, earlier: "Job") -> "Job":
-        """The group of the seeds from those of `earlier` up to its own."""
-        return self._replace(seeds=range(earlier.seeds.start, self.seeds.stop))
 
     def edited_files(self) -> list[Path]:
         _, now = read_files(list(self.words), self.env_id)
@@ -72,6 +77,22 @@ class Job(NamedTuple):
     def last_lines(self, count: int) -> str:
         self.log.touch()  # A job that Slurm never started has none.
         return "\n".join(self.log.read_text(errors="replace").splitlines()[-count:])
+
+
+def consecutive_seeds(runs: Iterable[Job]) -> list[Job]:
+    """The largest groups that these runs can form with --num-seeds. They come in the order of their seeds."""
+    groups: dict[tuple[Path, int], Job] = {}  # by the run that would be their next
+    for run in runs:
+        first = groups.pop((run.pattern, run.seeds.start), run)
+        groups[run.pattern, run.seeds.stop] = run._replace(seeds=range(first.seeds.start, run.seeds.stop))
+    return list(groups.values())
+
+
+def joined(runs: Sequence[Job]) -> list[Job]:
+    """These runs in one process, unless they are seeds of one command with gaps between them."""
+    if len({run.words for run in runs}) > 1:
+        return [runs[0]._replace(others=tuple(runs[1:]))]
+    return consecutive_seeds(runs)
 
 
 def is_finished(folder: Path) -> bool:

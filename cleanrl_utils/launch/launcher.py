@@ -9,26 +9,35 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import chain
 from math import ceil, inf
 from pathlib import Path
 from typing import Any
 
 from cleanrl_utils.harness.storage.redaction import redact_command
-from cleanrl_utils.harness.system.errors import check_range, require
+from cleanrl_utils.harness.system.errors import check_range, flag, require
 from cleanrl_utils.launch import local, slurm
-from cleanrl_utils.launch.commands import named_scripts
-from cleanrl_utils.launch.jobs import Job
+from cleanrl_utils.launch.commands import flag_in, named_scripts
+from cleanrl_utils.launch.jobs import Job, joined
 from cleanrl_utils.launch.local import output_of, share
 from cleanrl_utils.launch.status import Poll, Status
 
 MAX_RUNS = 100_000
 
 # The limits of one process, unless --seeds-per-process is given.
-MAX_SEEDS = 32  # Each keeps some files open.
+MAX_SEEDS = 32
+MAX_JAX_SEEDS = 128  # whose environments take no memory beyond their arrays
 MAX_BYTES = 256_000_000  # of all its seeds' training state and observations
 
 TIMEOUT = 120  # seconds for a script to say how many seeds it takes
 FRACTION = re.compile(r"(--[\w-]+=)-?(0?\.\d+|[\d.]+e-\d+)$")  # a swept value that cannot be the size of anything
+# Of all that Python can do with a flag, only this gives another answer for a JAX scalar, and no error.
+ASKS_FOR_FLOAT = re.compile(rb"(isinstance|type)\(.*\b(float|Real|Number)\b|case float")
+
+Runs = tuple[Job, ...]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +46,7 @@ class LaunchArgs:
     num_seeds: int = 3  # runs of each command in each environment
     start_seed: int = 1  # the first seed
     workers: int = 0  # processes at a time; 0 prints the runs and starts none
-    seeds_per_process: int | None = None  # seeds that train together; if not given, up to 32 with up to 256 MB of state
+    seeds_per_process: int | None = None  # runs that train together; if not given, as many as suit their size
     auto_tag: bool = True  # add the git commit to $WANDB_TAGS
     slurm_partition: str | None = None  # if not given, the cluster's default
     slurm_time: int | None = None  # minutes, after which a job is requeued and resumes; if not given, 60
@@ -70,27 +79,39 @@ def git_tag() -> str:
     return output_of("git describe --tags") or f"no-tag-{output_of('git rev-list --count HEAD')}-g{commit}"
 
 
-def consecutive_seeds(runs: list[Job]) -> list[Job]:
-    """The largest groups that these runs can form. They come in the order of their seeds."""
-    groups: dict[tuple[Path, int], Job] = {}  # by the run that would be their next
-    for run in runs:
-        groups[run.pattern, run.seeds.stop] = run.after(groups.pop((run.pattern, run.seeds.start), run))
-    return list(groups.values())
-
-
-def balance(counts: dict[Job, int], workers: int) -> None:
-    """Each job is to be split into so many groups. Split the largest further, until each worker gets equally many."""
+def balance(counts: dict[Runs, int], workers: int) -> None:
+    """Each family is to be split into so many jobs. Split the largest further, until each worker gets equally many."""
     for _ in range(-sum(counts.values()) % workers):
-        largest = max(counts, key=lambda job: len(job.seeds) / counts[job])
-        counts[largest] = min(counts[largest] + 1, len(largest.seeds))
+        largest = max(counts, key=lambda runs: len(runs) / counts[runs])
+        counts[largest] = min(counts[largest] + 1, len(largest))
 
 
-def describe(job: Job) -> dict[str, int]:
-    """What a script says of its seeds, instead of training them."""
+def split(runs: Iterable[Job], key: Callable[[Job], Any]) -> list[Runs]:
+    parts = defaultdict(list)
+    for run in runs:
+        parts[key(run)].append(run)
+    return list(map(tuple, parts.values()))
+
+
+def differing(runs: Runs) -> list[bool]:
+    """For each word of their commands."""
+    return [len(set(words)) > 1 for words in zip(*(run.words for run in runs), strict=True)]
+
+
+def describe(runs: Runs) -> dict[str, Any]:
+    """What a script says of these runs, instead of training them."""
     with tempfile.TemporaryDirectory() as folder:  # The script may write to `run.dir` before it calls `run.start`.
-        variables = os.environ | {"CLEANRL_DESCRIBE": "1", "CLEANRL_RUN_DIR": folder, "JAX_PLATFORMS": "cpu"}
-        words = job._replace(seeds=job.seeds[:2]).command
-        output = subprocess.check_output(words, input=b"", stderr=subprocess.PIPE, env=variables, timeout=TIMEOUT)
+        each_value = {word: run._replace(pattern=Path(folder)) for run in runs for word in run.words}
+        job, *_ = joined([*dict.fromkeys(each_value.values())] if any(differing(runs)) else runs[:2])
+        variables = {
+            "CLEANRL_DESCRIBE": "1",
+            "CLEANRL_MEMBERS": "1" if job.others else "",
+            "CLEANRL_RUN_DIR": folder,
+            "JAX_PLATFORMS": "cpu",
+        }
+        output = subprocess.check_output(
+            job.command, input=job.members, stderr=subprocess.PIPE, env=os.environ | variables, timeout=TIMEOUT
+        )
     return json.loads(output.splitlines()[-1])
 
 
@@ -120,31 +141,49 @@ class Launcher:
                 local.run(status, self.group(status.todo, status), args.workers)
         return status
 
-    def most_seeds(self, job: Job) -> int:
-        """That one process of its command should train. If the command is at fault, its runs will show why."""
+    def ask(self, runs: Runs) -> dict[str, Any]:
+        """Nothing, if the script cannot say. If the command is at fault, its runs will show why."""
+        first = runs[0]
+        code = b"".join(path.read_bytes() for path, _ in first.files)
+        differ = differing(runs)
         # Any other program would ignore $CLEANRL_DESCRIBE, and start to train.
-        if not job.is_group or not any(b"cleanrl_utils.harness" in path.read_bytes() for path, _ in job.files):
-            return 1
-        size = job.env_id, *(FRACTION.sub(r"\1", word) for word in job.words)
-        try:
-            answer = self.answers[size] = self.answers.get(size) or describe(job)
-            wanted = self.args.seeds_per_process or min(MAX_BYTES // (answer["bytes_per_seed"] or 1), MAX_SEEDS)
-            return min(wanted, answer["most_seeds"]) or 1
-        except (subprocess.SubprocessError, OSError, ValueError, LookupError, TypeError):
-            return 1
+        if len(runs) == 1 or b"cleanrl_utils.harness" not in code or (any(differ) and ASKS_FOR_FLOAT.search(code)):
+            return {}
+        words = zip(first.words, differ, strict=True)
+        key = first.env_id, *(flag_in(word) if differs else FRACTION.sub(r"\1", word) for word, differs in words)
+        with suppress(subprocess.SubprocessError, OSError, ValueError, LookupError):
+            self.answers[key] = self.answers.get(key) or describe(runs)
+        return self.answers.get(key, {})
+
+    def families(self, runs: Iterable[Job], signals: Sequence[int] = ()) -> dict[Runs, int]:
+        """Runs that differ only as those of one process may, and how many of them one process should train."""
+        alike = split(runs, lambda run: (run.env_id, run.files, *(x.partition("=")[0] for x in run.words)))
+        return {family: most for own in alike if not signals for family, most in self.divide(own)}
+
+    def divide(self, runs: Runs) -> list[tuple[Runs, int]]:
+        """For runs whose commands differ only in what follows an equals sign."""
+        answer = self.ask(runs)
+        axes = set(map(flag, answer.get("axes", ())))
+        parts = split(runs, lambda run: tuple(word for word in run.words if flag_in(word) not in axes))
+        if len(parts) > 1:
+            return [family for part in parts for family in self.divide(part)]
+        limit = MAX_JAX_SEEDS if answer.get("backend") == "jax" else MAX_SEEDS
+        suits = min(MAX_BYTES // (answer.get("bytes_per_seed") or 1), limit)
+        most = min(self.args.seeds_per_process or suits, answer.get("most_seeds", 1)) or 1
+        by_value = tuple(chain(*split(runs, lambda run: run.words)))
+        return [(tuple(job.runs), most) for job in joined(by_value)]
 
     def group(self, runs: list[Job], status: Status) -> list[Job]:
         """Into groups of --seeds-per-process, or without that, of as many as suit the limits and the workers."""
         wanted = self.args.seeds_per_process
         if wanted == 1 or (not wanted and len(runs) <= self.args.workers):
             return runs
-        counts = {
-            job: ceil(len(job.seeds) / self.most_seeds(job)) for job in consecutive_seeds(runs) if not status.signals
-        }
+        counts = {family: ceil(len(family) / most) for family, most in self.families(runs, status.signals).items()}
         if not wanted:
             balance(counts, self.args.workers)
-        groups = [job._replace(seeds=share(job.seeds, count, i)) for job, count in counts.items() for i in range(count)]
+        shares = [share(family, count, i) for family, count in counts.items() for i in range(count)]
+        groups = [job for own in sorted(shares, key=len, reverse=True) for job in joined(own)]  # The small fill gaps.
         if len(groups) == len(runs):
             return runs
         status.report(f"Seeds train together. Processes to start: {len(groups)}")
-        return sorted(groups, key=lambda job: -len(job.seeds))  # The small ones fill the gaps at the end.
+        return groups

@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections import deque
 from contextlib import ExitStack, suppress
@@ -12,10 +13,11 @@ from functools import cache
 from math import inf
 from typing import TextIO, TypeVar
 
+from cleanrl_utils.harness.storage.paths import PRUNED
 from cleanrl_utils.harness.storage.redaction import redact_command
 from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.harness.system.machine import THREADS, allow_open_files, count_cores, usable_cores
-from cleanrl_utils.launch.jobs import FINISHED, Job
+from cleanrl_utils.launch.jobs import FINISHED, Job, consecutive_seeds, joined
 from cleanrl_utils.launch.status import Status
 
 if sys.platform != "win32":  # The launcher can list runs there, and says that it cannot start them.
@@ -23,7 +25,7 @@ if sys.platform != "win32":  # The launcher can list runs there, and says that i
 
 GRACE = 50  # seconds from SIGTERM to SIGKILL
 
-Items = TypeVar("Items", list, range)
+Items = TypeVar("Items", list, range, tuple)
 
 
 def open_log(run: Job, stack: ExitStack) -> TextIO:
@@ -46,36 +48,41 @@ def shell(script: str, *arguments: str) -> list[str]:
     return ["sh", "-c", f"trap '' USR2; {script}", "sh", *arguments]
 
 
-def prepare_command(job: Job, logs: list[TextIO]) -> list[str]:
+def prepare_command(job: Job, logs: list[TextIO], is_repeat: bool) -> list[str]:
     """Write the command to the logs of the job's runs, and return the words that run it."""
-    if job.finished:  # by another launch, since this one began
+    if job.finished and not is_repeat:  # by another launch, since this one began
         return ["true"]
-    for log in logs:
-        print("$", shlex.join(redact_command(job.command)), file=log)
+    for run, log in zip(job.runs, logs, strict=True):
+        (run.folder / PRUNED).unlink(missing_ok=True)
+        print("$", shlex.join(redact_command((run if job.others else job).command)), file=log)
     for log in logs[1:]:
         print(f"The output is in ../{job.folder.name}/log.txt", file=log)
     if edited := job.edited_files():
         return shell('echo "error: $1 changed after the launch: launch again"; exit 1', str(edited[0]))
     # This shell holds the lock until it has left its mark. SIGTERM ends it, so a stopped run gets none.
     # Our scripts need none: they write result.json, whatever status a wrapper around them returns.
-    mark = "exit" if job.is_group else f'cd "$CLEANRL_RUN_DIR"; [ -e script.py ] || : > {FINISHED}'
+    mark = "exit" if len(logs) > 1 else f'cd "$CLEANRL_RUN_DIR"; [ -e script.py ] || : > {FINISHED}'
     return shell(f'"$@" || exit; {mark}', *job.command)
 
 
 class Supervisor:
     """Starts the job, or raises BlockingIOError if it is running elsewhere."""
 
-    def __init__(self, job: Job, variables: dict[str, str]) -> None:
+    def __init__(self, job: Job, variables: dict[str, str], is_repeat: bool) -> None:
         self.job = job
         self.deadline = inf
         run_dir = job.pattern if job.is_group else job.folder
         with ExitStack() as stack:
             logs = [open_log(run, stack) for run in job.runs]
+            members = stack.enter_context(tempfile.TemporaryFile())
+            if job.others:
+                os.pwrite(members.fileno(), job.members, 0)
+                variables["CLEANRL_MEMBERS"] = "1"
             # The watchdog ends its process group once our end of its pipe closes, as it does even if we are killed.
             self.watchdog = subprocess.Popen(shell("read _; kill -TERM 0"), stdin=subprocess.PIPE, process_group=0)
             self.child = subprocess.Popen(
-                prepare_command(job, logs),
-                stdin=subprocess.DEVNULL,
+                prepare_command(job, logs, is_repeat),
+                stdin=members,
                 stdout=logs[0],
                 stderr=logs[0],
                 pass_fds=[log.fileno() for log in logs],  # and with them, the locks
@@ -110,7 +117,7 @@ def share(items: Items, workers: int, worker: int) -> Items:
     return items[worker * len(items) // workers : (worker + 1) * len(items) // workers]
 
 
-def start(job: Job, gpus: list[str], workers: int, worker: int) -> Supervisor:
+def start(job: Job, gpus: list[str], workers: int, worker: int, is_repeat: bool) -> Supervisor:
     """On the worker's own share of the GPUs and the cores."""
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(share(gpus, workers, worker))} if gpus else {}
     if workers > max(len(gpus), 1):  # or the first to start would take three quarters of the GPU's memory
@@ -121,7 +128,16 @@ def start(job: Job, gpus: list[str], workers: int, worker: int) -> Supervisor:
             cores = usable_cores()
             stack.callback(os.sched_setaffinity, 0, cores)
             os.sched_setaffinity(0, share(cores, workers, worker))  # The child inherits it, and XLA goes by it.
-        return Supervisor(job, variables)
+        return Supervisor(job, variables, is_repeat)
+
+
+def left_over(job: Job, exit_status: int, status: Status) -> list[Job]:
+    """Members of a sweep that are started again, each value by itself. So each fails alone, and its own log says why.
+
+    If all have finished and yet the process has failed, that was in the script's own code after its training.
+    """
+    failed_later = exit_status and job.finished
+    return [run for run in job.runs if job.others and (failed_later or not (run.finished or status.is_stopped(run)))]
 
 
 def run(status: Status, jobs: list[Job], workers: int) -> None:
@@ -131,12 +147,18 @@ def run(status: Status, jobs: list[Job], workers: int) -> None:
     queue = deque(jobs)
     workers = min(workers, len(jobs))
     running: dict[int, Supervisor] = {}
+    repeats: list[Job] = []
     say_once = cache(say)
     while running or (queue and not status.signals):
         for worker in range(workers):
-            if worker not in running and queue and not status.is_stopped(job := queue.popleft()):
+            if worker in running or not queue:
+                continue
+            job = queue.popleft()
+            if (wanted := [run for run in job.runs if not status.is_stopped(run)]) != job.runs:
+                queue.extendleft(joined(wanted))
+            else:
                 try:
-                    running[worker] = start(job, gpus, workers, worker)
+                    running[worker] = start(job, gpus, workers, worker, job in repeats)
                 except BlockingIOError:
                     queue.append(job)
                     say_once(f"waiting for {job.folder}, which another launch is running")
@@ -144,5 +166,9 @@ def run(status: Status, jobs: list[Job], workers: int) -> None:
         for worker, supervisor in list(running.items()):
             if supervisor.has_ended(status):
                 del running[worker]
-                status.record_end(supervisor.job, f"exit status {supervisor.child.returncode}")
+                job, exit_status = supervisor.job, supervisor.child.returncode
+                again = left_over(job, exit_status, status)
+                status.record_end(job, f"exit status {exit_status}", again)
+                repeats += consecutive_seeds(again)
+                queue += consecutive_seeds(again)
         status.refresh()

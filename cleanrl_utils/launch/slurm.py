@@ -26,11 +26,16 @@ SLURM_ID = "slurm_id"  # the file in a run folder that names its latest job
 HIDDEN = "CLEANRL_HIDDEN_WORD_"  # begins the variables that take credentials to the node, since a task is a file
 
 
+def with_words(job: Job, change: Callable[[str], str]) -> Job:
+    others = tuple(with_words(other, change) for other in job.others)
+    return job._replace(words=tuple(map(change, job.words)), others=others)
+
+
 class Task(submitit.helpers.Checkpointable):
     """What runs on the node."""
 
     def __call__(self, job: Job) -> None:
-        job = job._replace(words=tuple(os.environ[word] if word.startswith(HIDDEN) else word for word in job.words))
+        job = with_words(job, lambda word: os.environ[word] if word.startswith(HIDDEN) else word)
         with Status(job.runs) as status:
             local.run(status, [job], workers=1)
         if job.finished:
@@ -55,7 +60,7 @@ def submit(jobs: list[Job], folder: Path, options: dict[str, Any]) -> dict[str, 
     secrets = {word for job in jobs for word in set(job.words).difference(redact_command(job.words))}
     variables = {word: f"{HIDDEN}{number}" for number, word in enumerate(secrets)}
     os.environ.update(zip(variables.values(), variables, strict=True))
-    tasks = [job._replace(words=tuple(variables.get(word, word) for word in job.words)) for job in jobs]
+    tasks = [with_words(job, lambda word: variables.get(word, word)) for job in jobs]
     options = {"time": 60, "cpus_per_task": 1} | options
     executor = submitit.SlurmExecutor(folder, max_num_timeout=MAX_TIMEOUTS)
     executor.update_parameters(
@@ -83,7 +88,8 @@ def run(status: Status, group: Callable, folder: Path, options: dict[str, Any]) 
     for run in status.todo:
         mark = run.folder / SLURM_ID
         if mark.exists() and (slurm_id := mark.read_text()) in queued:
-            watched[slurm_id] = run.after(watched.get(slurm_id, run))
+            first = watched.get(slurm_id)
+            watched[slurm_id] = first._replace(others=(*first.others, run)) if first else run
         else:
             missing.append(run)
     new = group(missing, status)

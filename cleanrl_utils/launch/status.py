@@ -2,10 +2,11 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from textwrap import indent
 
+from cleanrl_utils.harness.storage.paths import PRUNED
 from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.launch.jobs import Job
 
@@ -48,11 +49,17 @@ class Status(ExitStack):
             self.poll(self)
             self.next_poll = began + 30 * (time.monotonic() - began)  # so that it takes little of the runs' time
 
-    def record_end(self, job: Job, how: str) -> None:
-        """The job's process is over. In a group, some seeds may have finished and others not."""
+    def cancel(self, runs: list[Job]) -> None:
+        self.cancelled.update(runs)
+        for run in runs:
+            if run.folder.exists() and not run.finished:
+                (run.folder / PRUNED).touch()
+
+    def record_end(self, job: Job, how: str, again: Container[Job] = ()) -> None:
+        """The job's process is over. Some of its runs may have finished, and others are to be started `again`."""
         for run in job.runs:
-            if not run.finished and self.is_stopped(job):
-                self.report(f"stopped {run.folder}")
+            if run in again or (not run.finished and self.is_stopped(run)):
+                self.report(f"{'to start again, apart:' if run in again else 'stopped'} {run.folder}")
                 continue
             self.done += 1
             outcome = f"finished {run.folder}"

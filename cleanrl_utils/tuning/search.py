@@ -23,6 +23,8 @@ from cleanrl_utils.launch.status import Status
 from cleanrl_utils.tuning.objective import read_targets, scale_from, trial_scores
 from cleanrl_utils.tuning.study import Study, read_distribution
 
+ROUND = 8  # trials that train in one program
+
 
 def diagnose(run: Job, job: Job) -> tuple[str, str]:
     """The outcome of a run that failed, and the script's own words. `job` is the one whose log has them."""
@@ -78,13 +80,15 @@ class Search:
         require(self.plan({}) == self.defaults, f"{what} changed during the search: undo that, or start a new search")
         for trial, runs in list(self.undecided.items()):
             is_complete = all(run.finished for run in runs)
-            if failed := [run for run in runs if run in status.failed]:
+            if self.study.finish_if_repeat(trial):  # of another in this round
+                pass
+            elif failed := [run for run in runs if run in status.failed]:
                 self.study.finish(trial, TrialState.FAIL, *diagnose(failed[0], status.failed[failed[0]]))
             elif not (self.args.prune or is_complete):
                 continue
             elif not self.study.judge(trial, trial_scores(runs, self.metric, self.scales), is_complete):
                 continue
-            status.cancelled.update(self.undecided.pop(trial))
+            status.cancel(self.undecided.pop(trial))
 
     def experiment(self, label: str, runs: list[Job], notes: list[str]) -> RunSet:
         experiments = read_experiments([run.folder for run in runs], self.metric, unfinished=False, notes=notes)
@@ -107,12 +111,23 @@ class Search:
         study = self.study
         total = study.count_trials(self.args.num_trials)
         print(f"Study {study.study.study_name}: {len(study.finished_trials())} of {total} trials are done.")
-        # Two trials for each worker keep them all busy. With one worker, the sampler sees each result before it draws.
-        at_once = 1 if self.args.workers == 1 else 2 * self.args.workers
         while (left := total - len(study.finished_trials())) > 0:
-            self.undecided = {trial: self.plan(study.flags(trial)) for trial in study.next_trials(min(left, at_once))}
+            self.undecided = {trial: self.plan(study.flags(trial)) for trial in self.next_round(left)}
             self.launch(chain(*self.undecided.values()), quiet=True)
         return study.best_flags()
+
+    def next_round(self, left: int) -> list[Trial]:
+        """The first trials are random, and so go together. They show whether a round's trials can share processes."""
+        first = self.study.study.trials[:ROUND]
+        done = len(self.study.finished_trials())
+        if done < ROUND:
+            return self.study.next_trials(min(left, ROUND - done))
+        runs = [run for trial in first if trial.params for run in self.plan(self.study.flags(trial))]
+        can_share = self.args.seeds_per_process != 1
+        if can_share and len(self.launcher.families(dict.fromkeys(runs))) <= len(self.args.env_ids) * ROUND / 2:
+            return self.study.next_trials(min(left, ROUND), random_trials=ROUND)
+        # Two trials for each worker keep them all busy. With one worker, the sampler sees each result before it draws.
+        return self.study.next_trials(min(left, 1 if self.args.workers == 1 else 2 * self.args.workers))
 
     def confirm(self, flags: dict[str, str]) -> None:
         """Compare these flags with the defaults on seeds that the search has not used."""

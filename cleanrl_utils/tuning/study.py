@@ -80,14 +80,16 @@ class Study:
             self.study.enqueue_trial(point, skip_if_exists=True)
         return len(self.study.trials)
 
-    def next_trials(self, count: int) -> list[Trial]:
+    def next_trials(self, count: int, random_trials: int = 10) -> list[Trial]:
         """Those that an interrupted search left running, unless a kill came between their draws, and then new ones."""
         running = [trial for trial in self.trials(TrialState.RUNNING) if len(trial.params) == len(self.space)]
         trials = [Trial(self.study, trial._trial_id) for trial in running[:count]]
         while len(trials) < count:
             # With one seed for all, a repeat after a kill would draw the first trials again.
             seed = len(self.finished_trials()) + len(trials)
-            self.study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
+            self.study.sampler = optuna.samplers.TPESampler(
+                seed=seed, n_startup_trials=random_trials, constant_liar=True
+            )
             trials.append(self.study.ask(self.space))
         return [trial for trial in trials if not self.finish_if_repeat(trial)]
 

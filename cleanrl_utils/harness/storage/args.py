@@ -6,6 +6,7 @@ import json
 import math
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -78,6 +79,9 @@ class RunArgs:
     _repeats_parent: tyro.conf.Suppress[bool] = not_training(
         False, compare=False, repr=False
     )  # A config.json named it.
+
+    _members: ClassVar[Sequence[Any]] = ()  # if runs of a sweep train together, the flags of each
+    _label: ClassVar[str] = ""  # after its seed in a message, which of those this is
 
     script: ClassVar[ScriptFile] = ScriptFile(Path(__file__), b"")
     reads_info: ClassVar[dict[str, Any]] = {}  # the keys for `timestep.info`, each with its value where a step lacks it
@@ -177,8 +181,13 @@ def with_flags(args: AnyArgs, **changes: Any) -> AnyArgs:
     return changed
 
 
+def each_seed(args: AnyArgs) -> Sequence[AnyArgs]:
+    """The flags of each of the runs that train together."""
+    return args._members or [with_flags(args, seed=args.seed + i) for i in range(args.num_seeds)]
+
+
 def as_json(args: RunArgs) -> dict[str, Any]:
-    flags = {name: x for name, x in vars(args).items() if name not in ("_task", "_repeats_parent")}
+    flags = {name: x for name, x in vars(args).items() if name not in ("_task", "_repeats_parent", "_label")}
     return json.loads(json.dumps(flags, default=str))
 
 

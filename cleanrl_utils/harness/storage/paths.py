@@ -15,6 +15,7 @@ from cleanrl_utils.harness.system.errors import import_extra, refusing, require
 ANY_SEED = "{seed}"
 HUB = "hf://"
 SET_ASIDE = "earlier-start-"  # begins the name of a subfolder with what a run wrote past the step that it resumed from
+PRUNED = "pruned"  # asks a process to drop this run, and go on with its others
 UPLOAD_PENDING = "upload-pending"  # marks a finished run that is still to be uploaded
 
 
@@ -48,6 +49,8 @@ def seed_folder(place: Path, seed: int) -> Path:
 
 def run_folders(args: Any, place: Path | None = None) -> list[Path]:
     """One for each seed."""
+    if args._members:
+        return [seed_folder(run_place(own), own.seed) for own in args._members]
     place = place or run_place(args)
     return [seed_folder(place, args.seed + i) for i in range(args.num_seeds)] if args.num_seeds > 1 else [place]
 

@@ -16,7 +16,7 @@ from cleanrl_utils.harness.simulators.envs import Episodes, VectorEnvs, restarte
 from cleanrl_utils.harness.simulators.masks import unclear_masks
 from cleanrl_utils.harness.simulators.python_env import seeded_globals
 from cleanrl_utils.harness.simulators.simulator import MOST_COPIES, NO_SIMULATOR, count_rows
-from cleanrl_utils.harness.storage.args import RunArgs, note_flags, with_flags
+from cleanrl_utils.harness.storage.args import RunArgs, each_seed, note_flags, with_flags
 from cleanrl_utils.harness.storage.data_files import DataFiles
 from cleanrl_utils.harness.storage.paths import run_folders, run_place
 from cleanrl_utils.harness.storage.pytrees import named_leaves, without_buffer
@@ -80,7 +80,7 @@ class Run(ExitStack):
         self.passes: Counter = Counter()  # since the last record, how often each function has trained on the data set
         self.dir = run_place(args)  # With several seeds, its name has `{seed}` in it.
         self.dirs = run_folders(args, self.dir)  # one for each seed
-        self.each_args = [with_flags(args, seed=args.seed + i) for i in range(args.num_seeds)]
+        self.each_args = each_seed(args)
         self.training_envs = self.enter_context(ExitStack())
         self.stop_request = self.enter_context(StopRequest())
 
@@ -100,7 +100,7 @@ class Run(ExitStack):
 
     def env_seeds(self, count: int) -> list[int]:
         """The seeds of `count` training environments, for each of the run's seeds in turn."""
-        return env_seeds(self.args.seed, "train", self.step, count, self.args.num_seeds)
+        return [seed for own in self.each_args for seed in env_seeds(own.seed, "train", self.step, count)]
 
     def per_seed(self, values: Sequence[Any]) -> Any:
         """From a pytree for each seed, an argument that gives each seed its own."""
@@ -183,7 +183,7 @@ class Run(ExitStack):
         args = self.args
         self.files = DataFiles(self.script.is_command or type(args).__module__ == "__main__")
         self.enter_context(pinning(self.files))
-        note_flags(args)
+        note_flags(self.each_args[0])
         allow_open_files()
         choose_device(args)
         if args.capture_video or args.upload_model:
@@ -191,7 +191,7 @@ class Run(ExitStack):
             warnings.filterwarnings("ignore", r"os.fork\(\) was called")  # The child at once becomes ffmpeg.
         self.test_envs: Any = None  # closed ones, if evaluations have options of their own
         if args.eval_env_kwargs:
-            with seeded_globals(args.seed), refusing("with --eval-env-kwargs", UserError):
+            with seeded_globals(self.each_args[0].seed), refusing("with --eval-env-kwargs", UserError):
                 self.test_envs = self.evaluator.open(args, list(range(args.num_seeds)))
                 self.test_envs.pool.close()
 

@@ -18,7 +18,7 @@ from cleanrl_utils.harness.simulators.envs import EnvState, Timestep, advance, f
 from cleanrl_utils.harness.simulators.python_env import seeded_globals
 from cleanrl_utils.harness.simulators.simulator import SUM, count_rows
 from cleanrl_utils.harness.simulators.task import Task
-from cleanrl_utils.harness.storage.args import RunArgs, with_flags
+from cleanrl_utils.harness.storage.args import RunArgs, each_seed, with_flags
 from cleanrl_utils.harness.system.errors import refusing, require
 from cleanrl_utils.harness.system.jaxprs import without_batched_lapack
 from cleanrl_utils.harness.training.seeds import env_seeds, for_each_seed
@@ -78,9 +78,8 @@ class Evaluator:
 
     def player(self, args: RunArgs, envs: Any, num_steps: int, keep: Callable) -> Callable:
         """For each seed, `play`, which gives `keep(action, timestep)` of each step. It serves any first state."""
-        args = on_test_set(args)
 
-        def play(envs: Any, state: Any, start: PlayState, first_step: int) -> tuple[PlayState, Any]:
+        def play(args: RunArgs, envs: Any, state: Any, start: PlayState, first_step: int) -> tuple[PlayState, Any]:
             def step(carry: PlayState, t: Array) -> tuple[PlayState, Any]:
                 now = carry.env_state
                 key = jax.random.fold_in(carry.key, t)
@@ -93,7 +92,7 @@ class Evaluator:
         def play_all(first_obs: Any, handle: Any, *arguments: Any) -> Any:
             own = copy.copy(envs)
             own.first_obs, own.handle = first_obs, handle
-            return for_each_seed(args.num_seeds, play, own)(*arguments)
+            return for_each_seed(args.num_seeds, play, on_test_set(args), own)(*arguments)
 
         return jax.jit(without_batched_lapack(play_all))
 
@@ -118,7 +117,7 @@ class Evaluator:
         # A simulator that is opened again keeps its program, unless `Envs` now holds something else of its own.
         with suppress(Exception):
             own = {name: x for name, x in vars(envs).items() if name not in FROM_THE_SIMULATOR}
-            key = cloudpickle.dumps([repr(args), num_steps, own])
+            key = cloudpickle.dumps([repr(each_seed(args)[0]), num_steps, own])
             play = simulator.programs.get(key, play)
             simulator.programs = {key: play}
         first = jax.device_put([envs.first_obs, envs.handle])
@@ -136,11 +135,11 @@ class Evaluator:
         # One episode from each environment seed, because the first episodes to end would be the short ones.
         occasion = step + (args.eval_seed << 64)
         count = args.eval_episodes
-        seeds = np.reshape(env_seeds(args.seed, "eval", occasion, count, args.num_seeds), (-1, count))
+        seeds = np.array([env_seeds(own.seed, "eval", occasion, count) for own in each_seed(args)])
         rounds = math.ceil(count / at_once)
         seeds = np.pad(seeds, [(0, 0), (0, -count % rounds)], "edge")  # These fill up the last round, and do not count.
         parts: list[Scores] = []
-        with seeded_globals(args.seed, occasion, 1), ExitStack() as pools:
+        with seeded_globals(each_seed(args)[0].seed, occasion, 1), ExitStack() as pools:
             reset = None
             for own_seeds in np.hsplit(seeds, rounds):
                 if not reset:  # Otherwise the same copies serve again.

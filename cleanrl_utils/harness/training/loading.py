@@ -1,6 +1,5 @@
 """Rebuilding a run's agent in this process, from its script and its checkpoint."""
 
-import json
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -8,17 +7,17 @@ from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import jax
 import numpy as np
 
 from cleanrl_utils.harness.simulators.minari import wrappers_of
-from cleanrl_utils.harness.simulators.simulator import MOST_COPIES, MOST_STEPS, ActionSent, Simulator, count_rows
+from cleanrl_utils.harness.simulators.simulator import ActionSent, Simulator, count_rows
 from cleanrl_utils.harness.simulators.spaces import PRIVILEGED, keyed_parts, ordered, sample_observations
 from cleanrl_utils.harness.simulators.task import Task
-from cleanrl_utils.harness.storage.args import MAX_SEEDS, RunArgs, refuse_foreign_code, saved_args
+from cleanrl_utils.harness.storage.args import RunArgs, refuse_foreign_code, saved_args
 from cleanrl_utils.harness.storage.checkpoints import read_checkpoint
 from cleanrl_utils.harness.storage.experiment import checkpoint_path, read_config
 from cleanrl_utils.harness.storage.older_formats import loadable_script, on_todays_harness
@@ -27,7 +26,6 @@ from cleanrl_utils.harness.storage.restoring import IN_BUFFER, restore_state
 from cleanrl_utils.harness.storage.source import code_hash
 from cleanrl_utils.harness.storage.spaces import Spaces, read_spaces
 from cleanrl_utils.harness.storage.stored_code import StoredModules, execute
-from cleanrl_utils.harness.system.device import size_in_bytes
 from cleanrl_utils.harness.system.errors import UserError, require
 from cleanrl_utils.harness.training.calls import Run
 from cleanrl_utils.harness.training.evaluation import Evaluator
@@ -41,20 +39,13 @@ class Reached(BaseException):
 
 
 class DryRun(Run):
-    """For what `train` builds before `run.start`. The launcher asks so for a seed's size, by $CLEANRL_DESCRIBE."""
+    """For what `train` builds before `run.start`."""
 
     def prepare(self) -> None:
         pass
 
-    def start(self, state: Any, envs: Any) -> NoReturn:
-        if self.args._task:
-            raise Reached(self.evaluator, without_buffer(state), envs)
-        num_steps = getattr(self.args, "num_steps", 1)
-        size = size_in_bytes(state) + num_steps * size_in_bytes(envs.first_obs)
-        copies = count_rows(envs.first_obs) // self.args.num_seeds
-        most = min(MOST_STEPS // num_steps, MOST_COPIES.get(envs.backend, MOST_STEPS)) // copies
-        print(json.dumps({"bytes_per_seed": size // self.args.num_seeds, "most_seeds": min(most, MAX_SEEDS)}))
-        sys.exit(0)
+    def start(self, state: Any, envs: Any) -> Any:
+        raise Reached(self.evaluator, without_buffer(state), envs)
 
 
 class Players(NamedTuple):

@@ -99,7 +99,7 @@ def check_child(run: Any, spaces: Spaces, state: Any, folder: Path, saved: Any, 
     for there, here, describe in zip(theirs, spaces, [layout, with_bounds], strict=False):  # observations, actions
         message = f"the parent has the space {there}, and this task {here}: make them alike with a wrapper"
         require(here is None or describe(there) == describe(here), message)
-    own, flags = as_json(run.args), flags_as_trained(config, type(run.args), config["flags"])
+    own, flags = as_json(run.each_args[0]), flags_as_trained(config, type(run.args), config["flags"])
     # A script may have put this flag into its statistics. It would then change no action, and do nothing.
     norm_obs = flags.get("norm_obs", False)
     message = f"the parent's normaliser is inherited with its weights: pass --{'' if norm_obs else 'no-'}norm-obs"
@@ -151,7 +151,7 @@ def stored_agent(args: Any, folder: Path, saved: Any) -> LoadedAgent:
 
 def script_agent(run: Any, spaces: Spaces, state: Any, **flags: Any) -> LoadedAgent:
     """The greedy agent of the running script, with these flags, on a task of these spaces."""
-    args = with_flags(run.args, **flags, num_seeds=1, eval_greedy=True)
+    args = with_flags(run.each_args[0], **flags, num_seeds=1, eval_greedy=True)
     if spaces.action is None:
         return one_player(args, run.envs, state, sys.modules[type(args).__module__].act)
 

@@ -63,7 +63,7 @@ class Reporter:
             low, high = self.reference_scores
             normalised["normalised_score"] = 100 * (returns.mean() - low) / (high - low)
 
-        whose = f"seed {self.args.seed}, " if self.args.num_seeds > 1 else ""
+        whose = f"seed {self.args.seed}{self.args._label}, " if self.args.num_seeds > 1 else ""
         title = "on held-out levels" if is_held_out else f"evaluation at step {step}"
         more = "".join(f", {key} {mean:.3g}" for key, mean in (normalised | agents | info).items())
         say(f"{whose}{title}: mean {returns.mean():.2f} of {np.round(returns, 2).tolist()}{more}")

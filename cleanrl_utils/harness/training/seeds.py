@@ -23,6 +23,7 @@ from cleanrl_utils.harness.storage.args import RunArgs, with_flags
 from cleanrl_utils.harness.storage.pytrees import data_to_key, key_to_data
 from cleanrl_utils.harness.system.errors import require
 from cleanrl_utils.harness.training.dataset import Dataset
+from cleanrl_utils.harness.training.members import Varied
 
 
 class PerSeed(NamedTuple):
@@ -33,10 +34,9 @@ class Shared(NamedTuple):
     value: Any
 
 
-def env_seeds(seed: int, purpose: Literal["train", "eval"], step: int, count: int, num_seeds: int = 1) -> list[int]:
-    """`count` unrelated 31-bit seeds for each run's seed in turn. With `seed + i`, neighbours would share most."""
-    sequences = [np.random.SeedSequence(seed + i, spawn_key=(purpose == "eval", step)) for i in range(num_seeds)]
-    return (np.ravel([sequence.generate_state(count) for sequence in sequences]) >> 1).tolist()
+def env_seeds(seed: int, purpose: Literal["train", "eval"], step: int, count: int) -> list[int]:
+    """`count` unrelated 31-bit seeds for a run's environments. With `seed + i`, neighbours would share most."""
+    return (np.random.SeedSequence(seed, spawn_key=(purpose == "eval", step)).generate_state(count) >> 1).tolist()
 
 
 def is_marked(x: Any) -> bool:
@@ -102,7 +102,7 @@ def one_by_one(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
 
 
 def seeds_view(fixed: Any, index: Array, num_seeds: int, per_device: int) -> Any:
-    """Flags with one seed's `seed`, environments with its copies alone, and its rows of what is `PerSeed`.
+    """Flags with one seed's own values, environments with its copies alone, and its rows of what is `PerSeed`.
 
     `per_device` seeds step their copies together. It is 0 where they take turns, and so cannot.
     """
@@ -114,9 +114,11 @@ def seeds_view(fixed: Any, index: Array, num_seeds: int, per_device: int) -> Any
 
     def view(x: Any) -> Any:
         if isinstance(x, RunArgs):
-            return with_flags(x, seed=jnp.uint32(x.seed) + index.astype(jnp.uint32))
+            flags = {name: flag.of(index) for name, flag in vars(x).items() if isinstance(flag, Varied)}
+            return with_flags(x, **flags or {"seed": jnp.uint32(x.seed) + index.astype(jnp.uint32)})
         if isinstance(x, VectorEnvs):
             own = copy.copy(x)
+            vars(own).update({name: view(held) for name, held in vars(x).items() if isinstance(held, RunArgs)})
             own.first_obs, own.handle = jax.tree.map(partial(own_copies, x), (x.first_obs, x.handle))
             own.raw_step = step_together(x.raw_step, per_device, x.backend == "jax")
             return own

@@ -22,8 +22,8 @@ class Writer:
 
     def __init__(self, num_seeds: int, first_state: Any) -> None:
         self.num_seeds = num_seeds
-        self.loggers: list[Logger] = []  # of the seeds that have not diverged
-        self.failures: dict[int, str] = {}  # of the others, by their index
+        self.loggers: list[Logger] = []  # of the seeds that have not diverged or been pruned
+        self.failures: list[str] = []
         self.first_shapes = shapes_of(first_state)
         self.first_not_finite = not_finite(to_fields(first_state))  # such as scores that start at -inf
 
@@ -36,14 +36,15 @@ class Writer:
                     raise
                 self.loggers.remove(logger)
                 logger.__exit__(Diverged, error, error.__traceback__)
-                self.failures[logger.index] = f"seed {logger.folder.args.seed}: {error}"
-                say(f"Seed {logger.folder.args.seed} has failed: {error}")
+                which = f"{logger.folder.args.seed}{logger.folder.args._label}"
+                self.failures.append(f"seed {which}: {error}")
+                say(f"Seed {which} has failed: {error}")
         if not self.loggers:
             self.raise_failures()
 
     def raise_failures(self) -> None:
         if self.failures:
-            raise Diverged("; ".join(self.failures.values()))
+            raise Diverged("; ".join(self.failures))
 
     def own(self, logger: Logger, stacked: Any) -> Any:
         return take_seed(stacked, logger.index, self.num_seeds)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from launches import STAND_IN, grouping_stand_in, groups, launch, started, starts
 from scripts import finish
 
-from cleanrl_utils.launch.jobs import Job
 from cleanrl_utils.launch.launcher import balance
 
 
@@ -49,7 +48,7 @@ def test_another_program_is_not_asked(do):
 
 def test_a_sweep_asks_again_for_a_size_but_not_for_a_rate(do, tmp_path, command):
     do("--sweep rate=1e-3,0.5 size=1e3,2", command)
-    assert Path("questions").read_text().count("\n") == 2
+    assert Path("questions").read_text().count("\n") == 3  # of the whole sweep, and of each size
     assert groups(tmp_path) == [[1, 2, 3]] * 4
 
 
@@ -88,9 +87,9 @@ def test_another_launch_waits_for_any_seed_of_a_running_group(tmp_path, command,
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=6), st.integers(1, 9))
 def test_every_worker_gets_as_many_groups_as_the_others_while_seeds_last(lengths, workers):
-    counts = {Job((), i, range(length), None, ()): 1 for i, length in enumerate(lengths)}
+    counts = {(i,) * length: 1 for i, length in enumerate(lengths)}
     balance(counts, workers)
     total = sum(counts.values())
-    assert all(count <= len(job.seeds) for job, count in counts.items())
+    assert all(count <= len(runs) for runs, count in counts.items())
     assert total % workers == 0 or total == sum(lengths)
     assert total < len(lengths) + workers

@@ -23,17 +23,17 @@ from cleanrl_utils.tuning.objective import run_scores
 from cleanrl_utils.tuning.study import Study, as_text, read_distribution
 
 
-def words(flags, command=HILL):
-    return ["--command", command, *f"--out out --num-seeds 2 --confirm-seeds 3 --env-ids A {flags}".split()]
+def words(flags, command=HILL, env_ids="--env-ids A"):
+    return ["--command", command, *f"--out out --num-seeds 2 --confirm-seeds 3 {env_ids} {flags}".split()]
 
 
-def tune(folder, flags, command=HILL, draw=False):
+def tune(folder, flags, command=HILL, draw=False, **task):
     """The output, and trials.csv."""
     with chdir(folder), redirect_stdout(io.StringIO()) as output, pytest.MonkeyPatch.context() as patch:
         patch.setenv("WANDB_TAGS", "")
         if not draw:
             patch.setattr(figures, "draw_panels", lambda *_: None)
-        tuner.main(words(flags, command))
+        tuner.main(words(flags, command, **task))
     return output.getvalue(), read_csv(folder / "out/trials.csv")
 
 
@@ -207,3 +207,18 @@ def test_a_drawn_value_is_short_and_stays_in_its_range(value, low, high, text):
 def test_mistakes_are_named(tmp_path, flags, message):
     with pytest.raises(UserError, match=message):
         tune(tmp_path, f"--num-seeds 1 {flags}")
+
+
+@pytest.mark.slow
+def test_rounds_of_eight_share_a_process_and_a_poor_trial_in_one_stops_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests/support'}")
+    record = "            run.record(state, episodes, metrics, env_state)\n"
+    slowly = f"{record}            if run.folders:\n                __import__('time').sleep(0.2)\n"
+    (tmp_path / "idea.py").write_text((ROOT / "tests/support/toy.py").read_text().replace(record, slowly))
+    command = f"{shlex.quote(sys.executable)} idea.py --total-timesteps 640"
+    rates = ",".join(map(str, [*range(1, 9), 1.5, *range(-7, 0)]))
+    _, trials = tune(tmp_path, f"--env-ids jax_walk:make --search learning-rate={rates}", command, env_ids="")
+    logs = [log.read_text() for log in tmp_path.glob("out/trials/*learning-rate*/log.txt")]
+    assert (len(logs), sum("backend:" in log for log in logs)) == (32, 2)
+    assert [trial["outcome"] for trial in trials] == ["complete"] * 9 + ["pruned"] * 7
+    assert len(list(tmp_path.glob("out/trials/*learning-rate*/result.json"))) == 18

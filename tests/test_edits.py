@@ -127,7 +127,7 @@ def test_a_scripts_own_evaluation_in_other_environments_is_no_part_of_the_budget
     opening = "        others = Envs(args, run.env_seeds(args.num_envs))\n"
     opening += "        test = run.jit(lambda own, state: iterate(args, own, state, first_env_state(own), 0), others)\n"
     edits = {LOOP: opening + LOOP} | after_record("run.log(run.step, {'own': test(state)[2].lengths.max(axis=(1, 2))})")
-    run = edit(edits).train(env_id="CartPole-v1", num_seeds=2, total_timesteps=64)
+    run = edit(edits).train(env_id="CartPole-v1", env_backend="envpool", num_seeds=2, total_timesteps=64)
     assert run.seed(2).steps("own") == run.seed(2).steps() == [32, 64]
 
 
@@ -140,7 +140,7 @@ def test_an_iteration_ends_before_its_environments_close(line):
     start_line = "        state = run.start("
     run = edit(before_record(line) | {start_line: noting + start_line}, ready=ready)
     with suppress(UserError, SystemExit):
-        run.train(env_id="CartPole-v1", num_steps=8192, total_timesteps=10**6)
+        run.train(env_id="CartPole-v1", env_backend="envpool", num_steps=8192, total_timesteps=10**6)
     assert ready == [True]
 
 
@@ -344,7 +344,7 @@ def test_an_array_among_the_metrics_is_refused_by_name():
 FIRST_OBS = "        self.first_obs = flatten(self.observation_space, self.first_obs)\n"
 
 
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "wild:Coin-v0", slow("jax_walk:make")])
+@pytest.mark.parametrize("env_id", ["CartPole-v0", "wild:Coin-v0", slow("jax_walk:make")])
 def test_each_seed_has_its_own_copies_part_of_what_the_handle_holds(env_id):
     """EnvPool's address has 8 bytes, and these seeds have 8 copies."""
     step = "handle, timestep = super().step(handle, action)"
@@ -446,7 +446,8 @@ def test_each_copy_of_a_jax_task_can_have_its_own_parameters(num_seeds):
         ("probes:Count-v0", "auto", "envs.set_attr('pay', 2, indices=[2])", "some of the copies: index 2"),
         ("probes:Count-v0", "auto", "envs.set_attr('pay', [1, 2, 3])", "has 3 values for 2 copies"),
         ("probes:Count-v0", "auto", "envs.set_params(env_state, pay=2)", "use envs.set_attr"),
-        ("CartPole-v1", "auto", "envs.get_attr('gravity')", "pass --env-backend gymnasium"),
+        ("CartPole-v1", "envpool", "envs.get_attr('gravity')", "pass --env-backend gymnasium"),
+        ("CartPole-v1", "auto", "envs.set_params(env_state, total_mass=2)", "cannot set total_mass"),
         ("jax_walk:make", "jax", "envs.set_params(env_state, pey=2)", "cannot set pey: .* has no attribute"),
         ("jax_walk:make", "jax", "envs.set_params(env_state, pay=[1, 2, 3])", r"cannot set pay: .*broadcasting.*\[2\]"),
     ],

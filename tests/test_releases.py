@@ -106,6 +106,12 @@ def test_so_does_one_that_the_release_began_and_a_copy_of_its_script_resumes():
     assert_as_released(released_run("0.3.0", "jax_stopped", released_script("0.3.0", "ppo")).train(eval_episodes=2))
 
 
+def test_a_run_that_the_release_began_on_envpool_resumes_there(capsys):
+    run = released_run("0.3.0", "ppo_stopped", released_script("0.3.0", "ppo")).train()
+    assert (run.flags["env_id"], run.flags["env_backend"], run.is_finished) == ("CartPole-v1", "auto", True)
+    assert "backend: envpool" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_a_folder_that_todays_harness_has_resumed_still_runs_by_itself():
     run = released_run("0.3.0", "project_stopped")

@@ -170,6 +170,7 @@ def test_the_host_script_plays_and_learns_as_the_xla_script_does():
 @pytest.mark.parametrize(
     "script, flags",
     [
+        (ppo, {"env_backend": "jax"}),
         (ppo, {"env_backend": "envpool"}),
         (ppo, {"env_backend": "gymnasium"}),
         (atari, {"env_id": "SpaceInvaders-v5"}),

@@ -68,7 +68,8 @@ def test_normalisation_equals_a_loop_that_skips_reset_steps():
         ("HalfCheetah-v5", {"env_kwargs": {"ctrl_cost_weight": 0.2}}, "gymnasium", 17, 1000),
         ("dm_control/cheetah-run-v0", {}, "envpool", 17, 1000),
         ("BallInCupCatch-v1", {}, "envpool", 8, 1000),
-        ("Pendulum-v1", {}, "envpool", 3, 200),
+        ("Pendulum-v1", {}, "jax", 3, 200),
+        ("Pendulum-v1", {"env_backend": "envpool"}, "envpool", 3, 200),
     ],
 )
 def test_real_tasks_end_by_their_time_limit_and_reset_on_the_next_step(env_id, flags, backend, features, limit, rng):

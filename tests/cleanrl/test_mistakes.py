@@ -58,7 +58,7 @@ for flag, sizes in {
 BEFORE_TRAINING = {
     "ppo --env-id Pendulum-v1": "not Discrete ones: use ppo_continuous_action.py",
     "ppo --num-envs 1e6": "--num-envs must be from 1 to 262,144",
-    "ppo --num-envs 1e5 --total-timesteps 1e7": "envpool opens at most 65,536",
+    "ppo --env-backend envpool --num-envs 1e5 --total-timesteps 1e7": "envpool opens at most 65,536",
     "ppo --num-steps 1e9": "--num-steps must be from 1 to 1,000,000",
     "ppo --num-steps 1e6 --num-envs 200": "--num-steps must be at most 100,000,000",
     "ppo --eval-episodes 1e10": "--eval-episodes must be from 0 to 10,000",
@@ -71,6 +71,7 @@ BEFORE_TRAINING = {
     "ppo --env-wrappers builtins:id": "and not an environment",
     "ppo --env-id MiniGrid-Empty-5x5-v0 --env-wrappers a:b": "needs a Python environment",
     'ppo --env-id MiniGrid-DoorKey-5x5-v0 --env-kwargs {"max_steps":100}': "EnvPool cannot.*max_steps",
+    'ppo --env-backend jax --env-kwargs {"sutton_barto_reward":true}': "classic control without --env-kwargs",
     "ppo --env-id Pendulum-v1 --env-backend gymnasium": "not Discrete",
     "ppo --env-id probes:Count-v0 --env-backend envpool": "EnvPool has no",
     "ppo --env-id no_such_module:Env-v0": "no_such_module",
@@ -214,7 +215,8 @@ def test_actions_that_do_not_suit_an_offline_script_are_named(script, minari_fol
 
 def test_a_missing_system_library_comes_with_its_fix(tmp_path):
     (tmp_path / "envpool.py").write_text("raise ImportError('libEGL.so.1: cannot open shared object file')")
-    output = finish(start(ppo.__file__, cwd=tmp_path, PYTHONPATH=f"{tmp_path}:{ROOT}"), status=1)
+    process = start(ppo.__file__, "--env-backend", "envpool", cwd=tmp_path, PYTHONPATH=f"{tmp_path}:{ROOT}")
+    output = finish(process, status=1)
     assert "libEGL.so.1" in output
     assert "apt-get install libegl1" in output
     assert "Traceback" not in output

@@ -138,4 +138,5 @@ def test_the_seed_decides_the_result_and_evaluations_do_not():
 
 def test_an_evaluation_too_large_for_one_pool_is_played_in_rounds(monkeypatch):
     monkeypatch.setitem(MOST_COPIES, "envpool", 8)
-    assert len(train(env_id="CartPole-v1", num_seeds=2, eval_episodes=7).seed(2).result["eval_returns"]) == 7
+    run = train(env_id="CartPole-v1", env_backend="envpool", num_seeds=2, eval_episodes=7)
+    assert len(run.seed(2).result["eval_returns"]) == 7

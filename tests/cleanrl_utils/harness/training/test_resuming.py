@@ -93,6 +93,7 @@ def test_an_endless_episode_holds_the_others_back_only_so_long(monkeypatch):
 def test_a_restart_of_1024_copies_shows_no_collapse():
     """The agent does not learn, so its episodes are alike throughout, and those after the restart must be too."""
     run = Run(env_id="CartPole-v1", num_envs=1024, num_steps=64, total_timesteps=8 * 65536, learning_rate=0.0)
+    run.flags["env_backend"] = "envpool"
     steps, returns = run.stop_at(4 * 65536).train().curves["charts/episodic_return"].T
     level = returns[(steps > 2 * 65536) & (steps <= 4 * 65536)].mean()
     after = returns[steps > 4 * 65536]

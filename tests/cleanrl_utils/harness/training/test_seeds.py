@@ -104,5 +104,6 @@ def test_a_script_tells_the_launcher_its_memory_and_writes_nothing(monkeypatch, 
 
 @pytest.mark.parametrize("num_envs, num_steps, most_seeds", [(4096, 16, 16), (100, 200_000, 5)])
 def test_a_script_tells_the_launcher_how_many_seeds_it_takes(monkeypatch, capsys, num_envs, num_steps, most_seeds):
-    told = description(monkeypatch, capsys, env_id="CartPole-v1", num_envs=num_envs, num_steps=num_steps)
+    on_envpool = {"env_id": "CartPole-v1", "env_backend": "envpool"}
+    told = description(monkeypatch, capsys, **on_envpool, num_envs=num_envs, num_steps=num_steps)
     assert told["most_seeds"] == most_seeds

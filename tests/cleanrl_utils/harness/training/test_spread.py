@@ -9,14 +9,16 @@ from toy_runs import ITERATED, LOOP, Run, train
 
 from cleanrl_utils.harness.training.spread import Spread
 
+ENVPOOL = {"env_id": "CartPole-v1", "env_backend": "envpool"}
+
 
 def devices_of(run):
     return {len(x.devices()) for x in jax.tree.leaves(run.state)}
 
 
-@pytest.mark.parametrize("env_id, num_seeds", [("CartPole-v1", 3), ("jax_walk:make", 3), slow("CartPole-v1", 4)])
-def test_each_seed_trains_as_it_does_on_one_device(env_id, num_seeds):
-    spread = train("spread", env_id=env_id, num_seeds=num_seeds, eval_episodes=2, buffer_rows=3)
+@pytest.mark.parametrize("task, num_seeds", [(ENVPOOL, 3), ({}, 3), slow(ENVPOOL, 4)])
+def test_each_seed_trains_as_it_does_on_one_device(task, num_seeds):
+    spread = train("spread", **task, num_seeds=num_seeds, eval_episodes=2, buffer_rows=3)
     together = train("together", spread_seeds=False, **spread.flags)
     assert (devices_of(spread), devices_of(together)) == ({2}, {1})
     assert_close(spread.state, together.state)
@@ -43,14 +45,14 @@ def test_a_part_of_the_spread_state_can_be_shared():
 
 def test_a_simulator_is_not_stepped_once_by_each_device():
     own = "        own = Envs(args, [1, 2])\n        jax.jit(own.step)(own.handle, state.key)\n"
-    run = Run(env_id="CartPole-v1", num_seeds=2).edit({LOOP: own + LOOP})
+    run = Run(**ENVPOOL, num_seeds=2).edit({LOOP: own + LOOP})
     assert run.fails("--no-spread-seeds").train(spread_seeds=False).seed(2).is_finished
 
 
 def test_a_pool_that_was_stepped_before_the_start_stays_whole():
     line = "        state, env_state = run.once"
     run = Run().edit({line: f"        envs.step(envs.handle, jnp.zeros((4, 2)))\n{line}"})
-    assert devices_of(run.train(env_id="CartPole-v1", num_seeds=2)) == {1}
+    assert devices_of(run.train(**ENVPOOL, num_seeds=2)) == {1}
 
 
 def test_a_function_that_ran_before_the_start_is_spread_after_it():
@@ -63,7 +65,7 @@ def test_a_function_that_ran_before_the_start_is_spread_after_it():
 
 def test_each_copy_is_drawn_from_the_pool_that_steps_it():
     script = Run().edit({"    return state\n": "    return [envs.render(index) for index in range(4)]\n"}).script
-    flags = {"env_id": "CartPole-v1", "env_backend": "envpool", "env_kwargs": {"render_mode": "rgb_array"}}
+    flags = ENVPOOL | {"env_kwargs": {"render_mode": "rgb_array"}}
     assert same(*(train(str(on), script, num_seeds=2, spread_seeds=on, **flags).state for on in (True, False)))
 
 

@@ -12,4 +12,4 @@ flags=("$@")
 both ppo "" CartPole-v1 Acrobot-v1
 both dqn "" CartPole-v1
 both ppo_continuous_action --tuned Pendulum-v1
-both sac_continuous_action "--total-timesteps 8000 --learning-starts 1000" Pendulum-v1
+both sac_continuous_action "--total-timesteps 8000 --learning-starts 1000 --batch-size 64" Pendulum-v1

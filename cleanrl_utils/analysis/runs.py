@@ -131,6 +131,8 @@ def our_run(folder: Path, log: Log, tag: str) -> Run:
     experiment = read_experiment(folder)
     settings = experiment.settings | (evaluation_settings(config) if tag.startswith("eval/") else {})
     env_id = settings.pop("env_id")
+    if settings.get("env_backend") == "jax":  # Whatever can run there, `auto` runs there or not at all.
+        settings["env_backend"] = "auto"
     inputs = dict(experiment.inputs)
     if experiment.tuned:  # Its values differ from task to task, and count as a module would that only this one imports.
         defaults = experiment.tuned["defaults"]

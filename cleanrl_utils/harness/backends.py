@@ -9,7 +9,7 @@ from contextlib import suppress
 import gymnasium as gym
 
 from cleanrl_utils.harness.simulators.brax import brax_env, open_brax, open_playground
-from cleanrl_utils.harness.simulators.classic import CLASSIC, is_classic, open_classic
+from cleanrl_utils.harness.simulators.classic import CLASSIC, is_gymnasiums, open_classic
 from cleanrl_utils.harness.simulators.envpool import EnvPoolSimulator, envpool_families
 from cleanrl_utils.harness.simulators.gymnax import gymnax_env, open_craftax, open_gymnax
 from cleanrl_utils.harness.simulators.jax_env import JaxEnv
@@ -85,9 +85,10 @@ def choose_backend(task: Task, env_id: str) -> str:
         return "jax"
     wants_python = task.prefers_python or task.kwargs or task.wrappers
     if env_id in CLASSIC and task.last_wrapper in (None, MaskInObservation) and not task.began_on_envpool:
-        return "jax" if is_classic(env_id) and not wants_python else "gymnasium"
-    takes_gymnasiums = (wants_python or sys.platform != "linux") and env_id in gym.registry
-    return "gymnasium" if takes_gymnasiums or ":" in env_id or env_id not in envpool_families() else "envpool"
+        return "jax" if is_gymnasiums(env_id) and not wants_python else "gymnasium"
+    if ":" in env_id or ((wants_python or sys.platform != "linux") and env_id in gym.registry):
+        return "gymnasium"
+    return "envpool" if env_id in envpool_families() else "gymnasium"
 
 
 def open_jax_env(task: Task) -> JaxEnv:
@@ -96,9 +97,9 @@ def open_jax_env(task: Task) -> JaxEnv:
     if library in JAX_LIBRARIES:
         with making(f"{env_id} with {task.kwargs}", KeyError, ValueError, TypeError):
             return JAX_LIBRARIES[library](name, task.kwargs)
-    if is_classic(env_id) and not task.kwargs:
+    if env_id in CLASSIC and is_gymnasiums(env_id) and not task.kwargs:
         return open_classic(env_id)
-    forms = "classic control without --env-kwargs, gymnax/ID, craftax/ID, brax/ID, playground/ID or my_module:make"
+    forms = "Gymnasium's classic control with no options, gymnax/ID, craftax/ID, brax/ID, playground/ID or module:make"
     require(":" in env_id, f"--env-backend jax takes {forms}, and not {env_id}")
     env = call_maker(env_id, **task.kwargs)
     if hasattr(env, "action_size"):
@@ -114,8 +115,10 @@ def is_mujoco(env_id: str) -> bool:
 
 def prepare_mujoco(env_id: str, is_filmed: bool) -> None:
     stem = env_id.removesuffix("-v2")
-    retired = env_id != stem and is_mujoco(f"{stem}-v5")
-    require(not retired, f"{env_id} was retired with mujoco-py: use {stem}-v4 or {stem}-v5")
+    require(
+        env_id == stem or not is_mujoco(f"{stem}-v5"),
+        f"{env_id} was retired with mujoco-py: use {stem}-v4 or {stem}-v5",
+    )
     if is_filmed and (is_mujoco(env_id) or env_id.startswith(("brax/", "playground/"))):
         require(draw_without_display(), "to record videos of MuJoCo: sudo apt-get install libegl1 libgl1-mesa-dri")
     warnings.filterwarnings("ignore", ".*-v4 is out of date")  # The published scores are for v4.

@@ -99,7 +99,13 @@ def describe_task(agent: LoadedAgent) -> dict[str, Any]:
     if not isinstance(agent.args, TaskArgs) or (has_own_wrapper and isinstance(simulator, PythonSimulator)):
         return described  # Its script sets up the task in a way that no flag says.
     if isinstance(task.env_id, str):  # and not the spec of the data set that it learned from
-        flags = task.env_id, task.kwargs, simulator.backend, task.wrappers
+        # With `auto`, options that are added later can take a task from JAX to Gymnasium.
+        flags = (
+            task.env_id,
+            task.kwargs,
+            task.backend if simulator.backend == "jax" else simulator.backend,
+            task.wrappers,
+        )
         described[TASK_FLAGS] = dict(zip(ENV_FLAGS, flags, strict=True))
     is_gymnasiums = isinstance(simulator, PythonSimulator) or not task.kwargs
     if is_gymnasiums and not task.wrappers:  # For other programs, if Gymnasium can write it down.

@@ -71,7 +71,7 @@ BEFORE_TRAINING = {
     "ppo --env-wrappers builtins:id": "and not an environment",
     "ppo --env-id MiniGrid-Empty-5x5-v0 --env-wrappers a:b": "needs a Python environment",
     'ppo --env-id MiniGrid-DoorKey-5x5-v0 --env-kwargs {"max_steps":100}': "EnvPool cannot.*max_steps",
-    'ppo --env-backend jax --env-kwargs {"sutton_barto_reward":true}': "classic control without --env-kwargs",
+    'ppo --env-backend jax --env-kwargs {"sutton_barto_reward":true}': "classic control with no options",
     "ppo --env-id Pendulum-v1 --env-backend gymnasium": "not Discrete",
     "ppo --env-id probes:Count-v0 --env-backend envpool": "EnvPool has no",
     "ppo --env-id no_such_module:Env-v0": "no_such_module",

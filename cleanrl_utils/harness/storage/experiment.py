@@ -52,7 +52,7 @@ class Experiment(NamedTuple):
     def changes_in(self, config: dict[str, Any]) -> dict[str, Any]:
         """Its own value for each part that is not the same in that config's experiment."""
         theirs = self.of(config).parts
-        return {name: self.parts.get(name) for name in self.parts | theirs if self.parts.get(name) != theirs.get(name)}
+        return {name: x for name, x in (dict.fromkeys(theirs) | self.parts).items() if x != theirs.get(name)}
 
 
 def read_config(folder: Path) -> dict[str, Any]:

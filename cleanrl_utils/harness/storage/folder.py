@@ -50,8 +50,11 @@ class Reached(NamedTuple):
 def peek(path: Path) -> Reached:
     """How far the run has come. Without its lock, that may change at any moment."""
     latest = checkpoint_path(path)
-    step = checkpoint_details(latest)["step"] if latest.exists() else 0
-    return Reached(step, (path / "result.json").exists(), began_on_envpool(path))
+    return Reached(
+        checkpoint_details(latest)["step"] if latest.exists() else 0,
+        (path / "result.json").exists(),
+        began_on_envpool(path),
+    )
 
 
 class RunFolder:
@@ -124,9 +127,8 @@ class RunFolder:
 
     def begin(self, project: Project, spaces: dict[str, Any], **details: Any) -> None:
         """Make the folder ready for the steps after its checkpoint. A new config gets any of these `details`."""
-        step = self.reached.step
         is_new = not self.config
-        if step:
+        if step := self.reached.step:
             self.note_changes(project)
             self.rewind()
         else:
@@ -213,8 +215,7 @@ class RunFolder:
                 os.truncate(path / name, size)
         agents = [*path.glob(BEST), *path.glob("checkpoints/step-*.msgpack")]
         self.set_aside([agent for agent in agents if checkpoint_details(agent)["step"] > step])
-        videos = path.glob("videos/*.mp4")
-        self.set_aside([video for video in videos if video.stem.isdigit() and int(video.stem) > step])
+        self.set_aside([x for x in path.glob("videos/*.mp4") if x.stem.isdigit() and int(x.stem) > step])
         if (path / SAVED_BEST).exists() and not (path / BEST).exists():
             (path / SAVED_BEST).rename(path / BEST)
 

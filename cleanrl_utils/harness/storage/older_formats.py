@@ -74,9 +74,12 @@ def flags_as_trained(config: dict[str, Any], args_class: type, flags: dict[str, 
 
 def saw_no_contacts(config: dict[str, Any]) -> bool:
     """Up to format 2, EnvPool showed the humanoids' contact forces as 0."""
-    flags = config["flags"]
-    is_humanoid = config["format"] < 3 and flags["env_id"] in ("Humanoid-v4", "HumanoidStandup-v4")
-    return is_humanoid and backend_of(config) == "envpool" and "post_constraint" not in flags["env_kwargs"]
+    return (
+        config["format"] < 3
+        and config["flags"]["env_id"] in ("Humanoid-v4", "HumanoidStandup-v4")
+        and backend_of(config) == "envpool"
+        and "post_constraint" not in config["flags"]["env_kwargs"]
+    )
 
 
 def backend_of(config: dict[str, Any]) -> str:

@@ -81,6 +81,7 @@ def allow_open_files() -> None:
 def draw_without_display() -> bool:
     """Tell pygame and MuJoCo to, before they are imported. Returns whether MuJoCo has what it needs for that."""
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if sys.platform == "linux" and ctypes.util.find_library("EGL"):
         os.environ.setdefault("MUJOCO_GL", "egl")
         return True

@@ -17,7 +17,9 @@ from toy_runs import Run, train
 
 from cleanrl import bc, mappo, ppo_atari_envpool, ppo_lstm, ppo_masked, ppo_procgen, sac_her
 from cleanrl_utils import load_policy, record
-from cleanrl_utils.harness.simulators.minari import Episode
+from cleanrl_utils.harness.backends import open_backend
+from cleanrl_utils.harness.simulators.minari import Episode, recorded_task
+from cleanrl_utils.harness.simulators.task import Task
 from cleanrl_utils.policy.recording import write_dataset
 
 pytestmark = pytest.mark.usefixtures("minari_folder")
@@ -55,6 +57,12 @@ def test_each_transition_is_one_that_the_task_makes_and_each_episode_ends_as_it_
             np.testing.assert_allclose(episode.observations[t + 1], obs, atol=1e-5)
             assert (episode.rewards[t], episode.terminations[t]) == (reward, terminated)
         assert episode.truncations.tolist() == [False] * (len(episode) - 1) + [not terminated]
+
+
+def test_a_task_that_was_played_in_jax_may_be_opened_again_with_options(cartpole):
+    flags = recorded(cartpole, "--steps", 3).storage.metadata["cleanrl_task"]
+    tasks = [recorded_task(Task(kwargs=kwargs), {"flags": flags}) for kwargs in ({}, {"max_episode_steps": 4})]
+    assert [task.open(open_backend, [1]).backend for task in tasks] == ["jax", "gymnasium"]
 
 
 def test_several_checkpoints_each_play_their_share(cartpole):

@@ -3,20 +3,17 @@
 A task's state is one vector. Its step gives the next state, the reward, and whether the episode has terminated.
 """
 
-from collections.abc import Callable
 from functools import partial
 from math import pi, tau
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import gymnasium as gym
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, random
 from jax.numpy import cos, sin
 
-from cleanrl_utils.harness.simulators.jax_env import Changes, JaxEnv, Moment, with_attributes
+from cleanrl_utils.harness.simulators.jax_env import Changes, JaxEnv, Moment
 from cleanrl_utils.harness.simulators.simulator import Outcome
 
 
@@ -83,7 +80,7 @@ def pendulum(c: Any, state: Array, action: Array) -> tuple:
 
 
 class Classic(NamedTuple):
-    step: Callable
+    step: Any  # one of the functions above
     constants: str  # which can be changed, under Gymnasium's names for them
     start: Any  # the least and the greatest first state
     angles: int = 0  # so many numbers of the state are observed as a cosine and a sine
@@ -108,24 +105,33 @@ def is_gymnasiums(env_id: str) -> Any:
 def open_classic(env_id: str) -> JaxEnv:
     task = CLASSIC[env_id]
     twin: Any = gym.make(env_id, render_mode="rgb_array").unwrapped
-    constants = SimpleNamespace(**{name: getattr(twin, name) for name in task.constants.split()})
+    constants = {name: getattr(twin, name) for name in task.constants.split()}
     limit: Any = gym.spec(env_id).max_episode_steps
-    low, high = map(np.float32, task.start)
+    low, high = map(jnp.float32, task.start)
 
     def observe(state: Array) -> Array:
         return jnp.hstack([*(f(x) for x in state[: task.angles] for f in (cos, sin)), state[task.angles :]])
 
     def reset(key: Array, _: Changes) -> Moment:
-        state = jax.random.uniform(key, low.shape, "float32", low, high)
+        state = random.uniform(key, low.shape, "float32", low, high)
         return Moment(observe(state), state)
 
     def step(_: Array, state: Array, action: Array, number: Array, changes: Changes) -> tuple[Array, Outcome]:
-        state, reward, ends = task.step(with_attributes(constants, changes), state, jnp.float32(action).squeeze())
+        state, reward, ends = task.step(SimpleNamespace(**constants | changes), state, jnp.float32(action).squeeze())
         return state, Outcome(observe(state), jnp.float32(reward), ends, number >= limit, {"elapsed_step": number})
 
     def draw(states: list[Array]) -> Any:
+        twin.reset()
         for state in states:
             twin.state = state.tolist()
             yield twin.render()
 
-    return JaxEnv(reset, step, partial(getattr, constants), twin.action_space, twin.observation_space, limit, draw)
+    return JaxEnv(
+        reset,
+        step,
+        partial(getattr, SimpleNamespace(**constants)),
+        twin.action_space,
+        twin.observation_space,
+        limit,
+        draw,
+    )

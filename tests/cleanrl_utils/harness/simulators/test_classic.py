@@ -186,7 +186,7 @@ def test_so_it_does_in_a_group_with_a_seed_in_jax_and_the_two_are_not_pooled(cap
         "backend: env",
         "backend: jax",
     ]
-    assert experiments("runs") == {"toy (env_backend=envpool)": 1, "toy (env_backend=jax)": 1}
+    assert experiments("runs", "--last", 1) == {"toy (env_backend=envpool)": 1, "toy (env_backend=jax)": 1}
 
 
 def test_it_is_a_parent_for_a_run_in_jax():
@@ -200,4 +200,4 @@ def test_one_experiment_spans_tasks_on_several_backends_whether_or_not_jax_was_t
     train("runs/a", env_id="CartPole-v1")
     train("runs/b", env_id="CartPole-v1", env_backend="jax", seed=2)
     assert train("runs/c", env_id="CartPole-v0").config["backend"] == "envpool"
-    assert experiments("runs") == {"toy": 3}
+    assert experiments("runs", "--last", 1) == {"toy": 3}

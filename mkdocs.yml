@@ -37,6 +37,7 @@ nav:
   - Algorithms:
       - PPO: ppo.md
       - PPO for any task: own-tasks.md
+      - Memory: memory.md
       - PPO on Atari: ppo-atari.md
       - PPO and PPG on Procgen: procgen.md
       - PPO with RND: rnd.md

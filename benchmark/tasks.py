@@ -74,6 +74,10 @@ ROBOT = (
     "--env-id brax/inverted_pendulum --num-envs 2048 --num-steps 20 --num-unrolls 1 --num-minibatches 8"
     " --update-epochs 4 --learning-rate 3e-4 --gamma 0.97 --hidden-sizes 512 256 128 --critic-sizes 512 256 128"
 )
+TRXL = (
+    "--env-id CartPole-v1 --num-envs 16 --num-steps 128 --update-epochs 4 --trxl-num-layers 4 --trxl-num-heads 1"
+    " --trxl-dim 64 --trxl-positional-encoding none --total-timesteps 40960"
+)
 DOG = "--env-id dm_control/dog-stand-v0 --learning-starts 10 --num-steps 20 --buffer-size 1000"
 JAXMARL = "--env-id jaxmarl/MPE_simple_spread_v3 --total-timesteps 409600"
 RANDOM_DATA = "random-v0"  # Speed does not depend on what a data set holds.
@@ -186,6 +190,22 @@ TASKS = {
         2_048,
         script("ppo_lstm", "--total-timesteps 40960", goal=3),
         {"sb3": "stable_baselines.py sb3_contrib cartpole_lstm --threads 1"},
+    ),
+    "transformer": Task(
+        "PPO with a small transformer, CartPole-v1",
+        8_192,
+        2_048,
+        script("ppo_trxl", f"{TRXL} --trxl-memory-length 16", "a window of 16", goal=3)
+        | script("ppo_trxl", f"{TRXL} --trxl-memory-length 160", "160", goal=0.1, versus="ppo_trxl.py, a window of 16"),
+        {"sb3": "stable_baselines.py sb3_contrib transformer --threads 1"},
+    ),
+    "transformer_defaults": Task(
+        "The default transformer",
+        32_768,
+        16_384,
+        script("ppo_trxl", "--env-id CartPole-v1", "CartPole-v1", megabytes=12_000)
+        | script("ppo_trxl", f"--env-id {BENCH_ENVS}:Square-v0", "images of 84 x 84 x 3", megabytes=12_000),
+        {},
     ),
     "images": Task(
         "PPO, images of 84 x 84 x 3",

@@ -5,21 +5,26 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from textwrap import indent
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import recorded
 from pytest import approx
 from scripts import (
+    KEY,
     ROOT,
+    assert_close,
     checkpoint,
     curves,
     edited_copy,
     exported,
     import_file,
+    jitted,
     quick,
     result,
     same,
@@ -133,6 +138,35 @@ def test_the_frame_stack_remembers_a_cue_in_training_evaluation_and_a_loaded_pol
         policy.reset()
         assert [policy(obs) for obs in (np.eye(2)[cue], np.zeros(2), np.zeros(2))][-1] == cue
     assert json.loads(exported(folder).get_modelmeta().custom_metadata_map["initial_memory"]) == {"memory": [[0] * 8]}
+
+
+@pytest.fixture(scope="module")
+def mingru(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("memory")
+    follow("memory.md", folder, {"5e4": "2048 --trxl-num-layers 1 --eval-episodes 0"})
+    assert result(folder / "runs/trxl")["steps"] == 2048
+    return import_file(folder / "ppo_mingru.py")
+
+
+def test_mingrus_scan_over_a_rollout_equals_its_single_steps_and_forgets_at_a_reset(mingru, rng):
+    agent = mingru.Agent(mingru.Categorical, 2, (4,))
+    obs, resetting = np.float32(rng.normal(size=(7, 1, 3))), np.arange(7)[:, None] == 3
+    blank = mingru.LSTMStates.initial(mingru.Args(lstm_size=4), 1)
+    state = first = jax.tree.map(lambda x: x + 1, blank)
+    apply = jax.jit(partial(agent.apply, jitted(agent.init, KEY, obs, resetting, first)))
+    _, values, last = apply(obs, resetting, first)
+    for t in range(7):
+        _, value, state = apply(obs[[t]], resetting[[t]], state)
+        assert_close(value[0], values[t])
+        assert same(state, blank) == (t == 3)
+    assert_close(state, last)
+
+
+def test_mingru_remembers_a_cue_and_can_be_exported(mingru, optimised):
+    flags = {"num_envs": 16, "num_steps": 14, "total_timesteps": 16_000, "learning_rate": 5e-3, "lstm_size": 16}
+    run = train(mingru, env_id="probes:Cue-v0", env_kwargs={"delay": 3}, **flags)
+    assert run.result["final_return"] > 0.9  # A guess earns 0.5.
+    assert len(exported(run.folder).get_inputs()) == 5
 
 
 def test_the_multiplier_holds_the_cost_at_its_limit_and_plain_ppo_does_not(tmp_path):

@@ -49,6 +49,13 @@ def cartpole_lstm(library: Any) -> Any:
     return library.RecurrentPPO("MlpLstmPolicy", envs, batch_size=256, policy_kwargs=networks, **PPO)
 
 
+def transformer(library: Any) -> Any:
+    """The batch of our small transformer, and with these two LSTMs as many weights: 88,000."""
+    networks = {"lstm_hidden_size": 102, "net_arch": []}
+    envs = make_vec_env("CartPole-v1", 16, seed=1)
+    return library.RecurrentPPO("MlpLstmPolicy", envs, batch_size=256, policy_kwargs=networks, **PPO)
+
+
 def square(library: Any) -> Any:
     networks = {"features_extractor_kwargs": {"features_dim": 256}}
     envs = make_vec_env("bench_envs:Square-v0", 8, seed=1)
@@ -117,7 +124,7 @@ def fetch(library: Any) -> Any:
 
 
 def main() -> None:
-    on_policy = [cartpole, taxi, cartpole_lstm, square, breakout, lstm, halfcheetah]
+    on_policy = [cartpole, taxi, cartpole_lstm, transformer, square, breakout, lstm, halfcheetah]
     off_policy = [dqn, dqn_breakout, ddpg, td3, sac, crossq, fetch]
     models: dict[str, Any] = {make.__name__: make for make in (*on_policy, *off_policy)}
     parser = argparse.ArgumentParser(description=__doc__)

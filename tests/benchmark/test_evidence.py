@@ -40,7 +40,7 @@ def launched(tmp_path_factory):
                 assert launch.workers == 7
                 for _, file, *flags in map(shlex.split, launch.command):
                     assert (folder / file).exists()
-                    script = named(file.replace("_no_bootstrap", ""))
+                    script = named(file.replace("_no_bootstrap", "").replace("mingru", "lstm"))
                     own = {(script, env_id): parse(script, [*flags, "--env-id", env_id]) for env_id in launch.env_ids}
                     found = own | found
     return found

@@ -78,6 +78,13 @@ BEFORE_TRAINING = {
     "ppo --env-id probes:Count-v0 --capture-video --eval-episodes 1": "render_mode",
     "ppo --env-id minari/mine/data-v0": "is a data set: use bc.py",
     "ppo_lstm --lstm-size 0": "--lstm-size must be from 1",
+    "ppo_trxl --env-id Pendulum-v1": "not discrete ones: use ppo_general.py",
+    "ppo_trxl --env-id CartPole-v1 --reconstruction-coef 0.1": "needs a task with images",
+    "ppo_trxl --trxl-num-heads 5": "--trxl-num-heads must divide --trxl-dim",
+    "ppo_trxl --trxl-memory-length 1": "--trxl-memory-length must be from 2",
+    "ppo_trxl --num-envs 4 --num-minibatches 32": "--num-minibatches must divide --num-steps",
+    "ppo_trxl --num-envs 1 --num-minibatches 16 --norm-adv": "--norm-adv needs 2 samples",
+    "ppo_trxl --init-lr nan": "--init-lr must be at least 0",
     "ppo_cnn --env-id CartPole-v1": "shows no image: use ppo.py",
     "ppo_masked --env-id Pendulum-v1": "use ppo_general.py",
     "ppo_continuous_action --env-id CartPole-v1": "not a Box of real numbers: use ppo.py",
@@ -176,7 +183,7 @@ def test_a_common_mistake_is_named(script, flags, message, monkeypatch):
         train(script, folder, **flags)
 
 
-@each(script for script in having("norm_adv") if not hasattr(script, "LSTMState"))
+@each(script for script in having("norm_adv") if script not in having("LSTMState", "trxl_dim"))
 @pytest.mark.parametrize("count, message", [(3, "must divide the batch of 32"), (32, "--norm-adv needs 2 samples")])
 def test_minibatches_must_fit(script, count, message):
     with refusal(message) as folder:

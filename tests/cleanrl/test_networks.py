@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
-from scripts import KEY, Parts, each, is_continuous, jitted
+from scripts import KEY, Parts, each, has_replay, is_continuous, jitted
 from selection import having
 
 from cleanrl import c51_atari, dqn_atari, ppo, ppo_procgen
@@ -69,7 +69,7 @@ def test_weights_start_orthogonal_with_the_published_gains(script):
     assert sorted(gains) == approx([0.01, 1] + [2**0.5] * 4, rel=1e-3)
 
 
-@each(script for script in having("linear") if script is not c51_atari)  # It has DQN's layers.
+@each(x for x in having("linear") if has_replay(x) and x is not c51_atari)  # It has DQN's layers.
 def test_weights_and_biases_start_uniform_as_in_pytorch(script):
     state, _ = Parts(script, script.Args(buffer_size=2), [0]).initialise()
     networks = [state.actor.params, *state.critics.params] if is_continuous(script) else [state.q.params]

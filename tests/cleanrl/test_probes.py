@@ -24,26 +24,26 @@ from scripts import (
 from selection import distinct, each_slow_except, having, slow
 
 from cleanrl import crossq_continuous_action as crossq
-from cleanrl import dqn, ppo, ppo_atari_lstm, ppo_continuous_action, ppo_lstm
+from cleanrl import dqn, ppo, ppo_atari_lstm, ppo_continuous_action, ppo_lstm, ppo_trxl
 from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl_utils.harness.training.seeds import env_seeds
 
-RECURRENT = having("LSTMState")
+RECURRENT = having("LSTMState", "trxl_dim")
 CONTROL = list(filter(is_continuous, having("buffer_size")))
 # In a short run these go on exploring, so only their greedy policy shows what they have learned.
 ATARI_EXPLORERS = list(filter(is_atari, having("buffer_size", "end_e", "int_coef")))
 OTHERS = [script for script in SCRIPTS if script not in CONTROL + ATARI_EXPLORERS]
 ON_POLICY = {"update_epochs": 2, "total_timesteps": 64 * 150, "learning_rate": 3e-3, "clip_vloss": False}
-ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10, "num_aux_rollouts": 10}
+ON_POLICY |= {"anneal_lr": True, "e_policy": 2, "n_iteration": 10, "num_aux_rollouts": 10, "init_lr": 3e-3}
 OFF_POLICY = {"total_timesteps": 64 * 30, "learning_starts": 256, "batch_size": 32, "tau": 0.2, "learning_rate": 1e-3}
 OFF_POLICY |= {"train_frequency": 1, "target_network_frequency": 3, "v_min": -1.0, "v_max": 15.0, "n_atoms": 17}
 OFF_POLICY |= {"hidden_sizes": (64, 64), "policy_lr": 1e-3, "autotune": False, "alpha": 0.0, "initial_alpha": 1e-9}
 # Its alpha cannot be turned off, and takes longer to fall.
 CROSSQ = {"learning_rate": 5e-3, "hidden_sizes": (32,), "policy_frequency": 1, "total_timesteps": 64 * 60}
 CROSSQ |= {"renorm_starts": 300, "batch_size": 128}  # Noise from a batch's moments makes the lower critic read low.
-# An LSTM tells the final B from the B that it trains on. test_lstm.py has an exact test.
-WITHOUT_VALUES = [ppo_lstm, ppo_atari_lstm]
+# A memory tells the final B from the B that it trains on. test_lstm.py and test_trxl.py have exact tests.
+WITHOUT_VALUES = [ppo_trxl, ppo_lstm, ppo_atari_lstm]
 ENDINGS = {}  # script -> its run
 
 

@@ -93,6 +93,7 @@ QUICK |= {"learning_starts": 15, "batch_size": 8, "buffer_size": 5000, "num_mini
 QUICK |= {"n_iteration": 2, "e_auxiliary": 1, "num_aux_rollouts": 2, "num_devices": 1, "local_num_envs": 2}
 QUICK |= {"hidden_sizes": (32,), "critic_sizes": (32,), "num_iterations_obs_norm_init": 1}
 QUICK |= {"num_unrolls": 1, "actor_width": 16, "critic_width": 16}
+QUICK |= {"trxl_dim": 32, "trxl_num_layers": 1, "trxl_memory_length": 8}
 SMALL_FRAMES = {"img_height": 36, "img_width": 36}  # the least that the Nature CNN takes
 
 

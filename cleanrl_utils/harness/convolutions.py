@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from itertools import product
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from cleanrl_utils.harness.system.device import use_cpu_tricks
 
-# The 9 positions of a pooling window, in the 2 x 2 blocks of 2 x 2 pixels that it reaches. -1 is outside it.
-POSITIONS = np.pad(np.arange(9, dtype=np.int8).reshape(3, 3), (1, 0), constant_values=-1).reshape(2, 2, 2, 2)
+LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
 def conv(x: Array, kernel: Array, bias: Array, stride: int) -> Array:
@@ -41,9 +38,8 @@ def conv3x3(x: Array, kernel: Array, bias: Array) -> Array:
 
 
 def convolve(x: Array, kernel: Array, stride: int, padding: int = 0, dilation: int = 1) -> Array:
-    layout = ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(
-        x, kernel, (stride, stride), [(padding, padding)] * 2, None, (dilation, dilation), layout
+        x, kernel, (stride, stride), [(padding, padding)] * 2, None, (dilation, dilation), LAYOUT
     )
 
 
@@ -70,58 +66,30 @@ def kernel_gradient(stride: int, padding: int, x: Array, dy: Array) -> Array:
 
 
 def input_gradient(shape: tuple[int, ...], stride: int, padding: int, kernel: Array, dy: Array) -> Array:
-    """Each stride x stride block of pixels counts as one deep pixel, so no work is spent on gaps."""
-    size, _, channels, features = kernel.shape
-    taps = math.ceil(size / stride)
-    padded = jnp.pad(kernel, [(0, taps * stride - size)] * 2 + [(0, 0)] * 2)
-    blocks = padded.reshape(taps, stride, taps, -1, features)
-    flipped = blocks[::-1, :, ::-1].transpose(0, 2, 4, 1, 3).reshape(taps, taps, features, -1)
-    deep = convolve(dy, lax.optimization_barrier(flipped), 1, taps - 1 - padding)
-    batch, height, width, _ = deep.shape
-    dx = deep.reshape(batch, height, width, stride, -1).swapaxes(2, 3).reshape(batch, height * stride, -1, channels)
-    return lax.pad(dx, 0.0, [(0, wanted - got, 0) for wanted, got in zip(shape, dx.shape, strict=True)])
+    """The flipped kernel passes over `dy`, which is spread out by the stride and padded to the input's size."""
+    flipped = lax.optimization_barrier(kernel[::-1, ::-1].swapaxes(2, 3))
+    unread = [(side + 2 * padding - len(kernel)) % stride for side in shape[1:3]]  # the last rows, and columns
+    margin = len(kernel) - 1 - padding
+    margins = [(margin, margin + more) for more in unread]
+    return lax.conv_general_dilated(dy, flipped, (1, 1), margins, (stride, stride), None, LAYOUT)
 
 
 cpu_convolve.defvjp(lambda x, kernel, *sizes: (cpu_convolve(x, kernel, *sizes), (x, kernel)), convolve_gradients)
 
 
-@jax.custom_vjp
 def max_pool(x: Array) -> Array:
-    """Over 3 x 3, with stride 2 and 1 of padding on both sides. On a CPU, `nn.max_pool` has a slow gradient."""
-    maxima, _ = pool_with_argmax(x)
-    return maxima
+    """Over 3 x 3, with stride 2 and 1 of padding, for even sides. On a CPU, `nn.max_pool` has a slow gradient."""
 
+    def greater(first: Array, second: Array) -> Array:
+        return jnp.where(first >= second, first, second)  # `jnp.maximum` would split the gradient of a tie.
 
-def materialise(tree: Any) -> Any:
-    """The same arrays, kept from being fused on a CPU, which cannot vectorise a loop with padding fused into it."""
-    return lax.optimization_barrier(tree) if use_cpu_tricks() else tree
-
-
-def pool_with_argmax(x: Array) -> tuple[Array, Array]:
-    """Each window's maximum, and the first of its 9 positions that has it, counted row by row."""
-    _, height, width, _ = x.shape
-    padded = materialise(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf))
-    candidates = [padded[:, row : row + height : 2, col : col + width : 2] for row in range(3) for col in range(3)]
-    maxima = materialise(reduce(jnp.maximum, candidates))
-    positions = jnp.full(maxima.shape, 8, jnp.int8)
-    for position in reversed(range(8)):
-        positions = jnp.where(candidates[position] == maxima, position, positions)
-    return maxima, positions
-
-
-def pool_gradient(positions: Array, dy: Array) -> tuple[Array]:
-    """Each block of 2 x 2 pixels lies in its own window, and in parts of those to its right and below it."""
-    batch, height, width, channels = dy.shape
-    dy, positions = materialise([jnp.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)]) for x in (dy, positions)])
-    dx = jnp.zeros(())
-    for down, right in product(range(2), repeat=2):
-        own_positions = POSITIONS[1 - down, :, 1 - right]
-        window = np.s_[:, down : down + height, None, right : right + width, None]
-        dx += jnp.where(positions[window] == own_positions[:, None, :, None], dy[window], 0)
-    return (materialise(dx).reshape(batch, 2 * height, 2 * width, channels),)
-
-
-max_pool.defvjp(pool_with_argmax, pool_gradient)
+    for axis in (2, 1):
+        pairs = x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :])
+        even, odd = jnp.unstack(pairs, axis=axis + 1)
+        padded = lax.pad(odd, -jnp.inf, [(int(i == axis), 0, 0) for i in range(4)])
+        previous_odd = lax.slice_in_dim(padded, 0, -1, axis=axis)
+        x = greater(previous_odd, greater(even, odd))
+    return x
 
 
 def in_chunks(f: Callable[[Array], Array], batch: Array) -> Array:

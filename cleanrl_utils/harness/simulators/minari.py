@@ -2,12 +2,13 @@
 
 import dataclasses
 import importlib.metadata
+import json
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec, WrapperSpec
+from gymnasium.envs.registration import EnvSpec
 from packaging.requirements import InvalidRequirement, Requirement
 
 from cleanrl_utils.harness.simulators.spaces import (
@@ -118,8 +119,7 @@ def recorded_task(task: Task, environment: dict[str, Any]) -> Task:
     )
     fields = environment["spec"]
     known = {field.name for field in dataclasses.fields(EnvSpec) if field.init}  # Earlier releases of it had more.
-    spec = EnvSpec(**{name: fields[name] for name in known & set(fields)})
-    spec.additional_wrappers = tuple(WrapperSpec(**wrapper) for wrapper in spec.additional_wrappers)  # type: ignore[arg-type]
+    spec = EnvSpec.from_json(json.dumps({name: fields[name] for name in known & set(fields)}))
     for wrapper in spec.additional_wrappers:
         fix = "let it inherit gymnasium.utils.RecordConstructorArgs, and write the data set again"
         require(wrapper.kwargs is not None, f"the arguments of the wrapper {wrapper.name} were not recorded: {fix}")

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from tqdm import tqdm
 
-from cleanrl_utils.harness.simulators.minari import Episode, check_code, continuous_bounds, flat_episode
+from cleanrl_utils.harness.simulators.minari import Episode, continuous_bounds, flat_episode
 from cleanrl_utils.harness.simulators.spaces import UNBOUNDED, choices_of, parts_of, seen_space
 from cleanrl_utils.harness.storage.catalogue import PREFIX, TASK_FLAGS, content_hash, fetch, library
 from cleanrl_utils.harness.storage.spaces import Spaces
@@ -115,9 +115,8 @@ class Dataset(NamedTuple):
 def open_dataset(env_id: str) -> tuple[Any, Spaces, dict[str, Any]]:
     """Minari's object for it, the spaces that an agent sees, and its `environment` and `reference_scores`, if any."""
     metadata = fetch(env_id)
-    if not {"observation_space", "action_space"} <= set(metadata):  # Minari makes the environment to learn them.
-        require(metadata.get("env_spec"), f"the metadata.json of {env_id} has neither its spaces nor an environment")
-        check_code(env_id, {"spec": json.loads(metadata["env_spec"])})
+    has_spaces = {"observation_space", "action_space"} <= set(metadata)  # or Minari would run any code that it names
+    require(has_spaces, f"the metadata.json of {env_id} lacks its spaces: write the data set again with today's Minari")
     with refusing(f"Minari cannot open {env_id}", ValueError, LookupError, OSError, ImportError, gym.error.Error):
         stored = library().load_dataset(env_id.removeprefix(PREFIX))
     spec = metadata.get("eval_env_spec") or metadata.get("env_spec")
@@ -288,9 +287,9 @@ def with_scales(dataset: Dataset, low: np.ndarray, high: np.ndarray) -> Dataset:
     mean = sum(dataset.obs[rows].sum(axis=0, dtype=float) for rows in chunks) / count
     variance = sum(np.square(dataset.obs[rows] - mean).sum(axis=0) for rows in chunks) / count
     if (np.abs([low, high]) >= UNBOUNDED).any():
-        extremes = np.vstack([np.percentile(dataset.action[rows], [0, 100], axis=0) for rows in chunks])
-        low = np.where(low > -UNBOUNDED, low, extremes.min(axis=0))
-        high = np.where(high < UNBOUNDED, high, extremes.max(axis=0))
+        actions = dataset.action[dataset.rows]
+        low = np.where(low > -UNBOUNDED, low, actions.min(axis=0))
+        high = np.where(high < UNBOUNDED, high, actions.max(axis=0))
         say(f"Where the actions have no bound, the data's extreme is taken: they span from {low} to {high}.")
     obs_std = np.float32(np.sqrt(variance) * (variance > (ROUNDING * mean) ** 2))
     return dataset._replace(obs_mean=np.float32(mean), obs_std=obs_std, action_scale=action_scale(low, high))

@@ -89,19 +89,24 @@ def test_the_environment_has_its_wrappers_and_limit_and_no_window_and_may_be_of_
 
 
 @pytest.mark.parametrize(
-    "change, eval_episodes",
+    "change",
     [
-        (lambda spec, _: spec.update(MAKES_A_FOLDER), 1),
-        (lambda spec, _: spec["additional_wrappers"][0].update(MAKES_A_FOLDER), 1),
-        (lambda spec, data: (spec.update(MAKES_A_FOLDER), data.pop("action_space")), 0),
-        (lambda _, data: data.update(cleanrl_task={"env_id": "Pendulum-v1", "env_wrappers": ["os:mkdir"]}), 1),
-        (lambda _, data: data.update(cleanrl_task={"env_id": "os:mkdir", "env_backend": "jax"}), 1),
+        lambda spec, _: spec.update(MAKES_A_FOLDER),
+        lambda spec, _: spec["additional_wrappers"][0].update(MAKES_A_FOLDER),
+        lambda _, data: data.update(cleanrl_task={"env_id": "Pendulum-v1", "env_wrappers": ["os:mkdir"]}),
+        lambda _, data: data.update(cleanrl_task={"env_id": "os:mkdir", "env_backend": "jax"}),
     ],
-    ids=["entry point", "wrapper", "no spaces", "our wrapper", "our function"],
+    ids=["entry point", "wrapper", "our wrapper", "our function"],
 )
-def test_a_data_set_cannot_call_a_function_of_a_library(change, eval_episodes):
+def test_a_data_set_cannot_call_a_function_of_a_library(change):
     with refused("names os:mkdir, which is neither an environment"):
-        open_envs(pendulum(change), eval_episodes)
+        open_envs(pendulum(change))
+    assert not os.path.exists("made")
+
+
+def test_nor_can_it_by_leaving_out_its_spaces_which_minari_would_ask_its_environment_for():
+    with refused("lacks its spaces"):
+        open_envs(pendulum(lambda spec, data: (spec.update(MAKES_A_FOLDER), data.pop("action_space"))), 0)
     assert not os.path.exists("made")
 
 

@@ -68,10 +68,9 @@ def open_mesh(run: TrainingRun) -> Mesh:
 
 def require_same_flags(args: Any) -> None:
     """Or the processes' weights would drift apart unnoticed."""
-    flags = {name: getattr(args, name) for name in training_flag_names(args)}
-    sums = process_allgather(np.array([zlib.crc32(repr(value).encode()) for value in flags.values()], np.uint32))
-    differing = [flag(name) for name, own in zip(flags, sums.T, strict=True) if np.ptp(own)]
-    require(not differing, f"the processes differ in {', '.join(differing)}")
+    for name in training_flag_names(args):
+        checksum = np.uint32(zlib.crc32(repr(getattr(args, name)).encode()))
+        require(not np.ptp(process_allgather(checksum)), f"the processes differ in {flag(name)}")
 
 
 def device_env_seeds(run: TrainingRun, mesh: Mesh, count: int) -> list[list[int]]:

@@ -128,13 +128,12 @@ def own_attribute(env: Any, path: str) -> Any:
 def random_physics(env: Any, randomiser: Callable, key: Array) -> Changes:
     """From a model and keys, Playground's `randomiser` gives a model with some fields batched, and their axes."""
     original = own_attribute(env, MODEL)
-    model, axes = randomiser(original, key[None])
+    model, _ = randomiser(original, key[None])
     changes = {}
     for (keys, value), before in zip(jax.tree.leaves_with_path(model), jax.tree.leaves(original), strict=True):
         if value is not before:
             field = jax.tree_util.keystr(keys, simple=True, separator=".")
-            axis = attrgetter(field)(axes)
-            changes[f"{MODEL}.{field}"] = value if axis is None else jnp.squeeze(value, axis)
+            changes[f"{MODEL}.{field}"] = jnp.reshape(value, jnp.shape(before))  # It may be a batch of one.
     return changes
 
 

@@ -190,7 +190,6 @@ def draw_discs(centres: Any, radii: Any, colours: Any, width: float) -> np.ndarr
     """On white, from (0, 0) at the lower left to (width, width)."""
     image = Image.new("RGB", (SIDE, SIDE), "white")
     scale = SIDE / width
-    for (x, y), radius, colour in zip(np.array(centres) * scale, np.array(radii) * scale, colours, strict=True):
-        corners = x - radius, SIDE - y - radius, x + radius, SIDE - y + radius
-        ImageDraw.Draw(image).ellipse(corners, fill=tuple(map(int, colour)))
-    return np.asarray(image)
+    for centre, radius, colour in zip(np.array(centres) * scale, np.array(radii) * scale, colours, strict=True):
+        ImageDraw.Draw(image).circle(centre, radius, fill=tuple(map(int, colour)))
+    return np.asarray(image)[::-1]

@@ -60,6 +60,7 @@ class TupleGame:
         self.possible_agents = [f"agent_{i}" for i in range(len(env.action_space))]
         self.observation_space = self.by_agent(env.observation_space).get
         self.action_space = self.by_agent(env.action_space).get
+        self.actions: dict[str, Any] = {}
         self.render = env.render
         self.close = env.close
 
@@ -72,7 +73,7 @@ class TupleGame:
         return self.by_agent(obs), dict.fromkeys(self.agents, info)
 
     def step(self, actions: dict[str, Any]) -> tuple:
-        self.actions = getattr(self, "actions", {}) | actions  # One that has left repeats its last.
+        self.actions |= actions  # One that has left repeats its last.
         obs, *numbers, info = self.env.step(tuple(self.actions.values()))
         rewards, ended, cut = (self.by_agent(np.broadcast_to(x, len(obs))) for x in numbers)
         self.agents = [agent for agent in actions if not (ended[agent] or cut[agent])]

@@ -95,11 +95,10 @@ class ProcessWorkers:
         self.ask(starts)
 
     def call(self, method: str, calls: Calls) -> list:
-        dumps = pickle.dumps if method == "step" else cloudpickle.dumps  # which is slower, and takes a function too
         by_child: dict[int, Calls] = defaultdict(list)
         for copy, arguments in calls:
             by_child[copy // self.per_process].append((copy % self.per_process, arguments))
-        results = self.ask({index: dumps((method, own)) for index, own in by_child.items()})
+        results = self.ask({index: cloudpickle.dumps((method, own)) for index, own in by_child.items()})
         return [results[copy // self.per_process].pop(0) for copy, _ in calls]
 
     def ask(self, messages: dict[int, bytes]) -> dict[int, Any]:
@@ -131,10 +130,9 @@ class ProcessWorkers:
             with suppress(OSError):
                 child.stdin.close()
             child.stdout.close()
-        deadline = time.monotonic() + GRACE
         for child in self.children:
             with suppress(subprocess.TimeoutExpired):
-                child.wait(deadline - time.monotonic())
+                child.wait(GRACE)
             child.kill()
             child.wait()
 

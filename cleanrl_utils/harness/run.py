@@ -113,9 +113,9 @@ class TrainingRun(Run):
             for name, value in attributes.items():
                 envs.set_attr(name, value, indices=[index])
         reference_scores = simulator.reference_scores and self.dataset and self.dataset["reference_scores"]
+        details = {"device": jax.devices()[0].device_kind, "backend": simulator.backend, "dataset": self.dataset}
         for index, (folder, parent) in enumerate(zip(self.folders, parents, strict=True)):
-            device = jax.devices()[0].device_kind
-            folder.begin(self.project, spaces.as_json(), device=device, dataset=self.dataset, parent=parent)
+            folder.begin(self.project, spaces.as_json(), **details, parent=parent)
             logger = Logger(index, folder, Reporter(folder.args, reference_scores), trackers[index])
             self.writer.loggers.append(self.enter_context(logger))
         if can_spread and args.spread_seeds and args.num_seeds > 1:

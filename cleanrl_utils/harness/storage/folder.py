@@ -138,7 +138,6 @@ class RunFolder:
                 self.set_aside(self.earlier_output)
             self.config = description.new_config(self.args, project, self.config.get("modules", {}))
             self.config |= {name: detail for name, detail in details.items() if detail}
-            self.config["backend"] = self.locks.simulator.backend  # type: ignore[attr-defined]
         description.store_project(self.path, self.config, project)
         if not step:
             write_atomically(self.path / "script.py", project.script.source)

@@ -1,10 +1,11 @@
-"""The docs' tables that set two kinds of runs side by side: tuned and default ones, and ours and a peer's."""
+"""The docs' tables that set two kinds of runs side by side: by their settings, their backend, or whose they are."""
 
 import numpy as np
 
 from benchmark.record import Result
-from benchmark.scores import by_environment, read_table, spread
-from cleanrl_utils.analysis.tables import raw_markdown_table
+from benchmark.scores import by_environment, read_table, scores_of, spread
+from cleanrl_utils.analysis import stats
+from cleanrl_utils.analysis.tables import escape, format_estimate, raw_markdown_table
 
 AT_DEFAULTS = {("ppo_continuous_action", "Pendulum-v1"): "ppo_continuous_action_pendulum"}  # where named otherwise
 
@@ -42,6 +43,19 @@ def tuned() -> str:
         rows.append([f"`{script}.py`", environment, *cells])
     header = ["Script", "Environment", "Defaults, training", "Tuned, training", "Tuned, greedy", "RL Zoo", "Goal"]
     return raw_markdown_table(header, rows)
+
+
+def backends(*scripts: str) -> str:
+    """Their training scores on classic control, on EnvPool and in JAX."""
+    rows = []
+    for script in scripts:
+        for environment, on_envpool in by_environment(f"{script}_envpool").items():
+            sides = on_envpool, by_environment(f"{script}_jax")[environment]
+            before, after = ([scores_of(side)] for side in sides)
+            cells = [spread([result.score for result in side]) for side in sides]
+            change = format_estimate(stats.difference(stats.mean, after, before))
+            rows.append([f"`{script}.py`", environment, *cells, escape(change)])
+    return raw_markdown_table(["Script", "Environment", "EnvPool", "JAX", "Difference"], rows)
 
 
 def beside_peer(experiment: str, peer: str) -> str:

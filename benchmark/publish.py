@@ -23,6 +23,7 @@ def rebuilt(page: str, images: Path | None = None) -> str:
         "curves": partial(scores.curves, images),
         "ablation": scores.ablation,
         "tuned": comparisons.tuned,
+        "backends": comparisons.backends,
         "peer": comparisons.beside_peer,
         "error_rates": error_rates.recorded,
         "speed": speed.recorded,

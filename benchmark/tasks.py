@@ -233,7 +233,11 @@ TASKS = {
         {"rejax": "rejax_cartpole.py pqn"},
     ),
     "pqn_breakout": Task(
-        "PQN, Breakout", 4_096, 2_048, script(XLA) | script("pqn_atari_envpool", goal=1, versus=f"{XLA}.py"), {}
+        "PQN, Breakout",
+        4_096,
+        2_048,
+        script(XLA) | script("pqn_atari_envpool", goal=1, versus=f"{XLA}.py") | script("pqn_atari_envpool_lstm"),
+        {},
     ),
     "rpo": Task(
         "RPO, HalfCheetah-v4",

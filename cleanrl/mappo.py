@@ -9,11 +9,15 @@ Papers: Yu et al. 2022, https://arxiv.org/abs/2103.01955, and de Witt et al. 202
 
 Beside ppo.py, its arrays have an axis for the agents, it masks actions, and it standardises observations and values.
 An agent can be paid after it has left, and a time limit that the critic can see counts as a termination.
+It reads images as ppo_general.py does. With --lstm-size, agents share an LSTM's weights, and each has its own state.
 """
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
+from itertools import pairwise, zip_longest
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -25,14 +29,16 @@ from jax import Array, lax
 
 from cleanrl_utils.harness.checks import check_batch, check_range
 from cleanrl_utils.harness.command import main
+from cleanrl_utils.harness.convolutions import conv, in_chunks
 from cleanrl_utils.harness.envs import EnvState, Episodes, Timestep, advance, first_env_state
 from cleanrl_utils.harness.errors import require
 from cleanrl_utils.harness.flags import TaskArgs
-from cleanrl_utils.harness.games import GameEnvs, Observation, check_rollout_fits
+from cleanrl_utils.harness.games import OBSERVATIONS, STATE, GameEnvs, Status, by_agent, check_rollout_fits
 from cleanrl_utils.harness.loops import Metrics
+from cleanrl_utils.harness.pictures import picture_scales, sort_out_parts
 from cleanrl_utils.harness.run import TrainingRun
 from cleanrl_utils.harness.shuffling import permutation
-from cleanrl_utils.harness.spaces import action_scale
+from cleanrl_utils.harness.spaces import action_scale, flatten, parts_of
 from cleanrl_utils.harness.sums import add_exactly
 
 HUGE = np.finfo(np.float32).max
@@ -47,7 +53,7 @@ class Args(TaskArgs):
     total_timesteps: int = 500_000  # the budget, summed over all environments; a step counts once, however many act
     num_envs: int = 16  # environments played side by side
     num_steps: int = 128  # steps in each environment per iteration
-    num_minibatches: int = 4  # gradient steps per epoch
+    num_minibatches: int = 4  # gradient steps per epoch; with an LSTM, each on the whole rollouts of some environments
     update_epochs: int = 4  # passes over each rollout
     learning_rate: float = 2e-3  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to zero
@@ -65,6 +71,7 @@ class Args(TaskArgs):
     norm_obs: bool = True  # standardise observations and the global state by their running mean and variance
     norm_value: bool = True  # the critic predicts returns standardised by their running mean and variance
     hidden_sizes: tuple[int, ...] = (64, 64)  # the widths of the hidden layers
+    lstm_size: int = 0  # the width of an LSTM after those layers, in the actor and in the critic; 0 for no memory
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,7 +80,10 @@ class Args(TaskArgs):
         check_range(self, 1, 10_000, "update_epochs")
         check_range(self, 1, 4_000_000_000, "total_timesteps")  # The moments count steps in 32 bits.
         check_range(self, 1, 65_536, "hidden_sizes")
+        check_range(self, 0, 16_384, "lstm_size")
         check_batch(self)
+        has_whole_rollouts = self.num_envs % self.num_minibatches == 0
+        require(has_whole_rollouts or not self.lstm_size, "with an LSTM, --num-minibatches must divide --num-envs")
         require(self.batch_size > self.num_minibatches or not self.norm_adv, "--norm-adv needs 2 samples a minibatch")
 
     @property
@@ -82,6 +92,19 @@ class Args(TaskArgs):
 
 
 # ---- Mathematics ----
+
+
+class Observation(NamedTuple):
+    """All that the agents see. One who has less than another is padded, and one who is not `shown` sees zeros."""
+
+    features: Array  # [batch, agents, features], all but the images
+    allowed: Array  # [batch, agents, parts, choices], the action masks
+    acting: Array  # [batch, agents], who takes the next step
+    shown: Array  # [batch, agents], who acts, or has a final observation to bootstrap from
+    state: Array  # [batch, numbers], the global state but for its images. It is empty if there is none.
+    images: list[Array]  # each [batch, agents, height, width, channels], and not yet scaled
+    state_images: list[Array]  # each [batch, height, width, channels]
+    respawned: Array  # [batch, agents], who has just ended, and at once acts again
 
 
 class Action(NamedTuple):
@@ -94,7 +117,7 @@ class Action(NamedTuple):
 class Transition(NamedTuple):
     """One step of a game. Arrays are [steps, envs, agents, ...] in a rollout, and [samples, agents, ...] after it."""
 
-    obs: Observation  # each agent's `features` and `allowed` actions, who is `acting`, and the global `state`
+    obs: Observation
     action: Action
     log_prob: Array  # of the action, under the policy that took it
     value: Array  # of `obs`, by the critic of that time
@@ -102,6 +125,7 @@ class Transition(NamedTuple):
     terminated: Array
     truncated: Array
     valid: Array  # false for an agent that has left or is yet to join, and for all on a step that only reset
+    lstm_states: dict  # the actor's and the critic's, before this step
 
 
 def credit_late_rewards(reward: Array, valid: Array, gamma: float) -> Array:
@@ -278,7 +302,7 @@ class TimeLimit(NamedTuple):
     def merge(self, rollout: Transition, inputs: Array, gamma: float) -> "TimeLimit":
         """`inputs` are the critic's, of each step and of the one after the last."""
         # Any return is a weighted mean of rewards paid for ever, and of one that ends the task.
-        horizon = jnp.where(rollout.terminated, 1.0, 1 / max(1 - gamma, 1e-8))
+        horizon = jnp.where(rollout.terminated, 1.0, 1 / (1 - gamma + 1e-8 * (gamma == 1)))
         return TimeLimit(
             trained=self.trained.merge(inputs[:-1], rollout.valid[..., None]),
             final=self.final.merge(inputs[1:], rollout.truncated[..., None]),
@@ -303,12 +327,12 @@ class Waiting(NamedTuple):
     discount: Array  # [envs, agents], from that step to the next rollout's first
 
     @staticmethod
-    def nobody(envs: "Envs") -> "Waiting":
+    def nobody(envs: "Envs", lstm_states: dict) -> "Waiting":
         copies, agents = envs.first_obs.acting.shape
         zeros = jnp.zeros((copies, agents))
         no = jnp.zeros((copies, agents), bool)
         action = Action(jnp.zeros((copies, agents, envs.num_parts), int), jnp.zeros((copies, *envs.has_number.shape)))
-        blank = Transition(envs.first_obs, action, zeros, zeros, zeros, terminated=no, truncated=no, valid=no)
+        blank = Transition(envs.first_obs, action, zeros, zeros, zeros, no, no, valid=no, lstm_states=lstm_states)
         return Waiting(steps=jax.tree.map(lambda x: jnp.stack([x] * agents), blank), discount=zeros)
 
     def join(self, rollout: Transition, closes: Array, gamma: float) -> tuple[Transition, Array, "Waiting"]:
@@ -368,20 +392,37 @@ class Policy(NamedTuple):
 
 
 class Agents(nn.Module):
-    """Normalised observations -> the policy, and the critic's outputs [batch, agents]."""
+    """Normalised observations [steps * envs] -> the policy, the critic's outputs, and the last LSTM states, if any.
+
+    An agent's LSTM states are zeroed after a step on which it `forgets`, and before one on which it has respawned.
+    """
 
     group_sizes: tuple[int, ...]  # Each group of neighbouring agents shares an actor and a critic.
     has_number: np.ndarray
     hidden_sizes: tuple[int, ...]
     central_critic: bool
+    image_scales: tuple[float, ...]  # the greatest value of each image
+    state_scales: tuple[float, ...]
 
     @nn.compact
-    def __call__(self, obs: Observation) -> tuple[Policy, Array]:
+    def __call__(
+        self, obs: Observation, lstm_states: dict, forgets: Array, steps: int = 1
+    ) -> tuple[Policy, Array, dict]:
+        obs = self.with_image_features(obs)
+        lstm_states = jax.tree.map(lambda x: x * ~obs.respawned[..., None], lstm_states)
+
+        def by_group(role: str, inputs: Array, features: int, gain: float) -> tuple[Array, Any]:
+            """Each agent goes through its group's network."""
+            network = partial(Network, self.hidden_sizes, features, gain, steps)
+            groups = self.split((inputs, lstm_states[role], forgets))
+            results = [network(name=f"{role}_{i}")(*group) for i, group in enumerate(groups)]
+            return jax.tree.map(lambda *parts: jnp.hstack(parts), *results)
+
         batch, agents, parts, choices = obs.allowed.shape
         _, numbers = self.has_number.shape
         identity = jnp.broadcast_to(jnp.eye(agents), (batch, agents, agents))
         own = jnp.dstack([obs.features, identity])
-        outputs = self.by_group("actor", own, parts * choices + numbers, gain=0.01)
+        outputs, actor_state = by_group("actor", own, parts * choices + numbers, gain=0.01)
         logits, mean = jnp.split(outputs, [parts * choices], axis=-1)
         # A forbidden choice gets probability 0 and no gradient. With -inf, the entropy would be NaN.
         logits = jnp.where(obs.allowed, logits.reshape(obs.allowed.shape), -1e8)
@@ -390,45 +431,166 @@ class Agents(nn.Module):
         policy = Policy(logits, mean, log_std, self.has_number)
 
         for_critic = jnp.dstack([own, whole_game(obs)]) if self.central_critic else own
-        return policy, self.by_group("critic", for_critic, 1, gain=1.0)[..., 0]
+        value, critic_state = by_group("critic", for_critic, 1, gain=1.0)
+        return policy, value[..., 0], {"actor": actor_state, "critic": critic_state}
 
-    def by_group(self, role: str, inputs: Array, features: int, gain: float) -> Array:
-        """[batch, agents, inputs] -> [batch, agents, features], each agent through its group's network."""
-        network = partial(MLP, self.hidden_sizes, features, gain)
-        return jnp.hstack([network(name=f"{role}_{i}")(group) for i, group in enumerate(self.split(inputs))])
+    def with_image_features(self, obs: Observation) -> Observation:
+        """A group's actor and critic share the features of its images. All critics share those of the state's."""
+        features = [obs.features]
+        for images, scale in zip(obs.images, self.image_scales, strict=True):
+            features.append(jnp.hstack([embed(group, scale) for group in self.split(images)]))
+        state = [obs.state, *map(embed, obs.state_images, self.state_scales)]
+        return obs._replace(features=jnp.dstack(features), state=jnp.hstack(state))
 
-    def split(self, x: Array) -> list[Array]:
-        """Each group's part of [batch, agents, ...]."""
-        return jnp.split(x, np.cumsum(self.group_sizes)[:-1], axis=1)
+    def split(self, arrays: Any) -> list[Any]:
+        """Each group's part of a pytree of [batch, agents, ...]."""
+        bounds = pairwise(np.cumsum([0, *self.group_sizes]))
+        return [jax.tree.map(itemgetter(np.s_[:, start:end]), arrays) for start, end in bounds]
 
 
 def critic_inputs(args: Args, obs: Observation) -> Array:
-    """What a critic is told of the game, [batch, agents, numbers]."""
+    """What a critic is told of the game, but for its images, [batch, agents, numbers]."""
     return jnp.dstack([obs.features, whole_game(obs)]) if args.central_critic else obs.features
 
 
 def whole_game(obs: Observation) -> Array:
     """What a central critic reads, [batch, agents, numbers]: who is there, and the global state or all observations."""
     batch, agents, _ = obs.features.shape
-    game = jnp.hstack([obs.shown, obs.state if obs.state.size else obs.features.reshape(batch, -1)])
+    has_state = obs.state.size or obs.state_images
+    game = jnp.hstack([obs.shown, obs.state if has_state else obs.features.reshape(batch, -1)])
     return jnp.repeat(game[:, None], agents, axis=1)
 
 
-class MLP(nn.Module):
-    """[batch, agents, inputs] -> [batch, agents, features]."""
+class Network(nn.Module):
+    """An actor or a critic. [steps * envs, agents, inputs] -> [steps * envs, agents, features], and an LSTM's state."""
 
     hidden_sizes: tuple[int, ...]
     features: int
     gain: float  # of the last layer's first weights
+    steps: int
+
+    @nn.compact
+    def __call__(self, inputs: Array, lstm_state: "LSTMState | None", forgets: Array) -> tuple[Array, Any]:
+        hidden, lstm_state, forgets = jax.tree.map(lambda x: lax.collapse(x, 0, 2), (inputs, lstm_state, forgets))
+        for size in self.hidden_sizes:
+            hidden = nn.tanh(dense(size)(hidden))
+        if lstm_state is not None:
+            lstm_state, remembered = LSTM(self.steps)(hidden, lstm_state, forgets)
+            # The head sees the present step directly too, so memory costs a game that needs little of it nothing.
+            hidden = jnp.hstack([hidden, remembered])
+        outputs = dense(self.features, self.gain)(hidden)
+        _, agents, _ = inputs.shape
+        return jax.tree.map(lambda x: x.reshape(-1, agents, x.shape[1]), (outputs, lstm_state))
+
+
+class LSTM(nn.Module):
+    """[steps * sequences, ...] -> the last state, and the outputs. `stored` has the state that each step was taken in.
+
+    It goes by `stored` at first, and after each step that `forgets`. So a step that has waited can stand alone.
+    """
+
+    steps: int
+
+    @nn.compact
+    def __call__(self, x: Array, stored: "LSTMState", forgets: Array) -> tuple["LSTMState", Array]:
+        size = stored.cell.shape[-1]
+        inputs = dense(4 * size, gain=1.0)(x)
+        kernel = self.param("recurrent", nn.initializers.orthogonal(), (size, 4 * size))
+        if self.steps == 1:  # Acting needs no loop, and the export to ONNX would fail on it.
+            return lstm_step(kernel, stored, (inputs, forgets))
+
+        def step(lstm_state: LSTMState, row: tuple[Array, LSTMState, Array, Array]) -> tuple[LSTMState, Array]:
+            inputs, stored, forgets, has_forgotten = row
+            lstm_state = jax.tree.map(partial(jnp.where, has_forgotten[:, None]), stored, lstm_state)
+            return lstm_step(kernel, lstm_state, (inputs, forgets))
+
+        by_step = jax.tree.map(lambda x: x.reshape(self.steps, -1, *x.shape[1:]), (inputs, stored, forgets))
+        inputs, stored, forgets = by_step
+        first = jax.tree.map(itemgetter(0), stored)
+        lstm_state, outputs = lax.scan(step, first, (inputs, stored, forgets, jnp.roll(forgets, 1, axis=0)))
+        return lstm_state, lax.collapse(outputs, 0, 2)
+
+
+class LSTMState(NamedTuple):
+    """An LSTM's recurrent state. Both fields are [envs, agents, lstm_size]."""
+
+    cell: Array
+    hidden: Array
+
+
+def initial_lstm_state(args: Args, envs: "Envs", num_envs: int) -> LSTMState | None:
+    zeros = jnp.zeros((num_envs, len(envs.names), args.lstm_size))
+    return LSTMState(cell=zeros, hidden=zeros) if args.lstm_size else None
+
+
+def lstm_step(kernel: Array, lstm_state: LSTMState, step: tuple[Array, Array]) -> tuple[LSTMState, Array]:
+    """One step of an LSTM (Hochreiter and Schmidhuber 1997): its next state, and its output."""
+    inputs, resetting = step
+    input_gate, forget_gate, candidate, output_gate = jnp.split(inputs + lstm_state.hidden @ kernel, 4, axis=-1)
+    cell = nn.sigmoid(forget_gate) * lstm_state.cell + nn.sigmoid(input_gate) * nn.tanh(candidate)
+    hidden = nn.sigmoid(output_gate) * nn.tanh(cell)
+    # A step that only resets shows an episode's final observation. Its value, to bootstrap from, needs the old state.
+    # So the state is zeroed after it, which is just before the next episode's first observation.
+    kept = ~resetting[:, None]
+    return LSTMState(cell=cell * kept, hidden=hidden * kept), hidden
+
+
+def embed(images: Array, scale: float) -> Array:
+    """[..., height, width, channels] -> [..., 128]."""
+    features = image_features(lax.collapse(images, 0, -3), scale)
+    return nn.relu(dense(128)(features)).reshape(*images.shape[:-3], -1)
+
+
+def image_features(images: Array, scale: float) -> Array:
+    """[batch, height, width, channels] -> [batch, features], by convolutions that suit the size."""
+    side = min(images.shape[1:3])
+    # A grid often holds codes far below its bound, as MiniGrid's does. LayerNorm makes up for their scale.
+    normalise = partial(nn.LayerNorm, reduction_axes=(1, 2, 3))
+    if side >= 36:
+        layers = nature_cnn(Conv)
+        images = pad_to_fit(images, window=36, stride=8)
+    elif side >= 16:
+        layers = nn.Sequential([Conv(32, 4, 2), normalise(), nn.relu, Conv(32, 3, 2), nn.relu])
+        images = pad_to_fit(images, window=8, stride=4)
+    else:
+        layers = nn.Sequential([Conv(16, min(3, side), 1), normalise(), nn.relu])
+
+    def convolutions(x: Array) -> Array:
+        return layers(x / scale).reshape(len(x), -1)
+
+    return in_chunks(convolutions, images) if side >= 36 else convolutions(images)
+
+
+def nature_cnn(conv_layer: Callable, activation: Callable = nn.relu) -> Callable:
+    """The convolutions of Mnih et al. 2015, each a `conv_layer(features, size, stride)`.
+
+    They take images [batch, 84, 84, channels] to features [batch, 3136].
+    """
+    layers = []
+    for features, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+        layers += [conv_layer(features, size, stride), activation]
+    return nn.Sequential([*layers, lambda x: x.reshape(len(x), -1)])
+
+
+def pad_to_fit(images: Array, window: int, stride: int) -> Array:
+    """Pad so that layers with this total receptive `window` and `stride` see the last rows and columns too."""
+    _, height, width, _ = images.shape
+    return jnp.pad(images, [(0, 0), (0, (window - height) % stride), (0, (window - width) % stride), (0, 0)])
+
+
+class Conv(nn.Module):
+    """A square convolution without padding, with orthogonal initialisation."""
+
+    features: int
+    size: int
+    stride: int
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        layers = nn.Sequential([*tanh_layers(self.hidden_sizes), dense(self.features, self.gain)])
-        return layers(lax.collapse(x, 0, 2)).reshape(*x.shape[:2], self.features)
-
-
-def tanh_layers(sizes: tuple[int, ...]) -> list[Any]:
-    return [layer for size in sizes for layer in (dense(size), nn.tanh)]
+        shape = (self.size, self.size, x.shape[-1], self.features)
+        kernel = self.param("kernel", nn.initializers.orthogonal(math.sqrt(2)), shape)
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        return conv(x, kernel, bias, self.stride)
 
 
 def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
@@ -436,7 +598,8 @@ def dense(features: int, gain: float = math.sqrt(2)) -> nn.Dense:
 
 
 def make_network(args: Args, envs: "Envs") -> Agents:
-    return Agents(envs.group_sizes, envs.has_number, args.hidden_sizes, args.central_critic)
+    scales = envs.image_scales, envs.state_scales
+    return Agents(envs.group_sizes, envs.has_number, args.hidden_sizes, args.central_critic, *scales)
 
 
 # ---- One iteration: collect, then update ----
@@ -459,6 +622,13 @@ class TrainState(NamedTuple):
     buffer: Carried  # Only training needs it.
 
 
+class Playing(NamedTuple):
+    """What each environment takes from one step to the next."""
+
+    env_state: EnvState
+    lstm_states: dict  # the actor's and the critic's
+
+
 def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
     # `flatten` is for speed: a few operations on one vector take the place of many on small arrays.
     clip = optax.clip_by_global_norm(args.max_grad_norm)
@@ -466,12 +636,16 @@ def make_optimiser(args: Args, learning_rate: Array | float) -> optax.GradientTr
 
 
 def collect(
-    args: Args, agents: Agents, envs: "Envs", state: TrainState, start: EnvState, key: Array
-) -> tuple[EnvState, tuple[Transition, Episodes]]:
+    args: Args, agents: Agents, envs: "Envs", state: TrainState, start: Playing, key: Array
+) -> tuple[Playing, tuple[Transition, Episodes]]:
     """Play `num_steps` steps in every environment. After the last agent has left comes a step that only resets."""
 
-    def play(now: EnvState, noise: Action) -> tuple[EnvState, tuple[Transition, Episodes]]:
-        policy, value = agents.apply(state.params, state.normaliser.scale_obs(args, now.obs))
+    def play(playing: Playing, noise: Action) -> tuple[Playing, tuple[Transition, Episodes]]:
+        now = playing.env_state
+        valid = now.obs.acting & ~now.resetting[:, None]
+        obs = state.normaliser.scale_obs(args, now.obs)
+        # An agent forgets once it has left, and so only after its final observation has been valued.
+        policy, value, lstm_states = agents.apply(state.params, obs, playing.lstm_states, forgets=~valid)
         action = policy.sample(noise)
         after, timestep, episodes = advance(envs, now, action)
         transition = Transition(
@@ -482,9 +656,10 @@ def collect(
             reward=timestep.reward,
             terminated=timestep.terminated,
             truncated=timestep.truncated,
-            valid=now.obs.acting & ~now.resetting[:, None],
+            valid=valid,
+            lstm_states=playing.lstm_states,
         )
-        return after, (transition, episodes)
+        return Playing(after, lstm_states), (transition, episodes)
 
     # One draw of random numbers for the whole rollout is far cheaper than one a step.
     return lax.scan(play, start, Policy.noise(key, (args.num_steps, args.num_envs), envs))
@@ -495,22 +670,26 @@ def update(
 ) -> tuple[TrainState, Metrics]:
     """Run `update_epochs` epochs of gradient steps. `remaining` is the share of training left, from 1 towards 0."""
     learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1.0)
+    # A minibatch is some columns. An LSTM is unrolled over whole rollouts. Without one, each step is a column.
+    count = len(jax.tree.leaves(batch)[0])
+    steps, num_columns = (count // args.num_envs, args.num_envs) if args.lstm_size else (1, count)
+    columns = jax.tree.map(lambda x: x.reshape(steps, num_columns, *x.shape[1:]), batch)
 
-    def loss(params: Any, rows: Array) -> tuple[Array, Metrics]:
-        old, advantage, target = jax.tree.map(lambda x: x[rows], batch)
-        policy, value = agents.apply(params, old.obs)
+    def loss(params: Any, chosen: Array) -> tuple[Array, Metrics]:
+        old, advantage, target = jax.tree.map(lambda x: lax.collapse(x[:, chosen], 0, 2), columns)
+        policy, value, _ = agents.apply(params, old.obs, old.lstm_states, ~old.valid | old.terminated, steps)
         if args.norm_adv:
             advantage = jnp.hstack(list(map(standardise, agents.split(advantage), agents.split(old.valid))))
         return ppo_loss(args, policy, value, old, advantage, target, args.clip_coef)
 
-    def descend(state: TrainState, rows: Array) -> tuple[TrainState, Metrics]:
-        grads, metrics = jax.grad(loss, has_aux=True)(state.params, rows)
+    def descend(state: TrainState, chosen: Array) -> tuple[TrainState, Metrics]:
+        grads, metrics = jax.grad(loss, has_aux=True)(state.params, chosen)
         change, opt_state = make_optimiser(args, learning_rate).update(grads, state.opt_state, state.params)
         return state._replace(params=optax.apply_updates(state.params, change), opt_state=opt_state), metrics
 
     def epoch(state: TrainState, key: Array) -> tuple[TrainState, Metrics]:
-        count = len(jax.tree.leaves(batch)[0])  # With the steps that waited, it may not divide evenly.
-        minibatches = permutation(key, count)[count % args.num_minibatches :].reshape(args.num_minibatches, -1)
+        left_over = num_columns % args.num_minibatches  # With the steps that waited, they may not divide evenly.
+        minibatches = permutation(key, num_columns)[left_over:].reshape(args.num_minibatches, -1)
         return lax.scan(descend, state, minibatches)
 
     state, history = lax.scan(epoch, state, jax.random.split(key, args.update_epochs))
@@ -518,18 +697,20 @@ def update(
 
 
 def estimate_advantages(
-    args: Args, agents: Agents, state: TrainState, rollout: Transition, last_obs: Observation, episode_over: Array
+    args: Args, agents: Agents, state: TrainState, rollout: Transition, end: Playing, episode_over: Array
 ) -> tuple[Transition, Array, Array, Carried]:
     """The steps to learn from, their values in the game's units, their advantages, and what is left for later."""
     mean, deviation = state.normaliser.value_scale(args)
+    last_obs = end.env_state.obs
+    waited = state.buffer.waiting.steps
 
-    def critic(obs: Observation) -> Array:
-        _, value = agents.apply(state.params, state.normaliser.scale_obs(args, obs))
+    def critic(obs: Observation, lstm_states: dict) -> Array:
+        _, value, _ = agents.apply(state.params, state.normaliser.scale_obs(args, obs), lstm_states, ~obs.acting)
         return value
 
     # The row after an agent's last step holds its final observation, so its value is the one to bootstrap from.
     obs = concatenate(rollout.obs, jax.tree.map(lambda x: x[None], last_obs))
-    next_value = mean + deviation * jnp.vstack([rollout.value[1:], critic(last_obs)[None]])
+    next_value = mean + deviation * jnp.vstack([rollout.value[1:], critic(last_obs, end.lstm_states)[None]])
     rollout = rollout._replace(reward=credit_late_rewards(rollout.reward, rollout.valid, args.gamma))
 
     # What a time limit is worth is paid with its step, which is then complete, and can wait like any last step.
@@ -541,7 +722,7 @@ def estimate_advantages(
     # The steps that have waited go first, with today's values. They are last steps, so nothing follows them.
     closes = obs.acting[1:] | episode_over[..., None]
     steps, waits, waiting = state.buffer.waiting.join(rollout, closes, args.gamma)
-    waited_value = jax.vmap(critic)(state.buffer.waiting.steps.obs)
+    waited_value = jax.vmap(critic)(waited.obs, waited.lstm_states)
     steps = steps._replace(value=jnp.vstack([waited_value, rollout.value]))
     next_value = jnp.vstack([jnp.zeros_like(waited_value), next_value])
     value = mean + deviation * steps.value
@@ -553,12 +734,12 @@ def estimate_advantages(
 
 
 def iterate(
-    args: Args, agents: Agents, envs: "Envs", state: TrainState, env_state: EnvState, remaining: Array
-) -> tuple[TrainState, EnvState, Episodes, Metrics]:
+    args: Args, agents: Agents, envs: "Envs", state: TrainState, start: Playing, remaining: Array
+) -> tuple[TrainState, Playing, Episodes, Metrics]:
     """Play a rollout, estimate each agent's advantages, and learn from them."""
     key, collect_key, update_key = jax.random.split(state.key, 3)
-    env_state, (rollout, episodes) = collect(args, agents, envs, state, env_state, collect_key)
-    *estimates, carried = estimate_advantages(args, agents, state, rollout, env_state.obs, episodes.over)
+    end, (rollout, episodes) = collect(args, agents, envs, state, start, collect_key)
+    *estimates, carried = estimate_advantages(args, agents, state, rollout, end, episodes.over)
     old, value, advantage = jax.tree.map(lambda x: lax.collapse(x, 0, 2), estimates)
     target = value + advantage
 
@@ -571,14 +752,14 @@ def iterate(
     metrics["charts/time_limit_seen"] = carried.time_limit.is_seen().mean()
     metrics["losses/values"] = masked_mean(value, old.valid)
     metrics["losses/explained_variance"] = explained_variance(value, target, old.valid)
-    return state, env_state, episodes, metrics
+    return state, end, episodes, metrics
 
 
 # ---- Environment ----
 
 
 class Envs(GameEnvs):
-    """One copy of the game per seed. Observations are flat, and an agent that is not acting is sent no action."""
+    """One copy of the game per seed. An agent that is not acting is sent no action."""
 
     def __init__(self, args: Args, seeds: list[int]) -> None:
         super().__init__(args, seeds, with_state=args.central_critic)
@@ -588,6 +769,34 @@ class Envs(GameEnvs):
         whole = "the global state" if self.has_state else "all observations, since the game has no global state"
         critic = f"also reads {whole}" if args.central_critic else "reads its own agent's observation alone"
         self.remarks = [*self.remarks, f"Agents for each network: {list(self.group_sizes)}. The critic {critic}."]
+        own_scales = [picture_scales(layout.seen_space, tables=False) for layout in self.masks.values()]
+        self.image_scales = tuple(map(max, zip_longest(*own_scales, fillvalue=0.0)))
+        self.state_scales = picture_scales(self.observation_space[STATE], tables=False) if self.has_state else ()
+        for x in [*self.first_obs.images, *self.first_obs.state_images]:
+            self.remarks.append(f"An image of {x.shape[-3:]} goes through convolutions.")
+
+    @staticmethod
+    def flatten(space: Any, obs: Any) -> Array:
+        """All but the images, as [envs, features]."""
+        parts = parts_of(space, obs)
+        flat = [flatten(part, x) for part, x in parts if not picture_scales(part, tables=False)]
+        return jnp.hstack(flat) if flat else jnp.zeros((len(jax.tree.leaves(obs)[0]), 0))
+
+    def observe(self, joint_obs: dict[str, Any]) -> Any:
+        def images_in(space: Any, obs: Any) -> list[Array]:
+            images, _, _ = sort_out_parts(space, obs)
+            return images
+
+        obs = super().observe(joint_obs)
+        status = Status.of(joint_obs)
+        own = [images_in(layout.seen_space, joint_obs[OBSERVATIONS][name]) for name, layout in self.masks.items()]
+        no_image = jnp.zeros((len(obs.shown), 0, 0, 0), jnp.uint8)
+        return Observation(
+            **obs._asdict(),
+            images=[by_agent(images, obs.shown) for images in zip_longest(*own, fillvalue=no_image)],
+            state_images=images_in(self.observation_space[STATE], joint_obs[STATE]) if self.has_state else [],
+            respawned=obs.acting & ((status.terminated != 0) | (status.truncated != 0)),
+        )
 
     def step(self, handle: Any, action: Action) -> tuple[Any, Timestep]:
         return super().step(handle, self.join(action.discrete, self.scale.apply(action.continuous)))
@@ -596,37 +805,49 @@ class Envs(GameEnvs):
 # ---- Training and acting ----
 
 
-def initialise(args: Args, agents: Agents, envs: Envs) -> tuple[TrainState, EnvState]:
-    check_rollout_fits(args, envs.first_obs, args.num_steps)
+def initialise(args: Args, agents: Agents, envs: Envs) -> tuple[TrainState, Playing]:
+    lstm_states = dict.fromkeys(["actor", "critic"], initial_lstm_state(args, envs, len(envs.first_obs.acting)))
+    check_rollout_fits(args, (envs.first_obs, lstm_states), args.num_steps)
     key, init_key = jax.random.split(jax.random.PRNGKey(args.seed))
-    params = agents.init(init_key, envs.first_obs)
+    params = agents.init(init_key, envs.first_obs, lstm_states, ~envs.first_obs.acting)
     opt_state = make_optimiser(args, args.learning_rate).init(params)
     normaliser = Normaliser.initial(envs.first_obs)
-    carried = Carried(time_limit=TimeLimit.initial(critic_inputs(args, envs.first_obs)), waiting=Waiting.nobody(envs))
+    time_limit = TimeLimit.initial(critic_inputs(args, envs.first_obs))
+    carried = Carried(time_limit=time_limit, waiting=Waiting.nobody(envs, lstm_states))
     state = TrainState(params=params, opt_state=opt_state, key=key, normaliser=normaliser, buffer=carried)
-    return state, first_env_state(envs)
+    return state, Playing(first_env_state(envs), lstm_states)
 
 
 def train(args: Args) -> TrainState:
     """Train, resuming from the checkpoint in the run folder if there is one, and return the final state."""
-    with TrainingRun(args, Envs, act) as run:
+
+    def blank_memory(num_envs: int) -> LSTMState | None:
+        return initial_lstm_state(args, envs, num_envs)
+
+    with TrainingRun(args, Envs, act, blank_memory) as run:
         envs = Envs(args, run.env_seeds(args.num_envs))
         agent = make_network(args, envs)
-        state, env_state = run.once(initialise, args, agent, envs)
+        state, playing = run.once(initialise, args, agent, envs)
         state = run.start(state, envs)
-        env_state = run.resume_envs(env_state)
-        compiled_iterate = run.jit(iterate, args, agent, envs)
+        playing = run.resume_envs(playing)
+        has_images = bool(envs.image_scales or envs.state_scales)
+        compiled_iterate = run.jit(iterate, args, agent, envs, convolutions=has_images)
         for remaining in run.iterations(args.batch_size):
-            state, env_state, episodes, metrics = compiled_iterate(state, env_state, remaining)
-            run.record(state, episodes, metrics, env_state)
+            state, playing, episodes, metrics = compiled_iterate(state, playing, remaining)
+            run.record(state, episodes, metrics, playing)
     return state
 
 
-def act(args: Args, envs: Envs, state: TrainState, obs: Observation, key: Array) -> Action:
-    """The agents' actions in an evaluation, which are sampled as in training."""
-    policy, _ = make_network(args, envs).apply(state.params, state.normaliser.scale_obs(args, obs))
-    noise = Policy.noise(key, (len(obs.acting),), envs)
-    return policy.sample(jax.tree.map(jnp.zeros_like, noise) if args.eval_greedy else noise)
+def act(
+    args: Args, envs: Envs, state: TrainState, obs: Observation, key: Array, lstm_state: Any, resetting: Array
+) -> tuple[Action, LSTMState | None]:
+    """The agents' actions in an evaluation, which are sampled as in training, and the actors' next recurrent state."""
+    obs = state.normaliser.scale_obs(args, obs)
+    forgets = ~obs.acting | resetting[:, None]
+    lstm_states = {"actor": lstm_state, "critic": lstm_state}  # Nothing reads what the critic makes of it.
+    policy, _, lstm_states = make_network(args, envs).apply(state.params, obs, lstm_states, forgets)
+    noise = Policy.noise(key, (len(resetting),), envs)
+    return policy.sample(jax.tree.map(jnp.zeros_like, noise) if args.eval_greedy else noise), lstm_states["actor"]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# MAPPO and IPPO. They need the extras mpe2 and jaxmarl.
+# MAPPO and IPPO. They need the extras mpe2 and jaxmarl. Run it from the checkout, which has the last game.
 set -e
 
 mappo="python cleanrl/mappo.py --eval-episodes 200 --eval-frequency 0"
@@ -21,3 +21,13 @@ smax="--env-kwargs '{\"scenario\": \"3m\"}' --log-info is_success"
 python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
   --env-ids jaxmarl/HeuristicEnemySMAX \
   --command "$mappo $smax --total-timesteps 1024000 --exp-name mappo_3m"
+
+smax="--env-kwargs '{\"scenario\": \"2s3z\"}' --log-info is_success --total-timesteps 2048000"
+python -m cleanrl_utils.benchmark --num-seeds 2 "$@" \
+  --env-ids jaxmarl/HeuristicEnemySMAX \
+  --command "$mappo $smax --exp-name mappo_2s3z" "$mappo $smax --lstm-size 64 --exp-name mappo_2s3z_lstm"
+
+python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
+  --env-ids benchmark.speaker_listener:SpeakerListener \
+  --command "$mappo --total-timesteps 102400 --exp-name mappo_no_memory" \
+    "$mappo --total-timesteps 102400 --lstm-size 64 --exp-name mappo_lstm"

@@ -17,7 +17,7 @@ from cleanrl_utils.harness.simulators.joint import OBSERVATIONS, STATE, Status, 
 from cleanrl_utils.harness.simulators.pettingzoo import JointEnv
 from cleanrl_utils.harness.simulators.python_pool import PythonSimulator
 from cleanrl_utils.harness.simulators.simulator import Outcome, Simulator
-from cleanrl_utils.harness.simulators.spaces import keyed_parts, large_images
+from cleanrl_utils.harness.simulators.spaces import keyed_parts
 from cleanrl_utils.harness.simulators.task import Task
 from cleanrl_utils.harness.spaces import flatten
 from cleanrl_utils.harness.storage.args import TaskArgs, each_seed
@@ -67,6 +67,7 @@ class GameEnvs(VectorEnvs):
     """
 
     video_fps = 8  # Many games last only a few dozen steps.
+    flatten = staticmethod(flatten)  # A script that reads some parts in another way leaves them out here.
 
     def __init__(self, args: TaskArgs, seeds: list[int], with_state: bool) -> None:
         task = Task.of(args, with_state=with_state)
@@ -95,8 +96,6 @@ class GameEnvs(VectorEnvs):
             lines.append(f"The action masks come from {self.simulator.mask_source or f'obs[agent][{keys[0]!r}]'}.")
         if self.backend == "jax" and self.simulator.time_limit == np.inf:
             lines.append("This game has no `max_steps`, so every ending counts as a termination.")
-        for shape in dict.fromkeys(large_images(self.observation_space)):
-            lines.append(f"warning: this script flattens the image of {shape}. --env-wrappers can make it smaller.")
         return lines
 
     def mask_faults(self, joint_obs: dict[str, Any]) -> dict[str, Array]:
@@ -113,16 +112,13 @@ class GameEnvs(VectorEnvs):
         acting = jnp.asarray(status.acting) != 0
         shown = acting | (status.truncated != 0)
         own = [(mask, joint_obs[OBSERVATIONS][name]) for name, mask in self.masks.items()]
-        features = [flatten(mask.seen_space, obs) for mask, obs in own]
-        width = max(x.shape[1] for x in features)
-        padded = jnp.stack([jnp.pad(x, [(0, 0), (0, width - x.shape[1])]) for x in features], axis=1)
         no_state = jnp.zeros((len(acting), 0))
         return Observation(
-            features=jnp.where(shown[..., None], padded, 0.0),
+            features=by_agent([self.flatten(mask.seen_space, obs) for mask, obs in own], shown),
             allowed=jnp.stack([mask.allowed(obs, self.num_parts, self.num_choices) for mask, obs in own], axis=1),
             acting=acting,
             shown=shown,
-            state=flatten(self.observation_space[STATE], joint_obs[STATE]) if self.has_state else no_state,
+            state=self.flatten(self.observation_space[STATE], joint_obs[STATE]) if self.has_state else no_state,
         )
 
     def join(self, discrete: Array, continuous: Array) -> dict[str, Any]:
@@ -147,12 +143,19 @@ class GameEnvs(VectorEnvs):
         )
 
 
+def by_agent(arrays: Any, shown: Array) -> Array:
+    """Each agent's [envs, ...] as one [envs, agents, ...]. It is 0 in the padding, and for one that is not `shown`."""
+    shape = np.max([x.shape for x in arrays], axis=0)
+    padded = jnp.stack([jnp.pad(x, [(0, more) for more in shape - x.shape]) for x in arrays], axis=1)
+    return jnp.where(jnp.expand_dims(shown, range(2, padded.ndim)), padded, 0)
+
+
 def stack_padded(rows: list[np.ndarray], fill: Any) -> np.ndarray:
     width = max(map(len, rows))
     return np.stack([np.pad(row, (0, width - len(row)), constant_values=fill) for row in rows])
 
 
-def check_rollout_fits(args: TaskArgs, first_obs: Observation, num_steps: int) -> None:
+def check_rollout_fits(args: TaskArgs, first_obs: Any, num_steps: int) -> None:
     """A rollout is held raw and standardised, and a central critic reads it again for each agent."""
     size = 3 * args.num_seeds * num_steps * size_in_bytes(first_obs)
     fix = "lower --num-envs or --num-steps, or make the observations smaller with --env-wrappers"

@@ -28,7 +28,6 @@ from selection import slow
 
 from cleanrl import mappo
 from cleanrl_utils import load_policy
-from cleanrl_utils.harness.envs import first_env_state
 
 FAST = {"num_envs": 4, "update_epochs": 2, "total_timesteps": 64 * 150, "learning_rate": 1e-2, "clip_vloss": False}
 
@@ -42,7 +41,7 @@ def learned_values(**flags):
     learning = {"gamma": 0.9, "gae_lambda": 0.0, "total_timesteps": 64 * 300, "norm_obs": False}
     run = train(mappo, **FAST | learning | flags)
     parts = Parts(mappo, run.args, range(4))
-    _, (rollout, _) = parts.jit(mappo.collect)(run.state, first_env_state(parts.envs), KEY)
+    _, (rollout, _) = parts.jit(mappo.collect)(run.state, parts.initialise()[1], KEY)
     mean, deviation = run.state.normaliser.value_scale(run.args)
     return np.where(rollout.valid, mean + deviation * rollout.value, ABSENT)[:5, 0]
 
@@ -69,7 +68,7 @@ def test_a_last_step_is_learned_from_once_with_all_its_late_rewards_wherever_the
     found = []
     for _ in range(42 // num_steps):  # six episodes
         env_state, (rollout, episodes) = collect(state, env_state, KEY)
-        steps, value, advantage, carried = jax.device_get(estimate(state, rollout, env_state.obs, episodes.over))
+        steps, value, advantage, carried = jax.device_get(estimate(state, rollout, env_state, episodes.over))
         state = state._replace(buffer=carried)
         for at in zip(*np.nonzero(steps.valid & steps.terminated), strict=True):
             found.append((parts.envs.names[at[2]], steps.obs.features[at].item(), (value + advantage)[at]))
@@ -98,7 +97,7 @@ def time_limit_after(inputs, reward, terminated=(0, 0, 0), gamma=0.9, episodes=1
     """Of one agent in one copy, whose third step is cut off in each episode."""
     truncated, terminated = (np.reshape(x, (3, 1, 1)) != 0 for x in [(0, 0, 1), terminated])
     reward, inputs = np.float32(reward).reshape(3, 1, 1), np.float32(inputs).reshape(4, 1, 1, -1)
-    rollout = mappo.Transition(*[None] * 4, reward, terminated, truncated, valid=np.ones((3, 1, 1), bool))
+    rollout = mappo.Transition(*[None] * 4, reward, terminated, truncated, np.ones((3, 1, 1), bool), lstm_states={})
     time_limit = mappo.TimeLimit.initial(inputs[0])
     for _ in range(episodes):
         time_limit = time_limit.merge(rollout, inputs, gamma)
@@ -224,9 +223,10 @@ def test_a_change_to_one_network_reaches_those_who_share_it(sharing, sizes):
     agents = dict.fromkeys(["red_0", "blue_0", "red_1"], ("probes:AB-v0", {}, 0))
     parts = Parts(mappo, mappo.Args(env_kwargs=agents, sharing=sharing, hidden_sizes=(4,), **SIDE_BY_SIDE))
     envs, network = parts.envs, parts.network
-    params = jax.tree.map(np.zeros_like, jitted(network.init, KEY, envs.first_obs))
+    inputs = envs.first_obs, {"actor": None, "critic": None}, ~envs.first_obs.acting
+    params = jax.tree.map(np.zeros_like, jitted(network.init, KEY, *inputs))
     params["params"]["critic_0"]["Dense_1"]["bias"] += 1
-    _, values = jitted(network.apply, params, envs.first_obs)
+    _, values, _ = jitted(network.apply, params, *inputs)
     assert (envs.names, envs.group_sizes) == (["red_0", "red_1", "blue_0"], sizes)
     assert values[0].tolist() == [1] * sizes[0] + [0] * (3 - sizes[0])
 

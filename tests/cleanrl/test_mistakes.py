@@ -26,7 +26,7 @@ from scripts import (
 )
 from selection import having
 
-from cleanrl import bc, ppo
+from cleanrl import bc, mappo, ppo
 from cleanrl_utils.harness.errors import UserError
 
 # Each goes to every script that has its flags.
@@ -122,6 +122,8 @@ BEFORE_TRAINING = {
     'ppg_procgen --env-kwargs {"num_levels":5}': "use --num-levels",
     'ppg_procgen --env-kwargs {"max_episode_steps":5}': "time limits are fixed",
     "ppo_atari_lstm --num-minibatches 4": "must divide --num-envs",
+    "pqn_atari_envpool_lstm --num-minibatches 4": "must divide --num-envs",
+    "mappo --lstm-size 4 --num-minibatches 4": "must divide --num-envs",
     "ppo_atari_multigpu --num-devices 99 --total-timesteps 1e4": "--num-devices is 99, and JAX finds",
     "ppo_atari_multigpu --num-processes 2": "--coordinator and --num-processes go together",
     "ppo_atari --env-id Pong-v5": "ALE/Pong-v5",
@@ -183,7 +185,7 @@ def test_a_common_mistake_is_named(script, flags, message, monkeypatch):
         train(script, folder, **flags)
 
 
-@each(script for script in having("norm_adv") if script not in having("LSTMState", "trxl_dim"))
+@each(script for script in having("norm_adv") if script not in having("LSTMState", "trxl_dim") or script is mappo)
 @pytest.mark.parametrize("count, message", [(3, "must divide the batch of 32"), (32, "--norm-adv needs 2 samples")])
 def test_minibatches_must_fit(script, count, message):
     with refusal(message) as folder:

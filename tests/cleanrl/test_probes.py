@@ -24,7 +24,7 @@ from scripts import (
 from selection import distinct, each_slow_except, having, slow
 
 from cleanrl import crossq_continuous_action as crossq
-from cleanrl import dqn, ppo, ppo_atari_lstm, ppo_continuous_action, ppo_lstm, ppo_trxl
+from cleanrl import dqn, ppo, ppo_atari_lstm, ppo_continuous_action, ppo_lstm, ppo_trxl, pqn_atari_envpool_lstm
 from cleanrl import ppo_atari_envpool as host
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl_utils.harness.training.seeds import env_seeds
@@ -43,7 +43,7 @@ OFF_POLICY |= {"hidden_sizes": (64, 64), "policy_lr": 1e-3, "autotune": False, "
 CROSSQ = {"learning_rate": 5e-3, "hidden_sizes": (32,), "policy_frequency": 1, "total_timesteps": 64 * 60}
 CROSSQ |= {"renorm_starts": 300, "batch_size": 128}  # Noise from a batch's moments makes the lower critic read low.
 # A memory tells the final B from the B that it trains on. test_lstm.py and test_trxl.py have exact tests.
-WITHOUT_VALUES = [ppo_trxl, ppo_lstm, ppo_atari_lstm]
+WITHOUT_VALUES = [ppo_trxl, ppo_lstm, ppo_atari_lstm, pqn_atari_envpool_lstm]
 ENDINGS = {}  # script -> its run
 
 

@@ -76,6 +76,42 @@ class Secret(ParallelEnv):
         return {}, {"blind": self.secret[0], "other": 0.0}, dict.fromkeys(agents, True), {}, {}
 
 
+class Pictures(Secret):
+    """One step. `small` and `large` are paid for naming the bright half of their images, and `blind` for a secret.
+
+    Only the global state shows that, as an image. `away` never joins.
+    """
+
+    state_space = spaces.Box(0, 1, (3, 3, 2))
+    SPACES = (
+        ("small", spaces.Box(0, 255, (4, 4), np.uint8)),
+        ("large", spaces.Dict(image=spaces.Box(0, 255, (3, 6, 6), np.uint8), vector=spaces.Box(0, 1, (2,)))),
+        ("blind", spaces.Discrete(1)),
+        ("away", spaces.Box(0, 255, (4, 4), np.uint8)),
+    )
+
+    def __init__(self):
+        self.possible_agents = list(dict(self.SPACES))
+
+    def observation_space(self, agent):
+        return dict(self.SPACES)[agent]
+
+    def reset(self, seed=None, options=None):
+        self.agents = self.possible_agents[:3]
+        self.cues = dict(zip(self.agents, np.random.default_rng(seed).integers(2, size=3), strict=True))
+        small, large = (255 * np.eye(2, dtype=np.uint8)[self.cues[agent]] for agent in ("small", "large"))
+        both = {"image": np.tile(large.repeat(3), (3, 6, 1)), "vector": np.ones(2, np.float32)}
+        return {"small": np.tile(small.repeat(2), (4, 1)), "large": both, "blind": 0}, {}
+
+    def state(self):
+        return np.tile(np.eye(2, dtype=np.float32)[self.cues["blind"]], (3, 3, 1))
+
+    def step(self, actions):
+        self.agents = []
+        rewards = {agent: float(actions[agent] == cue) for agent, cue in self.cues.items()}
+        return {}, rewards | {"blind": 4.0 * self.cues["blind"]}, dict.fromkeys(actions, True), {}, {}
+
+
 class Doors(ParallelEnv):
     """Each agent may open only some doors, and is paid for the last of those. Its ids are numbers."""
 

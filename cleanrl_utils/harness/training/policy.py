@@ -136,9 +136,12 @@ class TrainedPolicy:
         if starting is None:
             self.memory = None
             return
-        rows = np.ravel(starting).astype(bool)
-        blank = self.agent.evaluator.blank_memory(len(rows))
-        self.memory = jax.tree.map(lambda new, old: jnp.where(rows, new.T, old.T).T, blank, self.memory_for(len(rows)))
+        rows = self.marked(starting).astype(bool)
+        blank, held = self.agent.evaluator.blank_memory(len(rows)), self.memory_for(len(rows))
+        self.memory = jax.tree.map(lambda new, old: jnp.where(rows.T, new.T, old.T).T, blank, held)
+
+    def marked(self, starting: Any) -> np.ndarray:
+        return np.ravel(starting)
 
 
 class GamePolicy(TrainedPolicy):
@@ -152,6 +155,13 @@ class GamePolicy(TrainedPolicy):
         """With any observation for the absent agents, so that one program serves whichever are present."""
         acting = np.array([[name in obs for name in self.agent.spaces.action]])
         return jax.tree.map(lambda x: x.repeat(count_rows(obs), axis=0), self.blank | {ACTING: acting}) | obs
+
+    def marked(self, starting: Any) -> np.ndarray:
+        """A dictionary by agent marks those that respawn, as [envs, agents]."""
+        if not isinstance(starting, Mapping):
+            return np.ravel(starting)
+        named = {str(key): x for key, x in starting.items()}
+        return np.column_stack(np.broadcast_arrays(*(named.get(name, False) for name in self.masks)))
 
     def faults(self, obs: Any) -> Any:
         return {name: masks.faults(obs[name]) for name, masks in self.masks.items()}

@@ -237,7 +237,9 @@ def test_a_child_does_not_begin_with_random_play(script, options):
     assert_close(sent, load_policy(parent, greedy=True)(obs))
 
 
-@pytest.mark.parametrize("script", ["dqn", "dqn_atari", "c51", "c51_atari", "pqn", "pqn_atari_envpool"])
+@pytest.mark.parametrize(
+    "script", ["dqn", "dqn_atari", "c51", "c51_atari", "pqn", "pqn_atari_envpool", "pqn_atari_envpool_lstm"]
+)
 def test_a_child_explores_little_unless_a_flag_says_otherwise(script):
     script = named(script)
     commands = [], ["--init-from", "parent"], ["--init-from", "parent", "--start-e", 1]

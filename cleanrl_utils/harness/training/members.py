@@ -25,14 +25,19 @@ class Varied:
 
     __repr__ = __bool__ = __eq__ = __float__ = refuse
 
-    def __init__(self, values: list[Any]) -> None:
+    def __init__(self, name: str, values: list[Any]) -> None:
+        self.name = name
         self.values = values
 
-    def of(self, index: Array) -> Array:
-        if isinstance(self.values[0], int):  # the seed
-            return jnp.array(self.values, jnp.uint32)[index]
+    def rows(self) -> Array:
+        if self.name == "seed":
+            return jnp.array(self.values, jnp.uint32)
         # Stacked like this, they are weakly typed as a Python float is, and so leave bfloat16 as it is.
-        return jnp.stack(list(map(jnp.asarray, self.values)))[index]
+        return jnp.stack(list(map(jnp.asarray, self.values)))
+
+
+def varied_in(args: Any) -> dict[str, Varied]:
+    return {name: x for name, x in vars(args).items() if isinstance(x, Varied)}
 
 
 def differing_reals(members: Sequence[Any]) -> list[str]:
@@ -43,6 +48,6 @@ def differing_reals(members: Sequence[Any]) -> list[str]:
 
 def together(members: Sequence[AnyArgs], names: list[str]) -> AnyArgs:
     """The flags for one call of `train`. The members must be alike but for their seeds, folders and these `names`."""
-    varied = {name: Varied([getattr(own, name) for own in members]) for name in ["seed", *names]}
+    varied = {name: Varied(name, [getattr(own, name) for own in members]) for name in ["seed", *names]}
     members = [with_flags(x, _label="".join(f" {flag(name)}={vars(x)[name]}" for name in names)) for x in members]
     return with_flags(members[0], **varied, num_seeds=len(members), _members=members)

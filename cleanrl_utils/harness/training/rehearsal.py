@@ -26,6 +26,12 @@ class Unread(jax.ShapeDtypeStruct):
     __repr__ = __str__ = refuse
 
 
+def traced(compiled: Any, *arguments: Any, **named: Any) -> Any:
+    shapes, structure = jax.tree.flatten(compiled.eval_shape(*arguments, **named))
+    require("Trace" not in str(structure), "a flag is written into a tag")
+    return jax.tree.unflatten(structure, [Unread(x.shape, x.dtype, weak_type=x.weak_type) for x in shapes])
+
+
 class Rehearsal(DryRun):
     """For members of a sweep, it also goes through the training loop. That is traced, and computes nothing."""
 
@@ -44,15 +50,11 @@ class Rehearsal(DryRun):
         self.state = state
         return state
 
+    def compute(self, f: Callable[[], Any]) -> Any:
+        return traced(jax.jit(f)) if self.args._members else super().compute(f)
+
     def jit(self, *arguments: Any, **options: Any) -> Callable:
-        compiled = jax.jit(super().jit(*arguments, **options))
-
-        def trace(*arguments: Any, **named: Any) -> Any:
-            shapes, structure = jax.tree.flatten(compiled.eval_shape(*arguments, **named))
-            require("Trace" not in str(structure), "a flag is written into a tag")
-            return jax.tree.unflatten(structure, [Unread(x.shape, x.dtype, weak_type=x.weak_type) for x in shapes])
-
-        return trace
+        return partial(traced, jax.jit(super().jit(*arguments, **options)))
 
     def iterations(self, batch_size: int, shorten_last: bool = False) -> Iterator[float]:
         total = self.args.total_timesteps

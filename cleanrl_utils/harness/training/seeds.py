@@ -23,7 +23,10 @@ from cleanrl_utils.harness.storage.args import RunArgs, with_flags
 from cleanrl_utils.harness.storage.pytrees import data_to_key, key_to_data
 from cleanrl_utils.harness.system.errors import require
 from cleanrl_utils.harness.training.dataset import Dataset
-from cleanrl_utils.harness.training.members import Varied
+from cleanrl_utils.harness.training.members import varied_in
+
+# Names an argument with the rows of a sweep's flags. As constants, they would make each round of a search compile anew.
+FLAGS = "members' flags"
 
 
 class PerSeed(NamedTuple):
@@ -85,7 +88,9 @@ def for_each_seed(num_seeds: int, f: Callable, *fixed: Any, spread: Any = None) 
             index, row = own
             given = row | shared
             arguments, named = jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
-            views = seeds_view(fixed, index, num_seeds, spread.per_device if spread else num_seeds)
+            views = seeds_view(
+                fixed, index, num_seeds, spread.per_device if spread else num_seeds, **named.pop(FLAGS, {})
+            )
             return f(*views, *arguments, **named)
 
         mapped = jax.vmap(for_one, (0, None))
@@ -101,7 +106,7 @@ def one_by_one(num_seeds: int, f: Callable, *fixed: Any) -> Callable:
     return partial(lax.map, lambda index: f(*seeds_view(fixed, index, num_seeds, 0)), jnp.arange(num_seeds))
 
 
-def seeds_view(fixed: Any, index: Array, num_seeds: int, per_device: int) -> Any:
+def seeds_view(fixed: Any, index: Array, num_seeds: int, per_device: int, /, **flags: Array) -> Any:
     """Flags with one seed's own values, environments with its copies alone, and its rows of what is `PerSeed`.
 
     `per_device` seeds step their copies together. It is 0 where they take turns, and so cannot.
@@ -114,8 +119,8 @@ def seeds_view(fixed: Any, index: Array, num_seeds: int, per_device: int) -> Any
 
     def view(x: Any) -> Any:
         if isinstance(x, RunArgs):
-            flags = {name: flag.of(index) for name, flag in vars(x).items() if isinstance(flag, Varied)}
-            return with_flags(x, **flags or {"seed": jnp.uint32(x.seed) + index.astype(jnp.uint32)})
+            values = {name: flags.get(flag.name, flag.rows()[index]) for name, flag in varied_in(x).items()}
+            return with_flags(x, **values or {"seed": jnp.uint32(x.seed) + index.astype(jnp.uint32)})
         if isinstance(x, VectorEnvs):
             own = copy.copy(x)
             vars(own).update({name: view(held) for name, held in vars(x).items() if isinstance(held, RunArgs)})

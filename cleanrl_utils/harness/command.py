@@ -1,6 +1,5 @@
 """A script as a command."""
 
-import dataclasses
 import errno
 import json
 import os
@@ -20,8 +19,10 @@ from cleanrl_utils.harness.storage.paths import run_place, seed_folder
 from cleanrl_utils.harness.storage.source import NOTEBOOK, command_script
 from cleanrl_utils.harness.system.console import while_read
 from cleanrl_utils.harness.system.errors import Diverged, UserError, require
+from cleanrl_utils.harness.system.modules import FIRST_SEEN
 from cleanrl_utils.harness.training.loading import READING, Reached
 from cleanrl_utils.harness.training.members import differing_reals, together
+from cleanrl_utils.harness.training.rehearsal import Rehearsal
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -72,21 +73,23 @@ def seed_groups(args: AnyArgs) -> Iterator[AnyArgs]:
     for _, alike in groupby(seeds, lambda seed: peek(seed_folder(place, seed))):
         first, *others = alike
         run_dir = place if others else seed_folder(place, first)
-        yield dataclasses.replace(args, seed=first, num_seeds=1 + len(others), run_dir=str(run_dir))
+        yield with_flags(args, seed=first, num_seeds=1 + len(others), run_dir=str(run_dir))
 
 
 def read_members(args_class: type[AnyArgs]) -> list[AnyArgs]:
     """The runs that the launcher lists on the standard input, less those whose flags are refused."""
     runs = json.load(sys.stdin)
-    start = 1 - len(sys.argv)  # of the script's flags in each command, which end in the seed
+    start = 1 - len(sys.argv)  # of the script's flags in each command
     require(runs[0]["command"][start:] == sys.argv[1:], "a wrapper has changed the flags, and must do so for each run")
-    parse = cache(lambda *words: parse_flags(args_class, [*words, "0", f"--num-seeds={len(runs)}"]))
     members = []
+    effects = set()
     for run in runs:
-        *words, seed = run["command"][start:]
         with suppress(UserError, SystemExit):  # It gets a process of its own, to say why.
-            members.append(with_flags(parse(*words), seed=int(seed), run_dir=run["place"]))
-    require(members, "the flags of all these runs are refused")
+            words = [*run["command"][start:], "--num-seeds", str(len(runs)), "--run-dir", run["place"]]
+            members.append(parse_flags(args_class, words))
+            owners = [args_class, *map(sys.modules.get, [args_class.__module__, *FIRST_SEEN])]
+            effects.add(repr([os.environ, *map(vars, filter(None, owners))]))
+    require(len(effects) == 1, "all of these runs' flags are refused, or `__post_init__` sets a global from them")
     return members
 
 
@@ -112,12 +115,10 @@ def describe(args: AnyArgs, names: list[str], train: Callable[[AnyArgs], Any]) -
 
     @cache
     def rehearse(*varied: str) -> dict[str, Any]:
-        try:
+        with suppress(Exception, SystemExit):
             train(together([args, args], list(varied)))
-        except Reached as reached:
-            return reached.args[0] | {"axes": varied}
-        except (Exception, SystemExit):
-            pass
+            return Rehearsal.answer | {"axes": varied}
         return {}
 
     print(json.dumps(rehearse(*names) or rehearse(*filter(rehearse, names))))
+    sys.exit()

@@ -325,7 +325,8 @@ class TrainingRun(Run):
         self.training_envs.close()
         if self.args.upload_model:
             self.publish()
-        self.writer.raise_failures()
+        if not self.args._members:  # The launcher sees which are unfinished, and the script goes on for the others.
+            self.writer.raise_failures()
 
     def publish(self) -> None:
         """Upload each seed's folder, with a video of its final agent if the environment can be recorded."""

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import chain
 from math import ceil, inf
@@ -35,7 +35,7 @@ MAX_BYTES = 256_000_000  # of all its seeds' training state and observations
 TIMEOUT = 120  # seconds for a script to say how many seeds it takes
 FRACTION = re.compile(r"(--[\w-]+=)-?(0?\.\d+|[\d.]+e-\d+)$")  # a swept value that cannot be the size of anything
 # Of all that Python can do with a flag, only this gives another answer for a JAX scalar, and no error.
-ASKS_FOR_FLOAT = re.compile(rb"(isinstance|type)\(.*\b(float|Real|Number)\b|case float")
+ASKS_FOR_FLOAT = re.compile(rb"\b(isinstance|type)\(.*\b(float|Real|Number)\b|case float")
 
 Runs = tuple[Job, ...]
 
@@ -141,7 +141,7 @@ class Launcher:
                 local.run(status, self.group(status.todo, status), args.workers)
         return status
 
-    def ask(self, runs: Runs) -> dict[str, Any]:
+    def ask(self, runs: Runs, status: Status) -> dict[str, Any]:
         """Nothing, if the script cannot say. If the command is at fault, its runs will show why."""
         first = runs[0]
         code = b"".join(path.read_bytes() for path, _ in first.files)
@@ -152,21 +152,17 @@ class Launcher:
         words = zip(first.words, differ, strict=True)
         key = first.env_id, *(flag_in(word) if differs else FRACTION.sub(r"\1", word) for word, differs in words)
         with suppress(subprocess.SubprocessError, OSError, ValueError, LookupError):
-            self.answers[key] = self.answers.get(key) or describe(runs)
+            if key not in self.answers and not status.signals:
+                self.answers[key] = describe(runs)
         return self.answers.get(key, {})
 
-    def families(self, runs: Iterable[Job], signals: Sequence[int] = ()) -> dict[Runs, int]:
-        """Runs that differ only as those of one process may, and how many of them one process should train."""
-        alike = split(runs, lambda run: (run.env_id, run.files, *(x.partition("=")[0] for x in run.words)))
-        return {family: most for own in alike if not signals for family, most in self.divide(own)}
-
-    def divide(self, runs: Runs) -> list[tuple[Runs, int]]:
-        """For runs whose commands differ only in what follows an equals sign."""
-        answer = self.ask(runs)
+    def families(self, runs: Runs, status: Status) -> list[tuple[Runs, int]]:
+        """Those that differ only as the runs of one process may, and how many of them one process should train."""
+        answer = self.ask(runs, status)
         axes = set(map(flag, answer.get("axes", ())))
         parts = split(runs, lambda run: tuple(word for word in run.words if flag_in(word) not in axes))
         if len(parts) > 1:
-            return [family for part in parts for family in self.divide(part)]
+            return [family for part in parts for family in self.families(part, status)]
         limit = MAX_JAX_SEEDS if answer.get("backend") == "jax" else MAX_SEEDS
         suits = min(MAX_BYTES // (answer.get("bytes_per_seed") or 1), limit)
         most = min(self.args.seeds_per_process or suits, answer.get("most_seeds", 1)) or 1
@@ -178,7 +174,8 @@ class Launcher:
         wanted = self.args.seeds_per_process
         if wanted == 1 or (not wanted and len(runs) <= self.args.workers):
             return runs
-        counts = {family: ceil(len(family) / most) for family, most in self.families(runs, status.signals).items()}
+        alike = split(runs, lambda run: (run.env_id, run.files, *(word.partition("=")[0] for word in run.words)))
+        counts = {family: ceil(len(family) / most) for own in alike for family, most in self.families(own, status)}
         if not wanted:
             balance(counts, self.args.workers)
         shares = [share(family, count, i) for family, count in counts.items() for i in range(count)]

@@ -48,9 +48,9 @@ def shell(script: str, *arguments: str) -> list[str]:
     return ["sh", "-c", f"trap '' USR2; {script}", "sh", *arguments]
 
 
-def prepare_command(job: Job, logs: list[TextIO], is_repeat: bool) -> list[str]:
+def prepare_command(job: Job, logs: list[TextIO]) -> list[str]:
     """Write the command to the logs of the job's runs, and return the words that run it."""
-    if job.finished and not is_repeat:  # by another launch, since this one began
+    if job.finished:  # by another launch, since this one began
         return ["true"]
     for run, log in zip(job.runs, logs, strict=True):
         (run.folder / PRUNED).unlink(missing_ok=True)
@@ -68,7 +68,7 @@ def prepare_command(job: Job, logs: list[TextIO], is_repeat: bool) -> list[str]:
 class Supervisor:
     """Starts the job, or raises BlockingIOError if it is running elsewhere."""
 
-    def __init__(self, job: Job, variables: dict[str, str], is_repeat: bool) -> None:
+    def __init__(self, job: Job, variables: dict[str, str]) -> None:
         self.job = job
         self.deadline = inf
         run_dir = job.pattern if job.is_group else job.folder
@@ -81,7 +81,7 @@ class Supervisor:
             # The watchdog ends its process group once our end of its pipe closes, as it does even if we are killed.
             self.watchdog = subprocess.Popen(shell("read _; kill -TERM 0"), stdin=subprocess.PIPE, process_group=0)
             self.child = subprocess.Popen(
-                prepare_command(job, logs, is_repeat),
+                prepare_command(job, logs),
                 stdin=members,
                 stdout=logs[0],
                 stderr=logs[0],
@@ -117,7 +117,7 @@ def share(items: Items, workers: int, worker: int) -> Items:
     return items[worker * len(items) // workers : (worker + 1) * len(items) // workers]
 
 
-def start(job: Job, gpus: list[str], workers: int, worker: int, is_repeat: bool) -> Supervisor:
+def start(job: Job, gpus: list[str], workers: int, worker: int) -> Supervisor:
     """On the worker's own share of the GPUs and the cores."""
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(share(gpus, workers, worker))} if gpus else {}
     if workers > max(len(gpus), 1):  # or the first to start would take three quarters of the GPU's memory
@@ -128,16 +128,13 @@ def start(job: Job, gpus: list[str], workers: int, worker: int, is_repeat: bool)
             cores = usable_cores()
             stack.callback(os.sched_setaffinity, 0, cores)
             os.sched_setaffinity(0, share(cores, workers, worker))  # The child inherits it, and XLA goes by it.
-        return Supervisor(job, variables, is_repeat)
+        return Supervisor(job, variables)
 
 
-def left_over(job: Job, exit_status: int, status: Status) -> list[Job]:
-    """Members of a sweep that are started again, each value by itself. So each fails alone, and its own log says why.
-
-    If all have finished and yet the process has failed, that was in the script's own code after its training.
-    """
-    failed_later = exit_status and job.finished
-    return [run for run in job.runs if job.others and (failed_later or not (run.finished or status.is_stopped(run)))]
+def left_over(job: Job, status: Status) -> list[Job]:
+    """Members of a sweep that are started again, each value by itself. So each fails alone, and its log says why."""
+    unfinished = [run for run in job.runs if job.others and not run.finished]
+    return [run for run in unfinished if not (status.signals or (run.folder / PRUNED).exists())]
 
 
 def run(status: Status, jobs: list[Job], workers: int) -> None:
@@ -147,7 +144,6 @@ def run(status: Status, jobs: list[Job], workers: int) -> None:
     queue = deque(jobs)
     workers = min(workers, len(jobs))
     running: dict[int, Supervisor] = {}
-    repeats: list[Job] = []
     say_once = cache(say)
     while running or (queue and not status.signals):
         for worker in range(workers):
@@ -158,7 +154,7 @@ def run(status: Status, jobs: list[Job], workers: int) -> None:
                 queue.extendleft(joined(wanted))
             else:
                 try:
-                    running[worker] = start(job, gpus, workers, worker, job in repeats)
+                    running[worker] = start(job, gpus, workers, worker)
                 except BlockingIOError:
                     queue.append(job)
                     say_once(f"waiting for {job.folder}, which another launch is running")
@@ -166,9 +162,7 @@ def run(status: Status, jobs: list[Job], workers: int) -> None:
         for worker, supervisor in list(running.items()):
             if supervisor.has_ended(status):
                 del running[worker]
-                job, exit_status = supervisor.job, supervisor.child.returncode
-                again = left_over(job, exit_status, status)
-                status.record_end(job, f"exit status {exit_status}", again)
-                repeats += consecutive_seeds(again)
+                again = left_over(supervisor.job, status)
+                status.record_end(supervisor.job, f"exit status {supervisor.child.returncode}", again)
                 queue += consecutive_seeds(again)
         status.refresh()

@@ -21,9 +21,10 @@ from cleanrl_utils.launch.jobs import Job, name_hash, plan
 from cleanrl_utils.launch.launcher import Launcher
 from cleanrl_utils.launch.status import Status
 from cleanrl_utils.tuning.objective import read_targets, scale_from, trial_scores
-from cleanrl_utils.tuning.study import Study, read_distribution
+from cleanrl_utils.tuning.study import STARTUP_TRIALS, Study, read_distribution
 
-ROUND = 8  # trials that train in one program
+ROUND = 8  # trials that can train in one program
+REAL_VALUES = re.compile(r"=(uniform|log):|\.\d|\de-")
 
 
 def diagnose(run: Job, job: Job) -> tuple[str, str]:
@@ -111,23 +112,15 @@ class Search:
         study = self.study
         total = study.count_trials(self.args.num_trials)
         print(f"Study {study.study.study_name}: {len(study.finished_trials())} of {total} trials are done.")
+        # Two trials for each worker keep them all busy. With one worker, the sampler sees each result before it draws.
+        at_once = 1 if self.args.workers == 1 else 2 * self.args.workers
+        if REAL_VALUES.search(" ".join(self.args.search)):
+            at_once = ROUND
+            study.random_trials = STARTUP_TRIALS  # so that the second round learns from the first, though some fail
         while (left := total - len(study.finished_trials())) > 0:
-            self.undecided = {trial: self.plan(study.flags(trial)) for trial in self.next_round(left)}
+            self.undecided = {trial: self.plan(study.flags(trial)) for trial in study.next_trials(min(left, at_once))}
             self.launch(chain(*self.undecided.values()), quiet=True)
         return study.best_flags()
-
-    def next_round(self, left: int) -> list[Trial]:
-        """The first trials are random, and so go together. They show whether a round's trials can share processes."""
-        first = self.study.study.trials[:ROUND]
-        done = len(self.study.finished_trials())
-        if done < ROUND:
-            return self.study.next_trials(min(left, ROUND - done))
-        runs = [run for trial in first if trial.params for run in self.plan(self.study.flags(trial))]
-        can_share = self.args.seeds_per_process != 1
-        if can_share and len(self.launcher.families(dict.fromkeys(runs))) <= len(self.args.env_ids) * ROUND / 2:
-            return self.study.next_trials(min(left, ROUND), random_trials=ROUND)
-        # Two trials for each worker keep them all busy. With one worker, the sampler sees each result before it draws.
-        return self.study.next_trials(min(left, 1 if self.args.workers == 1 else 2 * self.args.workers))
 
     def confirm(self, flags: dict[str, str]) -> None:
         """Compare these flags with the defaults on seeds that the search has not used."""

@@ -53,6 +53,8 @@ def as_text(value: Any, distribution: BaseDistribution) -> str:
 
 
 class Study:
+    random_trials = 10  # the results that the sampler waits for
+
     def __init__(self, url: str | None, out: Path, name: str, space: Space) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         out.mkdir(parents=True, exist_ok=True)
@@ -80,7 +82,7 @@ class Study:
             self.study.enqueue_trial(point, skip_if_exists=True)
         return len(self.study.trials)
 
-    def next_trials(self, count: int, random_trials: int = 10) -> list[Trial]:
+    def next_trials(self, count: int) -> list[Trial]:
         """Those that an interrupted search left running, unless a kill came between their draws, and then new ones."""
         running = [trial for trial in self.trials(TrialState.RUNNING) if len(trial.params) == len(self.space)]
         trials = [Trial(self.study, trial._trial_id) for trial in running[:count]]
@@ -88,7 +90,7 @@ class Study:
             # With one seed for all, a repeat after a kill would draw the first trials again.
             seed = len(self.finished_trials()) + len(trials)
             self.study.sampler = optuna.samplers.TPESampler(
-                seed=seed, n_startup_trials=random_trials, constant_liar=True
+                seed=seed, n_startup_trials=self.random_trials, constant_liar=True
             )
             trials.append(self.study.ask(self.space))
         return [trial for trial in trials if not self.finish_if_repeat(trial)]

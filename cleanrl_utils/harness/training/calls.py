@@ -32,7 +32,7 @@ from cleanrl_utils.harness.system.reads import pinning
 from cleanrl_utils.harness.system.signals import StopRequest
 from cleanrl_utils.harness.training.dataset import Dataset, blank_dataset, open_dataset
 from cleanrl_utils.harness.training.evaluation import Evaluator, Scores
-from cleanrl_utils.harness.training.members import varied_in
+from cleanrl_utils.harness.training.members import Varied
 from cleanrl_utils.harness.training.reports import say_opening
 from cleanrl_utils.harness.training.seeds import (
     FLAGS,
@@ -141,7 +141,8 @@ class Run(ExitStack):
         jit: Callable = jit_convolutions if convolutions else jax.jit
         marked = self.marked(fixed)
         given = list(map(simulator_of, parts_of_type(VectorEnvs, fixed)))
-        flags = {FLAGS: {name: x.rows() for name, x in varied_in(self.args).items()}} if self.args._members else {}
+        flags = {x.name: x.rows() for x in vars(self.args).values() if isinstance(x, Varied)}
+        given_flags = {FLAGS: flags} if flags else {}
 
         @cache
         def compiled(num_steps: int, spread: Spread | None) -> Callable:
@@ -156,7 +157,7 @@ class Run(ExitStack):
                 spread, (arguments, named) = None, gathered((arguments, named))
             if restarts := ours.restarts:
                 arguments, named = restarted((arguments, named))
-            results = compiled(self.last_num_steps, spread)(*arguments, **named, **flags)
+            results = compiled(self.last_num_steps, spread)(*arguments, **named, **given_flags)
             if restarts:
                 jax.block_until_ready(results)  # by when the simulator knows whether it has stepped
             # An iteration gives a new state, unlike a script's own evaluation, which may also have other environments.

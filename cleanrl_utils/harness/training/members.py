@@ -36,10 +36,6 @@ class Varied:
         return jnp.stack(list(map(jnp.asarray, self.values)))
 
 
-def varied_in(args: Any) -> dict[str, Varied]:
-    return {name: x for name, x in vars(args).items() if isinstance(x, Varied)}
-
-
 def differing_reals(members: Sequence[Any]) -> list[str]:
     """The names of those flags, and of what `__post_init__` has worked out from them."""
     columns = {name: [getattr(own, name, None) for own in members] for name in vars(members[0])}

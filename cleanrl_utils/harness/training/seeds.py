@@ -23,7 +23,7 @@ from cleanrl_utils.harness.storage.args import RunArgs, with_flags
 from cleanrl_utils.harness.storage.pytrees import data_to_key, key_to_data
 from cleanrl_utils.harness.system.errors import require
 from cleanrl_utils.harness.training.dataset import Dataset
-from cleanrl_utils.harness.training.members import varied_in
+from cleanrl_utils.harness.training.members import Varied
 
 # Names an argument with the rows of a sweep's flags. As constants, they would make each round of a search compile anew.
 FLAGS = "members' flags"
@@ -117,13 +117,17 @@ def seeds_view(fixed: Any, index: Array, num_seeds: int, per_device: int, /, **f
         is_by_copy = x is not envs.simulator.handle and has_rows(x, count_rows(envs.first_obs))
         return by_seed(x, num_seeds)[index] if is_by_copy else x
 
+    def own_flags(holder: Any) -> dict[str, Any]:
+        return {name: view(x) for name, x in vars(holder).items() if isinstance(x, Varied | RunArgs)}
+
     def view(x: Any) -> Any:
+        if isinstance(x, Varied):
+            return flags.get(x.name, x.rows()[index])
         if isinstance(x, RunArgs):
-            values = {name: flags.get(flag.name, flag.rows()[index]) for name, flag in varied_in(x).items()}
-            return with_flags(x, **values or {"seed": jnp.uint32(x.seed) + index.astype(jnp.uint32)})
+            return with_flags(x, **own_flags(x) or {"seed": jnp.uint32(x.seed) + index.astype(jnp.uint32)})
         if isinstance(x, VectorEnvs):
             own = copy.copy(x)
-            vars(own).update({name: view(held) for name, held in vars(x).items() if isinstance(held, RunArgs)})
+            vars(own).update(own_flags(x))
             own.first_obs, own.handle = jax.tree.map(partial(own_copies, x), (x.first_obs, x.handle))
             own.raw_step = step_together(x.raw_step, per_device, x.backend == "jax")
             return own

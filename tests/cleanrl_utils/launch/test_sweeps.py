@@ -10,7 +10,6 @@ from scripts import ROOT, curves
 from toy_runs import RECORD
 
 TASK = ("jax_walk:make",)
-RETURN = "    return state\n"
 
 
 @pytest.fixture
@@ -57,8 +56,8 @@ def test_a_size_gets_processes_of_its_own_and_added_runs_join_up(do, toy):
 
 
 @pytest.mark.slow
-def test_a_flag_that_is_read_after_training_is_read_for_each_value(do, toy):
-    command = toy(RETURN, f"    open(f'read {{args.learning_rate}}', 'w').close()\n{RETURN}")
+def test_a_flag_that_is_read_only_in_real_training_is_read_for_each_value(do, toy):
+    command = toy(RECORD, f"{RECORD}            run.folders and open(f'read {{args.learning_rate}}', 'w').close()\n")
     do("--workers 1 --num-seeds 2 --sweep learning-rate=1,2", command, TASK)
     assert sorted(path.name for path in Path().glob("read *")) == ["read 1.0", "read 2.0"]
     assert first_rates() == [1, 1, 2, 2]

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import sys
 from contextlib import redirect_stdout
 from itertools import product
@@ -19,6 +20,7 @@ FLAG = "    buffer_rows: int = 0"
 WITH_WEIGHT = {FLAG: f"    weight: float = 1.0\n{FLAG}"}
 PARAMS = "    params = state.params + "
 START = "        state = run.start(state, envs)\n"
+RETURN = "    return state\n"
 ENVPOOL = ["--env-id", "CartPole-v1", "--env-backend", "envpool"]
 
 
@@ -38,7 +40,7 @@ def train_together(script, points, *words, seeds=(1,), **variables):
 
 
 def axes(script, points, *words):
-    with redirect_stdout(io.StringIO()) as output:
+    with redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit):
         train_together(script, points, *words, CLEANRL_DESCRIBE="1")
     assert not list(Path().glob("--*"))
     return json.loads(output.getvalue().splitlines()[-1]).get("axes", [])
@@ -91,17 +93,27 @@ def test_members_that_cannot_go_with_the_most_are_left_untouched():
     assert [run.config["flags"]["weight"] for run in members[2::2]] == [1, 2]
 
 
+def with_post_init(line):
+    return edited({"\n\nclass Envs": f"\n    def __post_init__(self):\n        {line}\n\n\nclass Envs"})
+
+
 def test_what_post_init_works_out_is_each_members_own():
-    derives = "    def __post_init__(self):\n        object.__setattr__(self, 'learning_rate', self.weight / 10)\n"
-    script = edited({"\n\nclass Envs": f"\n{derives}\n\nclass Envs"})
-    members = train_together(script, ["--weight=1", "--weight=2"])
-    assert [run.values("charts/learning_rate")[0] for run in members] == pytest.approx([0.1, 0.2])
+    script = with_post_init("object.__setattr__(self, 'learning_rate', self.learning_rate * self.weight * self.seed)")
+    members = train_together(script, ["--weight=1", "--weight=2"], seeds=(3, 4))
+    assert [run.values("charts/learning_rate")[0] for run in members] == pytest.approx([0.03, 0.04, 0.06, 0.08])
 
 
-def test_a_member_that_diverges_is_named_and_the_others_finish():
-    with pytest.raises(SystemExit, match=r"seed 1 --learning-rate=inf: .*not finite"):
-        train_together(Run().script, ["--learning-rate=inf", "--learning-rate=0.1"])
-    assert [path.parent.name for path in Path().glob("*/result.json")] == ["--learning-rate=0.1-1"]
+@pytest.mark.parametrize("line", ["global ARGS; ARGS = self", "Args.scale = self.weight"])
+def test_members_share_no_global_that_post_init_sets(line):
+    with pytest.raises(SystemExit, match="sets a global"):
+        train_together(with_post_init(line), ["--weight=1", "--weight=2"])
+
+
+def test_a_member_that_diverges_is_named_and_the_script_ends_for_the_others(capsys):
+    script = edited({RETURN: f"    print('the end')\n{RETURN}"})
+    diverged, other = train_together(script, ["--learning-rate=inf", "--learning-rate=0.1"])
+    assert (diverged.is_finished, other.is_finished) == (False, True)
+    assert re.search("(?s)Seed 1 --learning-rate=inf has failed: .*not finite.*the end", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
@@ -114,17 +126,41 @@ def test_a_member_that_diverges_is_named_and_the_others_finish():
         {START: f"        if args.weight:\n            pass\n{START}"},
         {RECORD: f"{RECORD}            if run.step > 64:\n                print(2 * args.weight)\n"},
         {LOOP: f"        try:\n            float(args.weight)\n        except Exception:\n            pass\n{LOOP}"},
+        {RETURN: f"    print(args.weight)\n{RETURN}"},
     ],
-    ids=["branch", "shape", "tag", "print", "branch in train", "late", "handled"],
+    ids=["branch", "shape", "tag", "print", "branch in train", "late", "handled", "after"],
 )
 def test_a_flag_that_python_reads_is_no_axis_and_the_others_still_are(edits):
     points = ["--learning-rate=0.1 --weight=1 --num-envs=2", "--learning-rate=0.2 --weight=2 --num-envs=3"]
     assert axes(edited(edits), points) == ["learning_rate"]
 
 
-@pytest.mark.parametrize("line", ["if metrics['losses/loss'].mean() < 0: break", "print(args.seed + 1)", "print(args)"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "if metrics['losses/loss'].mean() < 0: break",
+        "print(args.seed + 1)",
+        "print(args)",
+        "run.dir / 'notes'",
+        "if run.step == 999 * 32: print(metrics)",
+    ],
+)
 def test_a_loop_that_reads_results_or_seeds_shares_no_program(line):
-    assert not axes(edited({RECORD: f"{RECORD}            {line}\n"}), ["--weight=1", "--weight=2"])
+    assert not axes(
+        edited({RECORD: f"{RECORD}            {line}\n"}), ["--weight=1", "--weight=2"], "--total-timesteps=1e5"
+    )
+
+
+def test_a_flag_that_envs_keeps_is_each_members_own():
+    opened, returned = "        self.first_obs = flatten(", "timestep._replace(obs="
+    script = edited(
+        {
+            opened: f"        self.weight = args.weight\n{opened}",
+            returned: returned.replace("obs=", "reward=0 * timestep.reward + self.weight, obs="),
+        }
+    )
+    members = train_together(script, ["--weight=1", "--weight=2"])
+    assert [run.values("losses/loss")[0] for run in members] == [-1, -2]
 
 
 @pytest.mark.parametrize(("task", "found"), [([], ["weight"]), (ENVPOOL, [])], ids=["jax", "envpool"])

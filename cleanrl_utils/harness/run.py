@@ -34,7 +34,7 @@ from cleanrl_utils.harness.training.loading import DryRun
 from cleanrl_utils.harness.training.logger import Logger
 from cleanrl_utils.harness.training.metrics import Metrics
 from cleanrl_utils.harness.training.parent import inherit
-from cleanrl_utils.harness.training.rehearsal import Rehearsal
+from cleanrl_utils.harness.training.rehearsal import Rehearsal, Sizing
 from cleanrl_utils.harness.training.replay import Replay
 from cleanrl_utils.harness.training.reports import Reporter
 from cleanrl_utils.harness.training.seeds import gathered, take_seed
@@ -57,7 +57,7 @@ class TrainingRun(Run):
         if args._task:  # Only `load_agent` gives `train` a task.
             return DryRun(args, *others, **named)
         if os.getenv("CLEANRL_DESCRIBE"):
-            return Rehearsal(args, *others, **named)
+            return (Rehearsal if args._members else Sizing)(args, *others, **named)
         return Replay(args, *others, **named) if args.eval_only else super().__new__(cls)
 
     def prepare(self) -> None:

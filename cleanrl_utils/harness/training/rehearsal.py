@@ -2,11 +2,12 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import io_callback
 
 from cleanrl_utils.harness.simulators.simulator import MOST_COPIES, MOST_STEPS, count_rows
@@ -15,6 +16,7 @@ from cleanrl_utils.harness.system.device import size_in_bytes
 from cleanrl_utils.harness.system.errors import require
 from cleanrl_utils.harness.training.loading import DryRun
 from cleanrl_utils.harness.training.members import Varied, refuse
+from cleanrl_utils.harness.training.seeds import for_each_seed
 
 
 class Unread(jax.ShapeDtypeStruct):
@@ -29,28 +31,32 @@ def traced(compiled: Any, *arguments: Any, **named: Any) -> Any:
     return jax.tree.unflatten(structure, [Unread(x.shape, x.dtype, weak_type=x.weak_type) for x in shapes])
 
 
+def size_of_a_seed(args: Any, state: Any, envs: Any) -> dict[str, Any]:
+    num_steps = getattr(args, "num_steps", 1)
+    size = size_in_bytes(state) + num_steps * size_in_bytes(envs.first_obs)
+    copies = count_rows(envs.first_obs) // args.num_seeds
+    most = min(MOST_STEPS // num_steps, MOST_COPIES.get(envs.backend, MOST_STEPS)) // copies
+    return {"bytes_per_seed": size // args.num_seeds, "most_seeds": min(most, MAX_SEEDS), "backend": envs.backend}
+
+
+class Sizing(DryRun):
+    """For seeds alone."""
+
+    def start(self, state: Any, envs: Any) -> NoReturn:
+        print(json.dumps(size_of_a_seed(self.args, state, envs)))
+        sys.exit(0)
+
+
 class Rehearsal(DryRun):
-    """For members of a sweep, it goes through the whole of `train`. That is traced, and computes nothing."""
+    """For members of a sweep, the whole of `train`. It is traced, and computes nothing."""
 
     answer: ClassVar[dict[str, Any]] = {}  # of the last one
 
     def prepare(self) -> None:
-        if self.args._members:
-            self.dir = Varied("dir", [])  # type: ignore[assignment]
+        self.dir = Varied("dir", [])  # type: ignore[assignment]
 
     def start(self, state: Any, envs: Any) -> Any:
-        num_steps = getattr(self.args, "num_steps", 1)
-        size = size_in_bytes(state) + num_steps * size_in_bytes(envs.first_obs)
-        copies = count_rows(envs.first_obs) // self.args.num_seeds
-        most = min(MOST_STEPS // num_steps, MOST_COPIES.get(envs.backend, MOST_STEPS)) // copies
-        Rehearsal.answer = {
-            "bytes_per_seed": size // self.args.num_seeds,
-            "most_seeds": min(most, MAX_SEEDS),
-            "backend": envs.backend,
-        }
-        if not self.args._members:
-            print(json.dumps(self.answer))
-            sys.exit(0)
+        Rehearsal.answer = size_of_a_seed(self.args, state, envs)
         if envs.backend != "jax":
             envs.raw_step = partial(with_effect, envs.raw_step)
         envs.get_attr = envs.env_method = refuse
@@ -58,10 +64,13 @@ class Rehearsal(DryRun):
         return state
 
     def compute(self, f: Callable[[], Any]) -> Any:
-        return traced(jax.jit(f)) if self.args._members else super().compute(f)
+        return traced(jax.jit(f))
 
-    def jit(self, *arguments: Any, **options: Any) -> Callable:
-        compiled = jax.jit(super().jit(*arguments, **options))
+    def marked(self, fixed: Sequence[Any]) -> Sequence[Any]:
+        return jax.tree.map(lambda x: jnp.zeros_like(x) if isinstance(x, Unread) else x, super().marked(fixed))
+
+    def jit(self, f: Callable, *fixed: Any, convolutions: bool = False, **options: Any) -> Callable:
+        compiled = jax.jit(for_each_seed(self.args.num_seeds, f, *self.marked(fixed)), **options)
         results = {}
 
         def call(*arguments: Any, **named: Any) -> Any:

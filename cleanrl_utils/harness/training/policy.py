@@ -92,9 +92,8 @@ class TrainedPolicy:
         spaces = self.agent.spaces
         self.check_mask(mask)
         action, faults, is_batch = self.act(spaces.observation, with_mask(spaces.observation, spaces.action, obs, mask))
-        for fault, where in faults.items():
-            may_hold = is_batch and fault == NOTHING_ALLOWED  # A batch may have final observations.
-            require(may_hold or not where.any(), f"{fault} in this observation")
+        # A batch may have final observations.
+        require(has_choice(faults) or is_batch, f"{NOTHING_ALLOWED} in this observation")
         return action
 
     def check_mask(self, mask: Any) -> None:
@@ -183,11 +182,13 @@ class GamePolicy(TrainedPolicy):
                 own = mask[key].get(MASK, np.ones(spaces.observation[name][MASK].shape)) if is_info else mask[key]
             given[name] = with_mask(spaces.observation[name], spaces.action[name], obs[key], own)
         actions, faults, is_batch = self.act(gym.spaces.Dict({name: spaces.observation[name] for name in ids}), given)
-        for name in given:
-            require(not np.any(faults[name].get(NOT_FLAGS, False)), f"for {name}, {NOT_FLAGS}")
-            if not is_batch and np.any(faults[name].get(NOTHING_ALLOWED, False)):  # as in a final observation
-                del ids[name]
-        return {key: actions[name] for name, key in ids.items()}
+        return {key: actions[name] for name, key in ids.items() if has_choice(faults[name]) or is_batch}
+
+
+def has_choice(faults: dict[str, Any]) -> bool:
+    """Whether the masks allow anything, as in a final observation they need not. Ones that are no flags are refused."""
+    require(not np.any(faults.get(NOT_FLAGS)), NOT_FLAGS)
+    return not np.any(faults.get(NOTHING_ALLOWED))
 
 
 def with_mask(space: Any, actions: gym.Space, obs: Any, mask: Any) -> Any:
@@ -197,7 +198,6 @@ def with_mask(space: Any, actions: gym.Space, obs: Any, mask: Any) -> Any:
     (count,) = space[MASK].shape
     pieces = [x for one in (mask if isinstance(mask, list) else [mask]) for x in mask_arrays(actions, one)]
     flags = np.concatenate(pieces, axis=None)
-    require(np.isin(flags, (0, 1)).all(), NOT_FLAGS)
     if isinstance(mask, tuple | dict):  # part by part
         flags = flags if flags.size == count else np.hstack([np.reshape(x, (len(x), -1)) for x in pieces])
     elif not np.isscalar(mask[0]) and flags.size == len(mask) * count:

@@ -19,6 +19,7 @@ from cleanrl_utils.harness.system.machine import THREADS, check_room, count_core
 # An export turns them off, since ONNX has only the plain formulas. A script's call of `conv` could not say so.
 CPU_TRICKS = ContextVar("cpu_tricks", default=True)
 HEADROOM = 600_000_000  # bytes, for compiling and for writing a checkpoint
+WIDE_VECTORS = "--xla_cpu_prefer_vector_width=512"  # bits. By itself, XLA uses half of AVX-512.
 DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 if jax.__version_info__ < (0, 11):  # Or a scatter takes its indices one at a time. Later versions always sort them.
     DETERMINISTIC += " --xla_gpu_enable_scatter_determinism_expander=true"
@@ -48,8 +49,9 @@ def choose_device(args: Any) -> None:
         # JAX takes all cores as one device, on which a small network keeps only one busy.
         with suppress(RuntimeError):  # It has made its devices already.
             jax.config.update("jax_num_cpu_devices", min(args.num_seeds, count_cores()))
-    if args.deterministic and DETERMINISTIC not in flags:  # The cache of programs goes by this text.
-        os.environ["XLA_FLAGS"] = f"{DETERMINISTIC} {flags}"  # The user's own come last, and win.
+    for ours in (WIDE_VECTORS, DETERMINISTIC * args.deterministic):
+        if ours not in flags:  # The cache of programs goes by this text.
+            flags = os.environ["XLA_FLAGS"] = f"{ours} {flags}"  # The user's own come last, and win.
     if not args.cuda:
         jax.config.update("jax_platforms", "cpu")
         require(is_cpu(), "--no-cuda comes too late: this process uses the GPU already")

@@ -35,22 +35,27 @@ def rewrite_operation(eqn: Any, rule: Rule) -> Any:
     return call.replace(invars=eqn.invars, outvars=eqn.outvars)
 
 
+def rewritten_for_cpu(f: Callable, rule: Rule) -> Callable:
+    """`f`, with the rule applied to all its operations if they run on a CPU."""
+
+    @wraps(f)
+    def changed(*arguments: Any, **named: Any) -> Any:
+        compiled = jax.jit(lambda: f(*arguments, **named), inline=True)  # so that it is traced once
+        program, shapes = jax.make_jaxpr(compiled, return_shape=True)()
+        if not applies(rule, program.jaxpr):
+            return compiled()
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(rewrite(program, rule))())
+
+    return changed if jax.default_backend() == "cpu" else f
+
+
 def without_batched_lapack(f: Callable) -> Callable:
     """`f`, which on a CPU factorises one matrix at a time, also in `vmap` of an orthogonal initialiser.
 
     XLA hands the matrices of a batch to its pool of threads, and waits for them in a thread of that pool. With as many
     batches at a time as there are threads, all wait for ever, and the process hears no signal.
     """
-
-    @wraps(f)
-    def changed(*arguments: Any, **named: Any) -> Any:
-        compiled = jax.jit(lambda: f(*arguments, **named), inline=True)  # so that it is traced once
-        program, shapes = jax.make_jaxpr(compiled, return_shape=True)()
-        if not applies(one_at_a_time, program.jaxpr):
-            return compiled()
-        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(rewrite(program, one_at_a_time))())
-
-    return changed if jax.default_backend() == "cpu" else f
+    return rewritten_for_cpu(f, one_at_a_time)
 
 
 def one_at_a_time(eqn: Any) -> Callable | None:

@@ -25,7 +25,8 @@ from cleanrl_utils.harness.storage.spaces import read_spaces
 from cleanrl_utils.harness.system.console import say
 from cleanrl_utils.harness.system.device import choose_device, jit_convolutions, run_once
 from cleanrl_utils.harness.system.errors import UserError, refusing, require
-from cleanrl_utils.harness.system.jaxprs import without_batched_lapack
+from cleanrl_utils.harness.system.jaxprs import rewritten_for_cpu, without_batched_lapack
+from cleanrl_utils.harness.system.kernels import as_one_kernel
 from cleanrl_utils.harness.system.machine import allow_open_files, draw_without_display
 from cleanrl_utils.harness.system.modules import loaded_modules
 from cleanrl_utils.harness.system.reads import pinning
@@ -148,6 +149,7 @@ class Run(ExitStack):
         def compiled(num_steps: int, spread: Spread | None) -> Callable:
             own = [with_flags(x, num_steps=num_steps) if num_steps and isinstance(x, RunArgs) else x for x in marked]
             mapped = without_batched_lapack(for_each_seed(self.args.num_seeds, f, *own, spread=spread))
+            mapped = rewritten_for_cpu(mapped, as_one_kernel)
             return spread.jit(jit, mapped, options) if spread else jit(mapped, **options)
 
         def call(*arguments: Any, **named: Any) -> Any:

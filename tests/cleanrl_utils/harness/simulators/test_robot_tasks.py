@@ -20,7 +20,7 @@ from toy_runs import Run
 from cleanrl_utils.harness.backends import open_simulator
 from cleanrl_utils.harness.envs import VectorEnvs
 from cleanrl_utils.harness.simulators.brax import open_playground
-from cleanrl_utils.harness.system.device import choose_device
+from cleanrl_utils.harness.system.device import WIDE_VECTORS, choose_device
 
 
 def open_task(env_id, copies=1, **kwargs):
@@ -109,4 +109,4 @@ def test_deterministic_scatters_are_parallel_unless_the_users_own_flags_forbid_i
     monkeypatch.setenv("XLA_FLAGS", own)
     choose_device(Run().args(deterministic=deterministic))
     ours = ["--xla_gpu_deterministic_ops=true"] + [own.replace("false", "true")] * (jax.__version_info__ < (0, 11))
-    assert os.environ["XLA_FLAGS"].split() == ours * deterministic + [own]  # XLA takes the last.
+    assert os.environ["XLA_FLAGS"].split() == [*ours * deterministic, WIDE_VECTORS, own]  # XLA takes the last.

@@ -43,6 +43,7 @@ from cleanrl_utils.harness.training.tracking import Tracker
 from cleanrl_utils.harness.training.writer import Writer
 
 NO_EPISODES = Episodes(over=np.zeros((0, 1), bool), returns=np.zeros((0, 1)), lengths=np.zeros((0, 1), int))
+BRIEF = 0.02  # seconds. Beside a longer iteration, the time for logging does not count.
 MISSPELT = "if that is misspelt, its results are wrong. If the event is only rare, they stand"
 
 
@@ -50,6 +51,8 @@ class TrainingRun(Run):
     """A run that trains and writes its folders, from `start` on. With `--eval-only`, the script gets a `Replay`."""
 
     seconds = 0.0
+    may_lag = False  # whether the logs may wait until the next iteration has begun
+    unwritten: Any = None  # the steps, episodes and metrics of an iteration whose logs do
     simulator: Any = None  # from `start` on
     env_state: Any = None  # for the next checkpoint, if the simulator's state is in it
 
@@ -211,31 +214,50 @@ class TrainingRun(Run):
         self.add(self.steps_due, jax.block_until_ready(state), NO_EPISODES, metrics)
 
     def add(self, steps: int, state: Any, episodes: Episodes, metrics: Metrics) -> None:
+        """Brief iterations of a JAX task are logged one behind, so that Python works while the next one runs."""
+        self.catch_up(state)
+        played = range(self.step, self.step + steps)
+        # Meanwhile, the script could donate a part of its state, or change one of NumPy's arrays.
+        parts = set(map(id, jax.tree.leaves(state)))
+        if self.may_lag and not any(id(x) in parts or type(x) is np.ndarray for x in jax.tree.leaves(metrics)):
+            self.unwritten = played, episodes, dict(metrics)
+        else:
+            self.write(state, played, episodes, metrics)
+        self.state, self.step = state, played.stop
+
+    def catch_up(self, state: Any = None) -> None:
+        """Before all else that writes. An iteration that fails its checks stays unwritten, and so is never saved."""
+        if self.unwritten:
+            self.write(self.state if state is None else state, *self.unwritten)
+            self.unwritten = None
+
+    def write(self, state: Any, played: range, episodes: Episodes, metrics: Metrics) -> None:
         np.asarray(episodes.over)  # which waits for the iteration
         self.simulator.raise_failure()
-        if self.step == self.resumable_steps.start:
+        if played.start == self.resumable_steps.start:
             self.store_modules()
             if self.args.save_model:
                 self.writer.check_shapes(state)
         now = time.monotonic()
         seconds, self.recorded_at = now - self.recorded_at, now
         self.seconds += seconds
-        end = self.step + steps
-        speeds = {"charts/SPS": end / self.seconds, "charts/SPS_update": steps / seconds}
-        self.writer.record(range(self.step, end), state, episodes, {**metrics, **speeds})
-        self.state, self.step = state, end
+        speeds = {"charts/SPS": played.stop / self.seconds, "charts/SPS_update": len(played) / seconds}
+        self.writer.record(played, state, episodes, {**metrics, **speeds})
+        self.may_lag = seconds < BRIEF and self.envs.backend == "jax"
         if self.args.pin_threads and not self.spread:
             self.cores.note(seconds)
-        if self.progress.is_due(end):
+        if self.progress.is_due(played.stop):
             self.writer.for_each(Logger.flush)
             self.progress.show(self.seconds, self.writer.recent_return())
 
     def log(self, step: int, scalars: Metrics) -> None:
         """Log numbers, and any `Histogram` or `Image`. With `--num-seeds`, an array has a row for each seed."""
+        self.catch_up()
         self.writer.log(step, scalars)
 
     def log_recent_games(self, count: int) -> None:
         """Log the mean return and length of the last `count` episodes, once there is one."""
+        self.catch_up()
         for logger in self.writer.loggers:
             if logger.recent:
                 score, length = logger.average(count)
@@ -256,6 +278,7 @@ class TrainingRun(Run):
         return [folder / f"videos/{self.step}.mp4" for folder in self.dirs]
 
     def evaluate(self) -> None:
+        self.catch_up()
         if self.args.eval_episodes and self.envs.backend != NO_SIMULATOR:
             self.cores.close()  # or the threads and processes that start here would stay on one core
             self.writer.for_each(Logger.flush)
@@ -263,6 +286,7 @@ class TrainingRun(Run):
             self.writer.record_evaluation(self.step, self.state, self.play(self.agent(), videos), videos)
 
     def save(self) -> None:
+        self.catch_up()
         if self.args.save_model and self.step:
             self.store_modules()
             self.writer.save(self.step, self.seconds, self.state, self.env_state, self.simulator.attributes)
@@ -283,6 +307,7 @@ class TrainingRun(Run):
             sys.exit(self.stop_request.exit_status)
 
     def stop(self, save: bool) -> None:
+        self.catch_up()
         if save:
             self.save()
         saved_step = self.writer.loggers[0].folder.saved["step"]
@@ -295,6 +320,9 @@ class TrainingRun(Run):
             # An iteration that was not recorded may still be running, and closing its environments would crash it.
             with suppress(jax.errors.JaxRuntimeError):  # if it has failed
                 jax.block_until_ready(jax.live_arrays())
+        if error:
+            with suppress(Exception):  # The first one is the one to show.
+                self.catch_up()
         arrays = [x for x in jax.tree.leaves([self.state, self.env_state]) if isinstance(x, jax.Array)]
         is_whole = not any(x.is_deleted() for x in arrays)  # by being donated
         if error is None and self.trains:

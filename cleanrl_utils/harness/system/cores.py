@@ -8,6 +8,7 @@ import os
 import socket
 import statistics
 import sys
+import time
 from collections import deque
 from contextlib import ExitStack, suppress
 
@@ -18,7 +19,8 @@ from cleanrl_utils.harness.system.machine import usable_cores
 WINDOW = 0.15  # seconds over which a pace is measured
 WINDOWS_PER_TRIAL = 40  # then the slower way gets another try
 WINDOWS_KEPT = 4  # A way is judged by the best of these, since other programs slow some windows down.
-SHORT_ITERATION = 0.1  # seconds. A longer one has work for several cores.
+SHORT_ITERATION = 0.1  # seconds
+FEW_CORES = 1.5  # A longer one that keeps more cores busy has work for them.
 
 
 class CoreChooser(ExitStack):
@@ -29,11 +31,13 @@ class CoreChooser(ExitStack):
         self.is_pinned = False
         self.window: list[float] = []
         self.windows = 0
+        self.cpu_seconds = 0.0  # of the process, at the last iteration's end
         self.paces = {way: deque[float](maxlen=WINDOWS_KEPT) for way in (False, True)}  # free and pinned
 
     def note(self, seconds: float) -> None:
         """Take note of how long an iteration took."""
         self.window.append(seconds)
+        before, self.cpu_seconds = self.cpu_seconds, time.process_time()
         if sum(self.window) < WINDOW or len(self.window) < 3:  # The first one compiles.
             return
         pace = statistics.median(self.window)
@@ -43,7 +47,8 @@ class CoreChooser(ExitStack):
         pinned_is_faster = min(self.paces, key=lambda way: min(self.paces[way], default=0))
         is_trial = self.windows % WINDOWS_PER_TRIAL == 0
         should_pin = pinned_is_faster != is_trial
-        if pace > SHORT_ITERATION or not should_pin:
+        has_work = pace > SHORT_ITERATION and self.cpu_seconds - before > FEW_CORES * seconds
+        if has_work or not should_pin:
             self.close()
         elif not self.is_pinned and sys.platform == "linux":
             self.pin()

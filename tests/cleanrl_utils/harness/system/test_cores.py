@@ -1,6 +1,7 @@
 """Pinning threads takes nothing from other runs."""
 
 import os
+import time
 from unittest import mock
 
 import psutil
@@ -22,9 +23,13 @@ def moves(monkeypatch):
     return moves
 
 
-@pytest.mark.parametrize("free, pinned, stays_pinned", [(0.05, 0.04, True), (0.04, 0.05, False), (0.3, 0.2, False)])
-def test_a_run_stays_where_its_short_iterations_are_fastest(moves, free, pinned, stays_pinned):
+@pytest.mark.parametrize(
+    "free, pinned, busy_cores, stays_pinned",
+    [(0.05, 0.04, 2, True), (0.04, 0.05, 1, False), (0.3, 0.2, 1.1, True), (0.3, 0.2, 1.7, False)],
+)
+def test_a_run_with_little_work_stays_where_it_is_fastest(moves, monkeypatch, free, pinned, busy_cores, stays_pinned):
     history = []
+    monkeypatch.setattr(time, "process_time", lambda: len(history) * free * busy_cores)
     with CoreChooser() as run:
         for i in range(1000):
             history.append(moves[-1:] == [CORES[:1]])

@@ -1,6 +1,7 @@
 """A script as a command."""
 
 import errno
+import gc
 import json
 import os
 import signal
@@ -31,6 +32,7 @@ def main(args_class: type[AnyArgs], train: Callable[[AnyArgs], Any]) -> None:
     """Call `train` with the command line's flags. A user's mistake ends in its message."""
     if READING.get():
         raise Reached(args_class, train)
+    gc.set_threshold(*gc.get_threshold()[:2], 300)  # Tracing would set off full collections, of 0.1 s each.
     failures: list[str] = []
     try:
         args_class.script = command_script(sys._getframe(1), args_class.script)

@@ -29,7 +29,7 @@ def moves(monkeypatch):
 )
 def test_a_run_with_little_work_stays_where_it_is_fastest(moves, monkeypatch, free, pinned, busy_cores, stays_pinned):
     history = []
-    monkeypatch.setattr(time, "process_time", lambda: len(history) * free * busy_cores)
+    monkeypatch.setattr(time, "process_time", lambda: sum(pinned if x else free * busy_cores for x in history))
     with CoreChooser() as run:
         for i in range(1000):
             history.append(moves[-1:] == [CORES[:1]])

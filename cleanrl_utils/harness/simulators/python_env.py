@@ -66,7 +66,7 @@ def layers_of(env: gym.Env) -> list[gym.Env]:
 
 def one_number(name: str, x: Any, fix: str = "") -> float:
     try:
-        return x if isinstance(x, float) else float(np.asarray(x).item())
+        return float(x if isinstance(x, float) else np.asarray(x).item())  # NumPy's own are slow to pickle.
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} must be one number, and not {x!r}{fix}") from error
 

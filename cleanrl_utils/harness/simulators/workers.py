@@ -149,6 +149,8 @@ def serve_copies(make: Callable[[], ResettingEnv], seeds: Sequence[int], request
     """The life of the process of some copies, which ends when its input does."""
     for number in SIGNALS:  # The run still needs this copy, until it has saved.
         signal.signal(number, lambda *_: None)
+    with suppress(AttributeError, OSError):  # Else on Linux, it may take the run's core before the others are asked.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     calls: queue.SimpleQueue = queue.SimpleQueue()
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=partial(leave_pipes, requests.fileno(), answers.fileno()))

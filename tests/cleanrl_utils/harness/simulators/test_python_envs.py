@@ -1,8 +1,11 @@
 """Environments as people write them are trained rightly, or refused by name."""
 
 import json
+import os
 import signal
+import sys
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
@@ -18,6 +21,8 @@ from toy_runs import Run, experiments, train
 from cleanrl import ppo_atari, ppo_atari_envpool, ppo_cnn, ppo_continuous_action, ppo_lstm, ppo_masked
 from cleanrl import td3_continuous_action as td3
 from cleanrl_utils import load_policy
+from cleanrl_utils.harness.simulators.python_pool import PythonSimulator
+from cleanrl_utils.harness.simulators.task import Task
 
 IN_PROCESSES = {"env_backend": "subprocess", "total_timesteps": 1000}
 
@@ -156,6 +161,13 @@ def test_a_process_for_each_copy_gives_the_same_run():
     gym.register("Unimportable-v0", lambda: wild.Coin(), disable_env_checker=True)  # as if in the user's script
     flags = {"env_id": "Unimportable-v0", "env_wrappers": ("wild:doubled",), "log_info": ("is_success",)}
     assert same(*(train(way, env_backend=way, eval_episodes=3, **flags).curves for way in ("gymnasium", "subprocess")))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It is Linux's scheduler that needs this.")
+def test_a_copys_process_does_not_take_the_core_of_the_run_that_wakes_it():
+    with closing(PythonSimulator(Task("probes:Count-v0", backend="subprocess"), [1])) as simulator:
+        (child,) = simulator.workers.children
+        assert os.sched_getscheduler(child.pid) == os.SCHED_BATCH != os.sched_getscheduler(0)
 
 
 def living():

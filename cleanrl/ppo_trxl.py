@@ -266,7 +266,8 @@ class Agent(nn.Module):
         learned: Any = 0
         if args.trxl_positional_encoding == "learned":  # It starts over after a window, and so has no longest episode.
             table = self.param("positions", nn.initializers.normal(1.0), (window, heads, dim // heads))
-            learned = jnp.einsum("erw,whd->ehrd", nn.one_hot(memory.length % window, window), table)
+            slot = memory.length - window * lax.div(memory.length, window)  # jax2onnx cannot convert `%`.
+            learned = jnp.einsum("erw,whd->ehrd", nn.one_hot(slot, window), table)
 
         inputs = []
         for rows in memory.inputs:

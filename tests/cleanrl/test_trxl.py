@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
 from scipy.special import expit, log_softmax, softmax
-from scripts import Parts, among_seeds, exported, jitted, quick, same, stopped_and_resumed, train
+from scripts import Parts, among_seeds, assert_close, exported, jitted, quick, same, stopped_and_resumed, train
 from selection import slow
 
 from cleanrl import ppo_trxl as trxl
@@ -221,19 +221,20 @@ def test_the_decoder_learns_to_redraw_the_image():
 
 
 @pytest.mark.slow
-def test_a_remembered_cue_is_repeated_by_a_loaded_policy_and_by_its_onnx_file(optimised):
-    flags = {"num_envs": 16, "num_steps": 14, "total_timesteps": 10_000, "init_lr": 2e-3, "update_epochs": 2}
-    folder = train(trxl, env_id="probes:Cue-v0", trxl_gate=True, trxl_positional_encoding="relative", **flags).folder
+@pytest.mark.parametrize("encoding, gate", [("relative", True), ("learned", False)])
+def test_a_loaded_policy_and_its_onnx_file_keep_the_same_memory_until_it_is_reset(encoding, gate, rng):
+    flags = SMALL | {"trxl_positional_encoding": encoding, "trxl_gate": gate, "total_timesteps": 72}
+    folder = train(trxl, **flags, **TASK).folder
     policy, session = load_policy(folder, greedy=True), exported(folder)
-    for cue in (0, 1, 1, 0):
+    for _ in range(2):
         policy.reset()
         memory = json.loads(session.get_modelmeta().custom_metadata_map["initial_memory"])
-        for obs in np.float32([np.eye(2)[cue], *np.zeros((5, 2))]):
-            action = policy(obs)
-            (in_onnx,), *after = session.run(None, {"obs": obs[None]} | memory)
+        for obs in np.float32(rng.uniform(-1, 1, (7, 1, 3))):
+            action, *after = session.run(None, {"obs": obs} | memory)
             memory = dict(zip(memory, after, strict=True))
-        assert action == in_onnx == cue
-        assert_allclose(after[0], policy.memory.inputs[0], atol=1e-4)
+            assert action == policy(obs)
+            assert_close(after, jax.tree.leaves(policy.memory))
+        assert policy.memory.length.tolist() == [[4, 5, 6, 7]]
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ class CoreChooser(ExitStack):
         """Take note of how long an iteration took."""
         self.window.append(seconds)
         before, self.cpu_seconds = self.cpu_seconds, time.process_time()
-        if sum(self.window) < WINDOW or len(self.window) < 3:  # The first one compiles.
+        if sum(self.window[1:]) < WINDOW or len(self.window) < 3:  # The first one compiles.
             return
         pace = statistics.median(self.window)
         self.window = []

@@ -39,6 +39,13 @@ def test_a_run_with_little_work_stays_where_it_is_fastest(moves, monkeypatch, fr
     assert history.count(stays_pinned) > 950
 
 
+def test_the_free_threads_are_not_judged_by_the_iterations_just_after_compiling(moves):
+    with CoreChooser() as run:
+        for seconds in [3.0, 0.005, 0.005] + [None] * 600:
+            run.note(seconds or (0.0012 if run.is_pinned else 0.001))
+        assert moves == [CORES[:1], CORES]
+
+
 def test_no_two_runs_take_one_core(moves):
     with CoreChooser() as first, CoreChooser() as second, CoreChooser() as third:
         for run in (first, second, third):

@@ -245,7 +245,7 @@ class TrainingRun(Run):
         self.writer.record(played, state, episodes, {**metrics, **speeds})
         self.may_lag = seconds < BRIEF and self.envs.backend == "jax"
         if self.args.pin_threads and not self.spread:
-            self.cores.note(seconds)
+            self.cores.note(seconds, self.may_lag)
         if self.progress.is_due(played.stop):
             self.writer.for_each(Logger.flush)
             self.progress.show(self.seconds, self.writer.recent_return())

@@ -34,8 +34,8 @@ class CoreChooser(ExitStack):
         self.cpu_seconds = 0.0  # of the process, at the last iteration's end
         self.paces = {way: deque[float](maxlen=WINDOWS_KEPT) for way in (False, True)}  # free and pinned
 
-    def note(self, seconds: float) -> None:
-        """Take note of how long an iteration took."""
+    def note(self, seconds: float, overlaps: bool = False) -> None:
+        """Take note of how long an iteration took, and of whether the calling thread's work `overlaps` the next."""
         self.window.append(seconds)
         before, self.cpu_seconds = self.cpu_seconds, time.process_time()
         if sum(self.window[1:]) < WINDOW or len(self.window) < 3:  # The first one compiles.
@@ -51,7 +51,10 @@ class CoreChooser(ExitStack):
         if has_work or not should_pin:
             self.close()
         elif not self.is_pinned and sys.platform == "linux":
+            cores = usable_cores()
             self.pin()
+            if overlaps and self.is_pinned:
+                os.sched_setaffinity(0, {*cores} - {*usable_cores()})
 
     def pin(self) -> None:
         """To a core that no other run has claimed. The scheduler's choice comes first."""

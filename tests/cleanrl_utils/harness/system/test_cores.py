@@ -73,3 +73,15 @@ def test_the_flag_leaves_the_threads_alone(pin_threads):
     with mock.patch.object(CoreChooser, "note") as note:
         train(pin_threads=pin_threads)
     assert note.call_count == 4 * pin_threads
+
+
+def test_python_gets_the_other_cores_if_its_work_overlaps(monkeypatch):
+    masks = {os.getpid(): CORES}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: masks[os.getpid()])
+    monkeypatch.setattr(os, "sched_setaffinity", lambda thread, to: masks.update({thread or os.getpid(): sorted(to)}))
+    monkeypatch.setattr(psutil.Process, "cpu_num", lambda _: CORES[0])
+    with CoreChooser() as run:
+        for _ in range(3):
+            run.note(0.09, overlaps=True)
+        assert run.is_pinned and masks[os.getpid()] == CORES[1:]
+    assert masks[os.getpid()] == CORES

@@ -771,6 +771,10 @@ class Envs(GameEnvs):
         self.remarks = [*self.remarks, f"Agents for each network: {list(self.group_sizes)}. The critic {critic}."]
         own_scales = [picture_scales(layout.seen_space, tables=False) for layout in self.masks.values()]
         self.image_scales = tuple(map(max, zip_longest(*own_scales, fillvalue=0.0)))
+        is_alike = all(scales == self.image_scales[: len(scales)] for scales in own_scales)
+        require(
+            is_alike, f"the agents' images have other ranges, up to {own_scales}: make them alike with --env-wrappers"
+        )
         self.state_scales = picture_scales(self.observation_space[STATE], tables=False) if self.has_state else ()
         for x in [*self.first_obs.images, *self.first_obs.state_images]:
             self.remarks.append(f"An image of {x.shape[-3:]} goes through convolutions.")

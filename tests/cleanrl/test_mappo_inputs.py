@@ -11,6 +11,7 @@ from scripts import KEY, Parts, assert_close, exported, quick, same, stopped_and
 
 from cleanrl import mappo
 from cleanrl_utils import load_policy
+from cleanrl_utils.harness.errors import UserError
 
 # An episode has 7 rows, of which the last only resets. Rollouts of 3 rows end at each of them in turn.
 SCRIPTS = {"back": "pe-ppe", "cut": "ppc", "late": "--pppc", "respawns": "pprppe"}
@@ -133,6 +134,10 @@ def test_a_loaded_policy_and_its_onnx_file_remember_as_training_does():
             if game.t == 3:
                 policy.reset({"respawns": True})
 
+    for mistake in ({"respawn": True}, "respawns", ["respawns"]):
+        with pytest.raises(UserError, match="reset"):
+            policy.reset(mistake)
+
     session = exported(run.folder)
     assert [x.name for x in session.get_inputs()][len(SCRIPTS) :] == ["memory.cell", "memory.hidden"]
     inputs = {f"obs.{agent}": np.float32([[1]]) for agent in SCRIPTS}
@@ -157,6 +162,12 @@ def test_images_are_kept_apart_padded_and_hidden_from_an_agent_that_is_away():
     assert np.count_nonzero(images[0], axis=(1, 2, 3)).tolist() == [4 * 2, 6 * 3 * 3, 0, 0]
     assert (obs.features.shape, obs.state.shape) == ((1, 4, 2), (1, 0))
     assert np.count_nonzero(obs.features[0], axis=1).tolist() == [0, 2, 1, 0]
+
+
+def test_images_of_other_ranges_are_refused(monkeypatch):
+    monkeypatch.setattr(games.Pictures, "SPACES", (*games.Pictures.SPACES[:3], ("away", games.Pictures.state_space)))
+    with pytest.raises(UserError, match="other ranges"):
+        mappo.Envs(mappo.Args(env_id="games:Pictures"), [1])
 
 
 @pytest.mark.slow

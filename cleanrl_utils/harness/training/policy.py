@@ -135,7 +135,9 @@ class TrainedPolicy:
         if starting is None:
             self.memory = None
             return
-        rows = self.marked(starting).astype(bool)
+        rows = self.marked(starting)
+        require(rows.dtype.kind in "biuf", "reset takes true or false for each row, or in a game {agent: True}")
+        rows = rows.astype(bool)
         blank, held = self.agent.evaluator.blank_memory(len(rows)), self.memory_for(len(rows))
         self.memory = jax.tree.map(lambda new, old: jnp.where(rows.T, new.T, old.T).T, blank, held)
 
@@ -160,6 +162,9 @@ class GamePolicy(TrainedPolicy):
         if not isinstance(starting, Mapping):
             return np.ravel(starting)
         named = {str(key): x for key, x in starting.items()}
+        require(
+            named.keys() <= self.masks.keys(), f"reset was given {list(named)}, and the agents are {list(self.masks)}"
+        )
         return np.column_stack(np.broadcast_arrays(*(named.get(name, False) for name in self.masks)))
 
     def faults(self, obs: Any) -> Any:

@@ -36,8 +36,8 @@ LEARNING = {
     "DQN": Case("dqn.py --num-envs 8 --learning-starts 1000 --learning-rate 1e-3", 64_000, 1_600, threshold=100),
 }
 TIMED = {
-    "cartpole": Case("ppo.py", 10_240, 1_536, seeds=32),
-    "gymnax": Case("ppo.py --env-id gymnax/CartPole-v1", 20_480, 1_536, seeds=32),
+    "envpool": Case("ppo.py --env-backend envpool", 10_240, 1_536, seeds=32),
+    "cartpole": Case("ppo.py", 20_480, 1_536, seeds=32),
     "halfcheetah": Case("ppo_continuous_action.py", 6_144, 6_144, seeds=10),
     "sac": Case("sac_continuous_action.py --learning-starts 50 --buffer-size 10000", 400, 300, seeds=10),
     "breakout": Case("ppo_atari_envpool_xla_jax.py --num-steps 32 --num-minibatches 1", 768, 768, seeds=4),

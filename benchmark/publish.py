@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmark import comparisons, error_rates, flag_tables, scores, speed
+from benchmark import comparisons, error_rates, flag_tables, scores, speed, sweeps
 
 DOCS = Path(__file__).parents[1] / "docs"
 BLOCK = re.compile(r"^<!-- (\w+)(.*) -->\n(?s:.*?)<!-- end -->$", re.MULTILINE)
@@ -27,6 +27,7 @@ def rebuilt(page: str, images: Path | None = None) -> str:
         "peer": comparisons.beside_peer,
         "error_rates": error_rates.recorded,
         "speed": speed.recorded,
+        "sweeps": sweeps.recorded,
     }
     return BLOCK.sub(lambda m: f"<!-- {m[1]}{m[2]} -->\n\n{makers[m[1]](*m[2].split())}\n\n<!-- end -->", page)
 

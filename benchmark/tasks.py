@@ -65,6 +65,7 @@ def beside_general(title: str, name: str, flags: str, steps: int) -> Task:
 BLIND = "--env-wrappers benchmark.wrappers:no_velocities --lstm-size 64"
 CATCH = "--env-id gymnax/Catch-bsuite --num-envs 256"
 EARLY = "--learning-starts 1000"
+ENVPOOL = "--env-backend envpool"
 GYMNAX = "--env-id gymnax/CartPole-v1"
 PYTHON = "--env-backend gymnasium"
 BENCH_ENVS = "benchmark.peers.bench_envs"
@@ -89,7 +90,8 @@ TASKS = {
         "PPO, CartPole-v1",
         25_000,
         10_000,
-        script("ppo", "--total-timesteps 250000", goal=12, megabytes=1000)
+        script("ppo", "--total-timesteps 500000", goal=40, megabytes=1000)
+        | script("ppo", f"{ENVPOOL} --total-timesteps 250000", "on EnvPool", goal=12, megabytes=1000)
         | ten_seeds("ppo", "--total-timesteps 80000", goal=30),
         baselines("cartpole", small=True),
     ),
@@ -148,7 +150,8 @@ TASKS = {
         "DQN and C51, CartPole-v1",
         12_000,
         5_000,
-        script("dqn", f"{EARLY} --total-timesteps 80000", goal=8, megabytes=1000)
+        script("dqn", f"{EARLY} --total-timesteps 80000", goal=20, megabytes=1000)
+        | script("dqn", f"{EARLY} {ENVPOOL} --total-timesteps 60000", "on EnvPool", goal=8, megabytes=1000)
         | ten_seeds("dqn", f"{EARLY} --total-timesteps 25000", goal=16)
         | script("c51", f"{EARLY} --total-timesteps 30000", goal=0.33, versus="dqn.py", megabytes=1000),
         baselines("dqn", small=True),
@@ -188,7 +191,7 @@ TASKS = {
         "PPO with an LSTM, CartPole-v1",
         6_144,
         2_048,
-        script("ppo_lstm", "--total-timesteps 40960", goal=3),
+        script("ppo_lstm", f"{ENVPOOL} --total-timesteps 40960", goal=3),
         {"sb3": "stable_baselines.py sb3_contrib cartpole_lstm --threads 1"},
     ),
     "transformer": Task(

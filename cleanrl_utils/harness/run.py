@@ -51,8 +51,7 @@ class TrainingRun(Run):
     """A run that trains and writes its folders, from `start` on. With `--eval-only`, the script gets a `Replay`."""
 
     seconds = 0.0
-    may_lag = False  # whether the logs may wait until the next iteration has begun
-    unwritten: Any = None  # the steps, episodes and metrics of an iteration whose logs do
+    unwritten: Any = None  # the steps, episodes and metrics of an iteration whose logs lag
     simulator: Any = None  # from `start` on
     env_state: Any = None  # for the next checkpoint, if the simulator's state is in it
 

@@ -32,6 +32,7 @@ MAX_SEEDS = 32
 MAX_JAX_SEEDS = 128  # whose environments take no memory beyond their arrays
 MAX_BYTES = 256_000_000  # of all its seeds' training state and observations
 
+BRIEF = 20_000_000  # steps in all, of a task in JAX. Up to here, compiling once for all cores beats a process on each.
 TIMEOUT = 120  # seconds for a script to say how many seeds it takes
 FRACTION = re.compile(r"(--[\w-]+=)-?(0?\.\d+|[\d.]+e-\d+)$")  # a swept value that cannot be the size of anything
 # Of all that Python can do with a flag, only this gives another answer for a JAX scalar, and no error.
@@ -163,7 +164,7 @@ class Launcher:
         parts = split(runs, lambda run: tuple(word for word in run.words if flag_in(word) not in axes))
         if len(parts) > 1:
             return [family for part in parts for family in self.families(part, status)]
-        limit = MAX_JAX_SEEDS if answer.get("backend") == "jax" else MAX_SEEDS
+        limit = MAX_JAX_SEEDS if "steps_in_jax" in answer else MAX_SEEDS
         suits = min(MAX_BYTES // (answer.get("bytes_per_seed") or 1), limit)
         most = min(self.args.seeds_per_process or suits, answer.get("most_seeds", 1)) or 1
         by_value = tuple(chain(*split(runs, lambda run: run.words)))
@@ -176,7 +177,9 @@ class Launcher:
             return runs
         alike = split(runs, lambda run: (run.env_id, run.files, *(word.partition("=")[0] for word in run.words)))
         counts = {family: ceil(len(family) / most) for own in alike for family, most in self.families(own, status)}
-        if not wanted:
+        steps = self.ask(alike[0], status).get("steps_in_jax", inf) if len(counts) == 1 else inf
+        is_brief = steps * len(runs) <= BRIEF and not self.args.slurm_options
+        if not (wanted or is_brief):
             balance(counts, self.args.workers)
         shares = [share(family, count, i) for family, count in counts.items() for i in range(count)]
         groups = [job for own in sorted(shares, key=len, reverse=True) for job in joined(own)]  # The small fill gaps.

@@ -65,6 +65,7 @@ class Run(ExitStack):
     envs: Any = None  # those that `start` was given
     dataset: dict[str, Any] | None = None  # the record of one that it learns from
     spread: Spread | None = None  # if the seeds are on several devices
+    may_lag = False  # whether iterations are so brief that their logs may wait until the next has begun
     last_num_steps = 0  # of an iteration that the budget ends inside
     played = 0  # the steps of all seeds in the `Episodes` that iterations have returned, less those recorded
 
@@ -160,8 +161,10 @@ class Run(ExitStack):
             if restarts := ours.restarts:
                 arguments, named = restarted((arguments, named))
             results = compiled(self.last_num_steps, spread)(*arguments, **named, **given_flags)
-            if restarts:
-                jax.block_until_ready(results)  # by when the simulator knows whether it has stepped
+            # Only then does the simulator know whether it has stepped. And XLA ends the process if one CPU device waits
+            # 40 seconds for another's data.
+            if restarts or (spread and not self.may_lag):
+                jax.block_until_ready(results)
             # An iteration gives a new state, unlike a script's own evaluation, which may also have other environments.
             if (ours in given or not given) and parts_of_type(type(self.state), results):
                 self.played += sum(x.over.size for x in parts_of_type(Episodes, results))

@@ -36,7 +36,8 @@ def size_of_a_seed(args: Any, state: Any, envs: Any) -> dict[str, Any]:
     size = size_in_bytes(state) + num_steps * size_in_bytes(envs.first_obs)
     copies = count_rows(envs.first_obs) // args.num_seeds
     most = min(MOST_STEPS // num_steps, MOST_COPIES.get(envs.backend, MOST_STEPS)) // copies
-    return {"bytes_per_seed": size // args.num_seeds, "most_seeds": min(most, MAX_SEEDS), "backend": envs.backend}
+    answer = {"bytes_per_seed": size // args.num_seeds, "most_seeds": min(most, MAX_SEEDS)}
+    return answer | ({"steps_in_jax": args.total_timesteps} if envs.backend == "jax" else {})
 
 
 class Sizing(DryRun):

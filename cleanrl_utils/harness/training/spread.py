@@ -84,8 +84,7 @@ class Spread:
 
         def call(*arguments: Any, **named: Any) -> Any:
             arguments, named = jax.tree.map(self.place, (arguments, named), is_leaf=is_marked)
-            # XLA ends the process if one CPU device waits 40 seconds for another's data. So all finish first.
-            results = jax.block_until_ready(compiled(*arguments, **named))
-            return results if self.is_even else self.cut(results)
+            results = compiled(*arguments, **named)
+            return results if self.is_even else self.cut(jax.block_until_ready(results))
 
         return call

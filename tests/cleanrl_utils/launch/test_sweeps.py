@@ -40,7 +40,7 @@ def count_processes():
 
 
 def test_a_sweep_of_a_rate_is_one_process_and_a_bad_value_fails_alone_with_its_cause(do, toy):
-    output = do("--workers 1 --num-seeds 2 --sweep learning-rate=1,0.5,fast", toy(), TASK, status=1)
+    output = do("--num-seeds 2 --sweep learning-rate=1,0.5,fast", toy(), TASK, status=1)
     assert "Processes to start: 1" in output
     assert first_rates() == [0.5, 0.5, 1, 1]
     assert count_processes() == 1

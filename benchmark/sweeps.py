@@ -133,7 +133,7 @@ def measure(name: str, checkout: str, turn: int, root: Path, rejax: str) -> Meas
             speed = steps_per_second(read_clock(Path("run"), outputs[0]), work.warm_up) or 0
             result = speed * flag_value(commands[0], "--num-seeds", 1)
     winner = re.search(r"CartPole-v1, tuned: (\S+)", outputs[0])
-    return Measurement(name, checkout, turn, round(result, 2), max(megabytes), winner[1] if winner else "")
+    return Measurement(name, checkout, turn, round(float(result), 2), max(megabytes), winner[1] if winner else "")
 
 
 def table(measurements: Iterable[Measurement], goals: bool = True) -> str:

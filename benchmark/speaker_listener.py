@@ -1,20 +1,28 @@
-"""A game that needs memory: benchmark.speaker_listener:SpeakerListener. It pays 1 at best, and 0.5 without memory."""
+"""A game that needs memory, with JaxMARL's calls. It pays 1 at best, and 0.5 without memory."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+import jax
+import jax.numpy as jnp
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
+from jax import Array
 
 
-class SpeakerListener(ParallelEnv):
-    """The speaker sees one of two cues, and shows a sign. Both are paid if the listener names the cue `delay` steps
-    after it saw that sign. They see nothing in between, and must agree on what the signs mean.
+class State(NamedTuple):
+    cue: Array
+    sign: Array  # the speaker's last action
+    steps: Array
+
+
+class SpeakerListener:
+    """The speaker sees one of two cues, and shows a sign. The listener must name the cue `delay` steps after that sign.
+
+    They see nothing in between, and have to agree on what the signs mean.
     """
 
     def __init__(self, delay: int = 5) -> None:
         self.delay = delay
-        self.possible_agents = ["speaker", "listener"]
+        self.agents = ["speaker", "listener"]
 
     def observation_space(self, agent: str) -> spaces.Space:
         return spaces.Box(0, 1, (2,))
@@ -22,24 +30,19 @@ class SpeakerListener(ParallelEnv):
     def action_space(self, agent: str) -> spaces.Space:
         return spaces.Discrete(2)
 
-    def blank(self) -> dict[str, np.ndarray]:
-        return {agent: np.zeros(2, np.float32) for agent in self.possible_agents}
+    def observe(self, state: State) -> dict[str, Array]:
+        return {
+            "speaker": jax.nn.one_hot(state.cue, 2) * (state.steps == 0),
+            "listener": jax.nn.one_hot(state.sign, 2) * (state.steps == 1),
+        }
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        self.agents = list(self.possible_agents)
-        self.cue = np.random.default_rng(seed).integers(2)
-        self.steps = 0
-        obs = self.blank()
-        obs["speaker"][self.cue] = 1
-        return obs, {agent: {} for agent in self.agents}
+    def reset(self, key: Array) -> tuple[Any, State]:
+        state = State(cue=jax.random.randint(key, (), 0, 2), sign=jnp.int32(0), steps=jnp.int32(0))
+        return self.observe(state), state
 
-    def step(self, actions: dict[str, Any]) -> tuple[Any, Any, Any, Any, Any]:
-        obs = self.blank()
-        if self.steps == 0:
-            obs["listener"][actions["speaker"]] = 1
-        is_over = self.steps == 1 + self.delay
-        self.steps += 1
-        self.agents = [] if is_over else self.agents
-        rewards = dict.fromkeys(actions, float(is_over and actions["listener"] == self.cue))
-        infos: dict[str, Any] = {agent: {} for agent in actions}
-        return obs, rewards, dict.fromkeys(actions, is_over), dict.fromkeys(actions, False), infos
+    def step_env(self, key: Array, state: State, actions: dict[str, Array]) -> tuple[Any, State, Any, Any, Any]:
+        is_over = state.steps == 1 + self.delay
+        reward = 1.0 * (is_over & (actions["listener"] == state.cue))
+        state = state._replace(sign=actions["speaker"], steps=state.steps + 1)
+        dones = dict.fromkeys([*self.agents, "__all__"], is_over)
+        return self.observe(state), state, dict.fromkeys(self.agents, reward), dones, {}

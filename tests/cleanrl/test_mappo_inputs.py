@@ -14,8 +14,8 @@ from cleanrl_utils import load_policy
 from cleanrl_utils.harness.errors import UserError
 
 # An episode has 7 rows, of which the last only resets. Rollouts of 3 rows end at each of them in turn.
-SCRIPTS = {"back": "pe-ppe", "cut": "ppc", "late": "--pppc", "respawns": "pprppe"}
-LIVES = {"back": [[0, 1], [3, 4, 5]], "cut": [[0, 1, 2]], "late": [[2, 3, 4, 5]], "respawns": [[0, 1, 2], [3, 4, 5]]}
+SCRIPTS = {"back": "pe-ppe", "late": "--pppc", "respawns": "pprppe", "cut": "ppc"}
+LIVES = {"back": [[0, 1], [3, 4, 5]], "late": [[2, 3, 4, 5]], "respawns": [[0, 1, 2], [3, 4, 5]], "cut": [[0, 1, 2]]}
 SCRIPTED = {"env_id": "games:Scripted", "env_kwargs": SCRIPTS, "lstm_size": 4, "hidden_sizes": (8,)}
 
 

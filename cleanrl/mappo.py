@@ -436,7 +436,7 @@ class Agents(nn.Module):
 
     def with_image_features(self, obs: Observation) -> Observation:
         """A group's actor and critic share the features of its images. All critics share those of the state's."""
-        features = [obs.features]
+        features = [obs.features] if obs.features.size else []  # ONNX cannot join an empty array to others.
         for images, scale in zip(obs.images, self.image_scales, strict=True):
             features.append(jnp.hstack([embed(group, scale) for group in self.split(images)]))
         state = [obs.state, *map(embed, obs.state_images, self.state_scales)]

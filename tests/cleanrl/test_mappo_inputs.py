@@ -177,3 +177,10 @@ def test_agents_follow_cues_in_their_images_and_the_critic_reads_the_states():
     assert run.result["eval_agent_returns"].items() >= {"small": 1, "large": 1}.items()
     assert run.recent("losses/explained_variance", 5) > 0.95  # Only the state shows what `blind` is paid.
     assert len(exported(run.folder).get_outputs()) == 4
+
+
+@pytest.mark.slow
+def test_agents_that_see_nothing_but_an_image_are_exported():
+    task = {"env_id": "games:pair", "env_kwargs": {"probe": "wild:Square-v0", "kwargs": {"side": 6}}}
+    run = train(mappo, total_timesteps=32, **task)
+    assert [x.name for x in exported(run.folder).get_inputs()] == ["obs.red_0", "obs.red_1"]

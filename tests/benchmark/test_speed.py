@@ -4,7 +4,7 @@ import re
 import pytest
 from scripts import named, parse
 
-from benchmark import gpu, speed
+from benchmark import gpu, speed, sweeps
 from benchmark.tasks import Task, script
 
 
@@ -12,7 +12,7 @@ def test_ratios_are_of_medians_against_the_faster_rival():
     speeds = {"ppo.py": [900, 100, 950], "sb3": [50], "sbx": [100], "ppo.py, before": [600]}
     rows = [speed.Measurement("cartpole", k, "3", 1, x, 9000 / x, 500) for k, xs in speeds.items() for x in xs]
     figures = "| ppo.py | 900 (100 to 950) | 9.00 | 10.0 s for 1 | 500 MB |"
-    expected = f"{figures} 12x, 1,000 MB: missed; 1.50x before: met |"
+    expected = f"{figures} 40x, 1,000 MB: missed; 1.50x before: met |"
     assert speed.table("cartpole", rows).splitlines()[2] == expected
 
 
@@ -58,3 +58,12 @@ def test_the_gpu_commands_flags_parse(name):
     for mode in gpu.MODES.values():
         words = [*flags, *mode, "--num-seeds", case.seeds, "--total-timesteps", case.least_steps]
         assert parse(named(file), words).num_seeds == case.seeds
+
+
+def test_a_sweeps_ratio_is_of_speeds_whether_it_measured_steps_or_seconds():
+    results = {("dqn", "ours"): 300, ("dqn", "release"): 100, ("launch", "ours"): 10, ("forty_seeds", "ours"): 7}
+    rows = sweeps.table(sweeps.Measurement(*side, 0, result, 500, "") for side, result in results.items())
+    assert rows.splitlines()[2:] == [
+        "| `dqn.py` | 300 steps/s | 100 steps/s | 3.00 | 500 MB | 2.5: met |",
+        "| the same, beside one run of 40 seeds | 10.0 s | 7.0 s | 0.70 | 500 MB | 0.8: missed |",
+    ]

@@ -41,6 +41,7 @@ LEFT_TO_THE_SCRIPT = {"env_id", "env_kwargs", "env_backend", "env_wrappers", "se
 
 UNREAD_ON_PURPOSE = {
     "v_value",  # exists to refuse every value but 1
+    "_label",  # is no flag, and is read only in a sweep, as test_members.py shows
     *("config", "tuned", "tuned_for", "tuned_from"),  # are read with the command line
     *("compare_parent", "_repeats_parent"),  # are read only with a parent, as test_parents.py shows
     "_task",  # is the harness's own, and no flag

@@ -175,7 +175,7 @@ def test_a_wrapper_is_not_judged_by_its_name():
         ("gymnax/Nothing-v0", {}, "cannot make gymnax/Nothing-v0"),
         ("gymnax/CartPole-v1", {"colour": 1}, "colour"),
         ("brax/ant", {}, "pip install brax"),
-        ("CartPole-v1", {}, "takes gymnax/ID"),
+        ("LunarLander-v3", {}, "takes .*gymnax/ID"),
         ("jax_probes:nothing", {}, "cannot find jax_probes:nothing"),
         ("builtins:object", {}, "must return gymnax's"),
     ],

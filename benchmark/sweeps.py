@@ -79,18 +79,18 @@ class Row(NamedTuple):
 
 
 ROWS = [
-    Row("`ppo.py`", "ppo", 3.5),
-    Row("`ppo.py`, beside Rejax", "ppo", 1.25, "rejax"),
-    Row("`ppo.py`, 10 seeds", "ppo_seeds", 2.5),
+    Row("ppo.py", "ppo", 3.5),
+    Row("ppo.py, beside Rejax", "ppo", 1.25, "rejax"),
+    Row("ppo.py, 10 seeds", "ppo_seeds", 2.5),
     Row("the same, beside Rejax's 10", "ppo_seeds", 1.5, "rejax_seeds"),
-    Row("`dqn.py`", "dqn", 2.5),
-    Row("`ppo.py` on gymnax's CartPole", "ppo_gymnax", 1.2),
-    Row("`dqn.py` on gymnax's CartPole", "dqn_gymnax", 1.2),
-    Row("`ppo_continuous_action.py` on HalfCheetah", "halfcheetah", 1.1),
+    Row("dqn.py", "dqn", 2.5),
+    Row("ppo.py on gymnax's CartPole", "ppo_gymnax", 1.2),
+    Row("dqn.py on gymnax's CartPole", "dqn_gymnax", 1.2),
+    Row("ppo_continuous_action.py on HalfCheetah", "halfcheetah", 1.1),
     Row("a launch of 8 learning rates and 5 seeds, of 100,000 steps each", "launch", 3),
     Row("the same, beside one run of 40 seeds", "launch", 0.8, "forty_seeds"),
     Row("the tuner, 24 trials of 3 seeds and 30,000 steps, over 3 flags", "tuner", 3),
-    Row("ten seeds of `ppo.py` and their plot", "readme", 1.8),
+    Row("ten seeds of ppo.py and their plot", "readme", 1.8),
     Row("a repeated run of one iteration", "start", 1.3),
 ]
 

@@ -64,6 +64,6 @@ def test_a_sweeps_ratio_is_of_speeds_whether_it_measured_steps_or_seconds():
     results = {("dqn", "ours"): 300, ("dqn", "release"): 100, ("launch", "ours"): 10, ("forty_seeds", "ours"): 7}
     rows = sweeps.table(sweeps.Measurement(*side, 0, result, 500, "") for side, result in results.items())
     assert rows.splitlines()[2:] == [
-        "| `dqn.py` | 300 steps/s | 100 steps/s | 3.00 | 500 MB | 2.5: met |",
+        "| dqn.py | 300 steps/s | 100 steps/s | 3.00 | 500 MB | 2.5: met |",
         "| the same, beside one run of 40 seeds | 10.0 s | 7.0 s | 0.70 | 500 MB | 0.8: missed |",
     ]

@@ -27,7 +27,7 @@ python -m cleanrl_utils.benchmark --num-seeds 2 "$@" \
   --env-ids jaxmarl/HeuristicEnemySMAX \
   --command "$mappo $smax --exp-name mappo_2s3z" "$mappo $smax --lstm-size 64 --exp-name mappo_2s3z_lstm"
 
-signs="--env-backend jax --total-timesteps 102400"
+signs="--env-backend jax --total-timesteps 409600"
 python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
   --env-ids benchmark.speaker_listener:SpeakerListener \
   --command "$mappo $signs --exp-name mappo_no_memory" "$mappo $signs --lstm-size 64 --exp-name mappo_lstm"

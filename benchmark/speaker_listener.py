@@ -46,3 +46,10 @@ class SpeakerListener:
         state = state._replace(sign=actions["speaker"], steps=state.steps + 1)
         dones = dict.fromkeys([*self.agents, "__all__"], is_over)
         return self.observe(state), state, dict.fromkeys(self.agents, reward), dones, {}
+
+
+class HonestSpeaker(SpeakerListener):
+    """The sign is always the cue, so there is nothing to agree on, and only the listener's memory counts."""
+
+    def step_env(self, key: Array, state: State, actions: dict[str, Array]) -> tuple[Any, State, Any, Any, Any]:
+        return super().step_env(key, state, actions | {"speaker": state.cue})

@@ -31,3 +31,8 @@ signs="--env-backend jax --total-timesteps 409600"
 python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
   --env-ids benchmark.speaker_listener:SpeakerListener \
   --command "$mappo $signs --exp-name mappo_no_memory" "$mappo $signs --lstm-size 64 --exp-name mappo_lstm"
+
+signs="--env-backend jax --total-timesteps 102400"
+python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
+  --env-ids benchmark.speaker_listener:HonestSpeaker \
+  --command "$mappo $signs --exp-name mappo_no_memory" "$mappo $signs --lstm-size 64 --exp-name mappo_lstm"

@@ -5,10 +5,10 @@ tasks=benchmark.memory_tasks
 batch="--env-backend jax --num-envs 16 --num-steps 128 --num-minibatches 8 --update-epochs 4 --eval-episodes 100"
 trxl="cleanrl/ppo_trxl.py --trxl-num-heads 1 --trxl-memory-length 16 --clip-coef 0.2 --vf-coef 0.1 --max-grad-norm 0.5"
 
-# These are CleanRL's settings, with twice its budget.
+# These are CleanRL's settings, but for twice its budget and a larger entropy bonus.
 python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \
   --env-ids $tasks:proof_of_memory \
-  --command "python $trxl $batch --total-timesteps 5e4 --init-lr 3e-4 --init-ent-coef 1e-3 \
+  --command "python $trxl $batch --total-timesteps 5e4 --init-lr 3e-4 --init-ent-coef 0.02 \
     --trxl-num-layers 4 --trxl-dim 64 --trxl-positional-encoding none"
 
 python -m cleanrl_utils.benchmark --num-seeds 5 "$@" \

@@ -29,6 +29,7 @@ MEGABYTES = 1500  # the most that a process may take
 
 PPO = "{python} {root}/cleanrl/ppo.py"
 DQN = "{python} {root}/cleanrl/dqn.py"
+ALONE = "--eval-episodes 0"  # Rejax has no evaluations.
 GYMNAX = "--env-id gymnax/CartPole-v1"
 REJAX = "{rejax} {root}/benchmark/peers/rejax_cartpole.py ppo"
 TOOL = "--env-ids CartPole-v1 --workers 2 --no-auto-tag"
@@ -39,17 +40,16 @@ SPACE = "learning-rate=log:1e-5:1e-2 ent-coef=log:1e-4:0.3 gamma=uniform:0.8:1"
 class Work(NamedTuple):
     commands: list[str]
     warm_up: int | None = None  # With any, the result is the steps per second after these. Otherwise, the seconds.
-    is_repeated: bool = False  # whether it finds the programs that an earlier run has compiled
 
 
 WORK = {
-    "ppo": Work([PPO], 50_000),
-    "ppo_seeds": Work([f"{PPO} --num-seeds 10 --total-timesteps 100000"], 20_000),
+    "ppo": Work([f"{PPO} {ALONE}"], 50_000),
+    "ppo_seeds": Work([f"{PPO} {ALONE} --num-seeds 10 --total-timesteps 100000"], 20_000),
     "rejax": Work([f"{REJAX} --total-timesteps 500000"], 50_000),
     "rejax_seeds": Work([f"{REJAX} --num-seeds 10 --total-timesteps 100000"], 20_000),
-    "dqn": Work([f"{DQN} --total-timesteps 100000"], 20_000),
-    "ppo_gymnax": Work([f"{PPO} {GYMNAX}"], 50_000),
-    "dqn_gymnax": Work([f"{DQN} {GYMNAX} --total-timesteps 150000"], 20_000),
+    "dqn": Work([f"{DQN} {ALONE} --total-timesteps 100000"], 20_000),
+    "ppo_gymnax": Work([f"{PPO} {ALONE} {GYMNAX}"], 50_000),
+    "dqn_gymnax": Work([f"{DQN} {ALONE} {GYMNAX} --total-timesteps 150000"], 20_000),
     "launch": Work(
         [
             f"{{python}} -m cleanrl_utils.benchmark {TOOL} --command '{PPO} --total-timesteps 100000'"
@@ -67,7 +67,7 @@ WORK = {
     "halfcheetah": Work(
         ["{python} {root}/cleanrl/ppo_continuous_action.py --total-timesteps 40960 --eval-episodes 0"], 8_192
     ),
-    "start": Work([f"{PPO} --total-timesteps 512"], is_repeated=True),
+    "start": Work([f"{PPO} --total-timesteps 512"]),
 }
 
 
@@ -113,18 +113,12 @@ class Args:
     out: Path = Path("runs/sweeps.csv")  # every measurement
 
 
-def measure(name: str, checkout: str, turn: int, root: Path, rejax: str) -> Measurement:
+def measure(name: str, checkout: str, turn: int, root: Path, rejax: str, caches: str) -> Measurement:
     work = WORK[name]
     fields = {"python": sys.executable, "root": root, "rejax": rejax, "first_seed": 1 + 20 * turn}
     commands = [[word.format(**fields) for word in shlex.split(command)] for command in work.commands]
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        variables = {
-            "PYTHONPATH": str(root),
-            "XDG_CACHE_HOME": folder,
-            "MPLCONFIGDIR": str(Path.home() / ".cache/matplotlib"),
-        }
-        if work.is_repeated:
-            timed(commands[0], **variables)
+        variables = {"PYTHONPATH": str(root), "XDG_CACHE_HOME": f"{caches}/{checkout}"}
         seconds, megabytes, outputs = zip(
             *(timed(x, **variables, CLEANRL_RUN_DIR="run") for x in commands), strict=True
         )
@@ -169,12 +163,12 @@ def main(args: Args) -> None:
     sides = [(name, checkout) for name in args.work for checkout in roots if checkout == "ours" or name not in others]
     args.out.parent.mkdir(parents=True, exist_ok=True)
     measurements = []
-    with open(args.out, "w", buffering=1) as file:
+    with open(args.out, "w", buffering=1) as file, tempfile.TemporaryDirectory() as caches:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(Measurement._fields)
         for turn in range(args.repeats):
             for name, checkout in sides:
-                measurements.append(measure(name, checkout, turn, roots[checkout], rejax))
+                measurements.append(measure(name, checkout, turn, roots[checkout], rejax, caches))
                 writer.writerow(measurements[-1])
     print(table(measurements))
 

@@ -65,7 +65,7 @@ class Args(TaskArgs):
     trxl_num_layers: int = 3  # the transformer's layers
     trxl_num_heads: int = 4  # the attention heads of each
     trxl_dim: int = 384  # its width
-    trxl_memory_length: int = 119  # the window: a step attends to one fewer than so many steps before it
+    trxl_memory_length: int = 119  # the window, in steps: the current one and those that it attends to
     trxl_positional_encoding: Encoding = "absolute"  # absolute or learned, by the episode's step; relative; or none
     trxl_gate: bool = False  # put GTrXL's gates in place of the residual sums
     reconstruction_coef: float = 0.0  # the weight of a loss for redrawing the images from the transformer's output

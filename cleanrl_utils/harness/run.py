@@ -256,7 +256,7 @@ class TrainingRun(Run):
             self.cores.note(seconds, self.may_lag)
         if self.progress.is_due(played.stop):
             self.writer.for_each(Logger.flush)
-            self.progress.show(self.seconds, self.writer.recent_return())
+            self.progress.show(self.writer.recent_return())
 
     def log(self, step: int, scalars: Metrics) -> None:
         """Log numbers, and any `Histogram` or `Image`. With `--num-seeds`, an array has a row for each seed."""

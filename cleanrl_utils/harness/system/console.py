@@ -42,19 +42,21 @@ def while_read() -> Iterator[None]:
 
 
 class Progress:
-    """A bar in a terminal, and a line every 10 seconds anywhere else."""
+    """A bar in a terminal, and a line every 10 seconds anywhere else. The time left goes by this start's speed."""
 
     def __init__(self, step: int, total: int) -> None:
         self.bar = tqdm(total=total, initial=step, unit="step", unit_scale=True, disable=None)
-        self.shown_at = time.monotonic()
+        self.first_step = step
+        self.began = self.shown_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
         self.bar.n = step
         return time.monotonic() - self.shown_at > (10 if self.bar.disable else 0.5)
 
-    def show(self, seconds: float, note: str) -> None:
+    def show(self, note: str) -> None:
         self.shown_at = time.monotonic()
         if self.bar.disable:
-            say(tqdm.format_meter(self.bar.n, self.bar.total, seconds, 0, unit="step", postfix=note))
+            so_far = self.bar.n, self.bar.total, self.shown_at - self.began
+            say(tqdm.format_meter(*so_far, ncols=0, unit="step", postfix=note, initial=self.first_step))
         else:
             self.bar.set_postfix_str(note)

@@ -1,4 +1,4 @@
-"""A reader that leaves, as `head` does, gets no traceback."""
+"""A reader that leaves, as `head` does, gets no traceback, and a line of progress is true."""
 
 import os
 import sys
@@ -37,3 +37,11 @@ def test_output_that_no_one_reads_ends_in_silence(monkeypatch, command, buffer):
 def test_another_broken_pipe_is_not_hushed(capfd):
     with pytest.raises(BrokenPipeError), console.while_read():
         raise BrokenPipeError
+
+
+def test_after_a_resume_the_time_left_goes_by_the_speed_since_then(capsys):
+    progress = console.Progress(step=9000, total=10_000)
+    progress.began -= 10.25
+    progress.is_due(9500)
+    progress.show("return 3.0")
+    assert " 9500/10000 [00:10<00:10, " in capsys.readouterr().out

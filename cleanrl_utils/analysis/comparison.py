@@ -16,6 +16,7 @@ from cleanrl_utils.analysis.sentence import MAX_NAMED, Names, verdict_clauses
 from cleanrl_utils.analysis.stats import Estimate, Scale, Statistic, Strata
 from cleanrl_utils.analysis.tables import counted, format_range
 from cleanrl_utils.analysis.verdict import Scores
+from cleanrl_utils.harness.storage.catalogue import is_dataset
 from cleanrl_utils.harness.system.errors import UserError, require
 
 Normalisation = Literal["range", "human", "none"]
@@ -75,6 +76,10 @@ def steps_taken(run: Run) -> int:
     return int(run.settings.get("total_timesteps", run.log.last_step)) if run.finished else run.log.last_step
 
 
+def has_data(experiment: RunSet) -> bool:
+    return any(map(is_dataset, experiment.all_runs[0].inputs))
+
+
 def unfairness(ours: RunSet, theirs: RunSet, env_ids: list[str]) -> Iterator[str]:
     """The reasons why a comparison of the two is unfair."""
     for env_id in env_ids:
@@ -86,6 +91,8 @@ def unfairness(ours: RunSet, theirs: RunSet, env_ids: list[str]) -> Iterator[str
         for name, what in HEAD_STARTS.items():
             if side.settings.get(name) and not other.settings.get(name):
                 yield f"only {side.label} {what}"
+        if has_data(side) and not has_data(other):
+            yield f"only {side.label} had prior data"
         if side.left_out:
             yield f"it leaves out {counted(side.left_out, 'run')} of {side.label}"
 

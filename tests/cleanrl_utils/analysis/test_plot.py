@@ -115,6 +115,15 @@ def test_the_verdict_objects_to_an_unequal_start_or_length(add, compare, flags, 
     assert verdict.partition("; the comparison is unfair, because ")[2] == objection
 
 
+def test_the_verdict_objects_to_prior_data_on_one_side(add, compare):
+    data = {"dataset": {"name": "minari/mine-v0", "hash": "0"}}
+    baseline = add(1)
+    edit_config(add(2, name="idea"), **data)
+    assert "the comparison is unfair, because only idea had prior data." in compare("--baseline ppo")
+    edit_config(baseline, **data)
+    assert "unfair" not in compare("--baseline ppo")
+
+
 def test_the_verdict_objects_to_runs_that_were_left_out(add, compare, tmp_path):
     add(1), add(1, finished=False), add(1, seed=2, name="another", finished=False)  # Neither costs a seed of these two.
     add(2, name="idea").rename(tmp_path / "runs/A__idea__1__abcdef0123")

@@ -170,3 +170,9 @@ def test_the_docs_tables_are_current():
     pages = {path.name: path.read_text() for path in (ROOT / "docs").glob("*.md")}
     assert not [name for name, page in pages.items() if publish.rebuilt(page) != page], "python -m benchmark.publish"
     assert publish.rebuilt("<!-- flags dqn -->\nstale\n<!-- end -->").count("--train-frequency") == 1
+
+
+def test_no_two_figures_are_drawn_into_one_file():
+    pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    files = Counter(re.findall(r"!\[Learning curves on .*\]\((.*)\)", pages))
+    assert max(files.values()) == 1, files.most_common(1)

@@ -13,7 +13,7 @@ python -m cleanrl_utils.benchmark --num-seeds 3 "$@" \
   --command "python cleanrl/ddpg_continuous_action.py"
 
 python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
-  --env-ids HalfCheetah-v4 \
+  --env-ids HalfCheetah-v4 Hopper-v4 \
   --command "python cleanrl/td3_continuous_action.py" "python cleanrl/sac_continuous_action.py"
 
 short="--total-timesteps 240000 --buffer-size 240000 --learning-starts 20000 --exploration-fraction 0.25"

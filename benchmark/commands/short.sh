@@ -30,7 +30,8 @@ python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
 
 python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \
   --env-ids Breakout-v5 \
-  --command "python cleanrl/ppo_atari_envpool.py $short"
+  --command "python cleanrl/ppo_atari_envpool.py $short" \
+    "python cleanrl/ppo_atari_envpool_xla_jax.py --total-timesteps 1000000"
 
 short="--num-envs 32 --num-steps 64"
 python -m cleanrl_utils.benchmark --num-seeds 1 "$@" \

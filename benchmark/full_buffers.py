@@ -39,22 +39,26 @@ def td3_speeds(buffer_size: int) -> Iterator[float]:
         yield args.num_steps / (time.monotonic() - start)
 
 
+def full_rainbow_buffer(args: rainbow.Args, obs: jax.Array) -> rainbow.PrioritisedBuffer:
+    """Its random priorities are set 100 at a time, since a call compares each of its slots with every other."""
+    buffer = rainbow.PrioritisedBuffer.empty(args, obs)
+    frames = jax.tree.map(jnp.ones_like, buffer.frames)._replace(earlier=buffer.frames.earlier + 3)
+    slots = jnp.arange(args.buffer_size).reshape(-1, 100)
+    priority = jax.random.uniform(jax.random.key(0), slots.shape, minval=0.1)
+    buffer = jax.lax.fori_loop(0, len(slots), lambda i, buffer: buffer.prioritise(slots[i], priority[i]), buffer)
+    return buffer._replace(frames=frames)
+
+
 def rainbow_batch_seconds(buffer_size: int) -> float:
     """The median time to draw a batch by priority, and to gather its frames."""
     args = rainbow.Args(buffer_size=buffer_size)
-
-    def full() -> rainbow.PrioritisedBuffer:
-        buffer = rainbow.PrioritisedBuffer.empty(args, jnp.zeros((1, 4, 84, 84), jnp.uint8))
-        frames = jax.tree.map(jnp.ones_like, buffer.frames)._replace(earlier=buffer.frames.earlier + 3)
-        priority = jax.random.uniform(jax.random.key(0), (buffer_size,))
-        return buffer._replace(frames=frames).prioritise(jnp.arange(buffer_size), priority)
 
     @jax.jit
     def batch(buffer: rainbow.PrioritisedBuffer, seed: int) -> rainbow.NStepTransition:
         slots, _ = buffer.priorities.draw(jax.random.key(seed), args.batch_size)
         return buffer.n_step_transitions(args, slots)
 
-    buffer = jax.jit(full)()
+    buffer = jax.jit(partial(full_rainbow_buffer, args))(jnp.zeros((1, 4, 84, 84), jnp.uint8))
     seconds = []
     for seed in range(500):
         start = time.monotonic()

@@ -1,11 +1,13 @@
 import csv
 import re
 
+import numpy as np
 import pytest
 from scripts import named, parse
 
-from benchmark import gpu, speed, sweeps
+from benchmark import full_buffers, gpu, speed, sweeps
 from benchmark.tasks import Task, script
+from cleanrl import rainbow_atari as rainbow
 
 
 def test_ratios_are_of_medians_against_the_faster_rival():
@@ -67,3 +69,12 @@ def test_a_sweeps_ratio_is_of_speeds_whether_it_measured_steps_or_seconds():
         "| dqn.py | 300 steps/s | 100 steps/s | 3.00 | 500 MB | 2.5: met |",
         "| the same, beside one run of 40 seeds | 10.0 s | 7.0 s | 0.70 | 500 MB | 0.8: missed |",
     ]
+
+
+@pytest.mark.slow
+def test_a_buffer_of_a_million_frames_gets_all_of_its_priorities():
+    args = rainbow.Args(buffer_size=1_000_000)
+    tree = full_buffers.full_rainbow_buffer(args, np.zeros((1, 4, 1, 1), np.uint8)).priorities
+    leaves = np.asarray(tree.nodes[tree.leaves :])
+    assert np.count_nonzero(leaves) == args.buffer_size
+    assert float(tree.nodes[1]) == pytest.approx(leaves.sum(), rel=1e-5)
